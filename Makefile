@@ -1,0 +1,28 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+FOLDERS := api inference guides models domains executors
+
+.PHONY: demo test lint install
+
+demo: install
+	$(BIN)/cbns demo
+
+test: install
+	$(BIN)/pytest
+
+lint: install
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy -p cbns
+	$(BIN)/lint-imports
+
+install: $(VENV)/installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)
+
+# A strict editable install links each file, so it is redone when a folder's listing changes.
+$(VENV)/installed: pyproject.toml $(FOLDERS) | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable ".[dev]" --config-settings editable_mode=strict
+	touch $@

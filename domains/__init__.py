@@ -1,0 +1,1 @@
+"""CLEVR and SHAPES, data sets and batches, readers and generators."""

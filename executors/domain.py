@@ -1,0 +1,148 @@
+"""A domain: everything that the models and the executor know of a world, as data."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+
+import msgspec
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from cbns.executors.errors import InputError, unknown
+from cbns.executors.programs import BOOLEAN, INTEGER, OBJECT, SET, SIGNATURES, Program, Token, postfix
+
+END = 0  # the id that follows a program's last token
+MAX_SLOTS = 100
+MAX_STEPS = 100
+# Type names, and the scene's own site names.
+_RESERVED = (SET, OBJECT, INTEGER, BOOLEAN, "exists", "centre", "position", "relations", "heatmap")
+
+
+class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="grid"):
+    """At most one object in each square cell. A relation is a step of (columns right, rows up)."""
+
+    rows: int
+    columns: int
+    cell_pixels: int = 10
+
+    @property
+    def slots(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def image_size(self) -> tuple[int, int]:
+        return self.columns * self.cell_pixels, self.rows * self.cell_pixels
+
+
+class Free(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="free"):
+    """Up to `slots` objects anywhere. A relation is a direction of (right, away from the viewer).
+
+    Perception sees images resized to `image_size`. `label_size` is the size at which the data was published.
+    """
+
+    slots: int = 24
+    image_size: tuple[int, int] = (240, 160)
+    label_size: tuple[int, int] = (480, 320)
+
+
+class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
+    """Attributes and their values, relations, operations and a layout. Tokens and answers follow."""
+
+    name: str
+    attributes: dict[str, Sequence[str]]
+    relations: dict[str, tuple[float, float]]
+    operations: Sequence[str]
+    layout: Grid | Free
+    max_steps: int = 40
+
+    def __post_init__(self) -> None:
+        # One form for each field, so that a domain equals itself after a trip through JSON.
+        msgspec.structs.force_setattr(self, "attributes", {k: tuple(v) for k, v in self.attributes.items()})
+        relations = {name: (float(x), float(y)) for name, (x, y) in self.relations.items()}
+        msgspec.structs.force_setattr(self, "relations", relations)
+        msgspec.structs.force_setattr(self, "operations", tuple(self.operations))
+        self._validate()
+
+    def _validate(self) -> None:
+        for operation in self.operations:
+            if operation not in SIGNATURES:
+                raise unknown("operation", operation, SIGNATURES)
+        if "shift" in self.operations and not isinstance(self.layout, Grid):
+            raise InputError("the operation 'shift' needs a grid layout")
+        if not self.attributes or not all(self.attributes.values()):
+            raise InputError("a domain needs at least one attribute, and each attribute a value")
+        names = [*self.attributes, *self.values, *self.relations]
+        for name in names:
+            if not re.fullmatch(r"\w+", name) or name != name.casefold() or name.isdigit():
+                raise InputError(f"the name {name!r} must be one lower-case word; join words with '_'")
+        for name, uses in Counter([*names, *self.operations, "yes", "no"]).items():
+            if uses > 1 or (name in self.attributes and name in _RESERVED):
+                raise InputError(f"the name {name!r} is reserved or used twice")
+        if not 1 <= self.layout.slots <= MAX_SLOTS or min(self.layout.image_size) < 1:
+            raise InputError(f"a layout has from 1 to {MAX_SLOTS} slots, and images of at least one pixel")
+        if not 1 <= self.max_steps <= MAX_STEPS:
+            raise InputError(f"max_steps must be from 1 to {MAX_STEPS}")
+
+    @cached_property
+    def values(self) -> tuple[str, ...]:
+        """The values of all attributes, in order."""
+        return tuple(value for values in self.attributes.values() for value in values)
+
+    @cached_property
+    def attribute_of(self) -> dict[str, str]:
+        return {value: attribute for attribute, values in self.attributes.items() for value in values}
+
+    @cached_property
+    def tokens(self) -> tuple[Token, ...]:
+        """Every token. The id of `tokens[i]` is i + 1."""
+        arguments: dict[str | None, list[tuple[str | None, str]]] = {
+            None: [(None, "")],
+            "value": list(self.attribute_of.items()),
+            "attribute": [(attribute, attribute) for attribute in self.attributes],
+            "relation": [(relation, "") for relation in self.relations],
+        }
+        return tuple(
+            Token.of(operation, *argument)
+            for operation in self.operations
+            for argument in arguments[SIGNATURES[operation].takes]
+        )
+
+    @cached_property
+    def answers(self) -> tuple[str, ...]:
+        """`no` and `yes`, then the counts if anything counts, then the values if anything queries."""
+        counts = range(self.layout.slots + 1) if "count" in self.operations else ()
+        return ("no", "yes", *map(str, counts), *(self.values if "query" in self.operations else ()))
+
+    @cached_property
+    def _ids(self) -> dict[str, int]:
+        return {token.text: number for number, token in enumerate(self.tokens, 1)}
+
+    def token(self, text: str) -> Token:
+        if text not in self._ids:
+            operation = text.partition("[")[0]
+            siblings = [known for known in self._ids if known.partition("[")[0] == operation]
+            raise unknown("operation", text, siblings or dict.fromkeys(t.split("[")[0] for t in self._ids))
+        return self.tokens[self._ids[text] - 1]
+
+    def program(self, source: str | Iterable[str]) -> Program:
+        """The program with this printed form, or with these token texts in running order."""
+        program = Program(map(self.token, postfix(source.casefold()) if isinstance(source, str) else source))
+        if len(program) > self.max_steps:
+            raise InputError(f"the program has {len(program)} steps; the limit is {self.max_steps}")
+        return program
+
+    def encode(self, programs: Iterable[Program | str]) -> Int[Tensor, "programs steps"]:
+        """Programs as the values that the `program` site takes."""
+        rows = [[self._ids[t.text] for t in (self.program(p) if isinstance(p, str) else p)] for p in programs]
+        padded = [row + [END] * (self.max_steps - len(row)) for row in rows]
+        return torch.tensor(padded, dtype=torch.long).view(-1, self.max_steps)
+
+    def decode(self, ids: Int[Tensor, "steps"]) -> Program:
+        numbers = [*ids.tolist(), END]
+        return Program(self.tokens[number - 1] for number in numbers[: numbers.index(END)])
+
+    def matches(self, other: "Domain") -> bool:
+        """Whether ids mean the same in both. Unlike `==`, this minds the order of attributes."""
+        return msgspec.json.encode(self) == msgspec.json.encode(other)

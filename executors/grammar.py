@@ -1,0 +1,65 @@
+"""The well-typed programs of a domain, as an automaton over stacks of types."""
+
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor, nn
+
+from cbns.executors.domain import END, Domain
+from cbns.executors.errors import InputError
+
+DEAD, DONE, START = 0, 1, 2
+
+
+class Grammar(nn.Module):
+    """Allows a token only if the program can still end in one answer within `max_steps`."""
+
+    successor: Int[Tensor, "states tokens"]
+    steps_to_finish: Int[Tensor, "states"]
+
+    def __init__(self, domain: Domain) -> None:
+        super().__init__()
+        self.max_steps = domain.max_steps
+        distance = _completable_stacks(domain)
+        if () not in distance:
+            raise InputError(f"the operations of {domain.name!r} make no program within max_steps")
+        stacks = sorted(distance, key=lambda stack: (len(stack), stack))
+        state = {stack: number for number, stack in enumerate(stacks, START)}
+        successor = [[DEAD] * (1 + len(domain.tokens)) for _ in range(START + len(stacks))]
+        successor[DONE][END] = DONE
+        for stack in stacks:
+            if distance[stack] == 0:
+                successor[state[stack]][END] = DONE
+            for number, token in enumerate(domain.tokens, 1):
+                kept = len(stack) - len(token.inputs)
+                if kept >= 0 and stack[kept:] == token.inputs:
+                    successor[state[stack]][number] = state.get((*stack[:kept], token.output), DEAD)
+        steps_to_finish = [domain.max_steps + 1, 0, *(distance[stack] for stack in stacks)]
+        self.register_buffer("successor", torch.tensor(successor), persistent=False)
+        self.register_buffer("steps_to_finish", torch.tensor(steps_to_finish), persistent=False)
+
+    def allowed(self, state: Int[Tensor, "*rows"], step: int | Tensor) -> Bool[Tensor, "*rows tokens"]:
+        """Which tokens may stand at `step`, counted from 0."""
+        return self.steps_to_finish[self.successor[state]] < self.max_steps - step
+
+    def states(self, programs: Int[Tensor, "rows steps"]) -> Int[Tensor, "rows steps"]:
+        """The state before each step."""
+        states = [programs.new_full(programs.shape[:1], START)]
+        for token in programs.unbind(-1)[:-1]:
+            states.append(self.successor[states[-1], token])
+        return torch.stack(states, -1)
+
+
+def _completable_stacks(domain: Domain) -> dict[tuple[str, ...], int]:
+    """The fewest steps from each stack to an answer, found by undoing tokens from the answers."""
+    signatures = {(token.inputs, token.output) for token in domain.tokens}
+    distance: dict[tuple[str, ...], int] = {(t.output,): 0 for t in domain.tokens if t.is_answer}
+    frontier = set(distance)
+    for steps in range(1, domain.max_steps + 1):
+        frontier = {
+            (*stack[:-1], *inputs)
+            for stack in frontier
+            for inputs, output in signatures
+            if stack[-1:] == (output,)
+        } - distance.keys()
+        distance |= dict.fromkeys(frontier, steps)
+    return distance

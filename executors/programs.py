@@ -1,0 +1,129 @@
+"""Programs: typed operations in postfix order, and their printed form."""
+
+import re
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+from cbns.executors.errors import InputError
+
+SET, OBJECT, INTEGER, BOOLEAN = "set", "object", "integer", "boolean"
+VALUE = "value"  # in a signature, stands for the type of one attribute's values
+
+
+class Signature(NamedTuple):
+    inputs: tuple[str, ...]
+    output: str
+    takes: Literal["value", "attribute", "relation"] | None = None
+    spelling: str = "{operation}"
+
+
+SIGNATURES = {
+    "scene": Signature((), SET),
+    "find": Signature((), SET, "value", "find[{argument}]"),
+    "filter": Signature((SET,), SET, "value", "filter_{attribute}[{argument}]"),
+    "unique": Signature((SET,), OBJECT),
+    "relate": Signature((OBJECT,), SET, "relation", "relate[{argument}]"),
+    "shift": Signature((SET,), SET, "relation", "shift[{argument}]"),
+    "same": Signature((OBJECT,), SET, "attribute", "same_{attribute}"),
+    "union": Signature((SET, SET), SET),
+    "intersect": Signature((SET, SET), SET),
+    "count": Signature((SET,), INTEGER),
+    "exist": Signature((SET,), BOOLEAN),
+    "is": Signature((SET, SET), BOOLEAN),
+    "query": Signature((OBJECT,), VALUE, "attribute", "query_{attribute}"),
+    "equal": Signature((VALUE, VALUE), BOOLEAN, "attribute", "equal_{attribute}"),
+    "equal_integer": Signature((INTEGER, INTEGER), BOOLEAN),
+    "less_than": Signature((INTEGER, INTEGER), BOOLEAN),
+    "greater_than": Signature((INTEGER, INTEGER), BOOLEAN),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """An operation with its argument: a value, an attribute or a relation."""
+
+    text: str
+    operation: str
+    argument: str | None
+    inputs: tuple[str, ...]
+    output: str
+
+    @classmethod
+    def of(cls, operation: str, argument: str | None = None, attribute: str = "") -> "Token":
+        signature = SIGNATURES[operation]
+        *inputs, output = (attribute if t == VALUE else t for t in (*signature.inputs, signature.output))
+        text = signature.spelling.format(operation=operation, argument=argument, attribute=attribute)
+        return cls(text, operation, argument, tuple(inputs), output)
+
+    @property
+    def is_answer(self) -> bool:
+        return self.output not in (SET, OBJECT)
+
+
+class Program(tuple[Token, ...]):
+    """Tokens in the order in which they run. Each takes its inputs from a stack and pushes its result.
+
+    It prints as a chain, with brackets where two chains meet:
+    `union(scene.filter_color[red], scene.filter_shape[cube]).count`.
+    """
+
+    __slots__ = ()
+
+    def inputs(self) -> list[list[int]]:
+        """For each step, the earlier steps that it reads."""
+        stack: list[int] = []
+        wiring = []
+        for step, token in enumerate(self):
+            first = len(stack) - len(token.inputs)
+            if first < 0:
+                raise InputError(f"step {step + 1} ({token.text}) lacks an input")
+            wiring.append(stack[first:])
+            stack[first:] = [step]
+        return wiring
+
+    def check(self) -> None:
+        """Raise `InputError` unless the program is well typed and ends in one answer."""
+        for step, (token, inputs) in enumerate(zip(self, self.inputs(), strict=True), 1):
+            given = tuple(self[source].output for source in inputs)
+            if given != token.inputs:
+                raise InputError(
+                    f"step {step} ({token.text}) takes {', '.join(token.inputs)} but gets {', '.join(given)}"
+                )
+        if sum(1 - len(token.inputs) for token in self) != 1 or not self[-1].is_answer:
+            raise InputError("the program does not end in one answer")
+
+    def chains(self) -> list[str]:
+        """For each step, the printed form of everything that leads to it."""
+        texts: list[str] = []
+        for token, inputs in zip(self, self.inputs(), strict=True):
+            parts = [texts[source] for source in inputs]
+            texts.append(
+                f"{token.text}({', '.join(parts)})" if len(parts) > 1 else ".".join([*parts, token.text])
+            )
+        return texts
+
+    def __str__(self) -> str:
+        try:
+            self.check()
+        except InputError:
+            return " ".join(token.text for token in self)
+        return self.chains()[-1]
+
+    def __repr__(self) -> str:
+        return f"<Program {self}>"
+
+
+def postfix(printed: str) -> list[str]:
+    """The token texts of a printed program, in running order."""
+    order: list[str] = []
+    waiting: list[str] = []
+    for text, opens, closes in re.findall(r"([^\s().,]+)\s*(\()?|(\))", printed):
+        if opens:
+            waiting.append(text)
+        elif not closes:
+            order.append(text)
+        elif waiting:
+            order.append(waiting.pop())
+    if printed.count("(") != printed.count(")") or waiting:
+        raise InputError(f"unbalanced brackets in the program {printed!r}")
+    return order

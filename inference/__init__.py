@@ -1,0 +1,1 @@
+"""Training, augmentation, decoding, posterior prediction and its metrics."""

@@ -1,0 +1,1 @@
+"""Priors, networks and the Pyro models."""
