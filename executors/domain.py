@@ -39,12 +39,11 @@ class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="grid"):
 class Free(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="free"):
     """Up to `slots` objects anywhere. A relation is a direction of (right, away from the viewer).
 
-    Perception sees images resized to `image_size`. `label_size` is the size at which the data was published.
+    Perception sees images resized to `image_size`, which is (width, height).
     """
 
     slots: int = 24
-    image_size: tuple[int, int] = (240, 160)
-    label_size: tuple[int, int] = (480, 320)
+    image_size: tuple[int, int] = (480, 320)
 
 
 class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):

@@ -1,0 +1,121 @@
+"""Data sets: named splits of questions, with whatever images, answers, programs and scenes they have."""
+
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import overload
+
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from cbns.domains.images import Images, Picture
+from cbns.domains.text import Words, question_words
+from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError, unknown
+from cbns.executors.programs import Program
+
+UNLABELLED = -1
+
+
+class UnknownSplit(InputError, KeyError):
+    def __str__(self) -> str:  # KeyError would quote the message
+        return self.args[0]
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    index: int | str
+    text: str
+    image: str
+    answer: str | None = None
+    family: Hashable = None
+    read_program: Callable[[], Program] | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def words(self) -> Words:
+        return question_words(self.text)
+
+    @property
+    def program(self) -> Program | None:
+        """Read when asked for, so that work which needs no programs never depends on them."""
+        return self.read_program() if self.read_program else None
+
+
+@dataclass(frozen=True)
+class SceneLabels:
+    attributes: Int[Tensor, "objects attributes"]  # value indices, or UNLABELLED
+    centres: Float[Tensor, "objects 2"] | None  # pixels from the top left
+    positions: Float[Tensor, "objects 2"] | None  # to the right, and away from the viewer
+    relations: Bool[Tensor, "relations objects objects"] | None
+
+    @property
+    def has_attributes(self) -> bool:
+        return bool((self.attributes != UNLABELLED).all())
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Split(Sequence[Question]):
+    """Questions in file order. A slice or a list of rows gives a smaller split."""
+
+    domain: Domain
+    source: str
+    questions: Sequence[Question]
+    images: Images
+    read_scenes: Callable[[], Mapping[str, SceneLabels]] = dict
+
+    @cached_property
+    def scenes(self) -> Mapping[str, SceneLabels]:
+        """By the name of their image. Empty if the data has none."""
+        return self.read_scenes()
+
+    def picture(self, image: str) -> Picture:
+        return self.images.read(image, self.domain.layout.image_size)
+
+    def __len__(self) -> int:
+        return len(self.questions)
+
+    def __iter__(self) -> Iterator[Question]:
+        return iter(self.questions)
+
+    @overload
+    def __getitem__(self, rows: int) -> Question: ...
+    @overload
+    def __getitem__(self, rows: slice | Iterable[int]) -> "Split": ...
+    def __getitem__(self, rows: int | slice | Iterable[int]) -> "Question | Split":
+        if isinstance(rows, slice):
+            return replace(self, questions=self.questions[rows])
+        if isinstance(rows, Iterable):
+            return replace(self, questions=[self.questions[row] for row in rows])
+        return self.questions[rows]
+
+    def __repr__(self) -> str:
+        return f"<Split of {len(self):,} {self.domain.name} questions from {self.source}>"
+
+
+class Dataset(Mapping[str, Split]):
+    """Splits by name. Each is read when it is first used."""
+
+    def __init__(self, domain: Domain, source: str, readers: Mapping[str, Callable[[], Split]]) -> None:
+        self.domain, self.source = domain, source
+        self._readers = readers
+        self._splits: dict[str, Split] = {}
+
+    def __getitem__(self, name: str) -> Split:
+        spelled = {known.casefold(): known for known in self}.get(name.casefold())
+        if spelled is None:
+            raise UnknownSplit(f"{self.source}: {unknown('split', name, self)}")
+        if spelled not in self._splits:
+            self._splits[spelled] = self._readers[spelled]()
+        return self._splits[spelled]
+
+    def __contains__(self, name: object) -> bool:
+        return name in self._readers
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._readers)
+
+    def __len__(self) -> int:
+        return len(self._readers)
+
+    def __repr__(self) -> str:
+        return f"<Dataset {self.domain.name} from {self.source}: {', '.join(self)}>"

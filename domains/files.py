@@ -1,0 +1,38 @@
+"""Text and JSON files, with errors that name the file."""
+
+import json
+from pathlib import Path
+from typing import TypeVar
+
+import msgspec
+
+from cbns.executors.errors import InputError
+
+Schema = TypeVar("Schema")
+
+
+def read_text(path: Path) -> str:
+    try:
+        raw = path.read_bytes()
+        return raw.decode(json.detect_encoding(raw))
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except UnicodeError:
+        raise InputError(f"{path}: not Unicode text; save it as UTF-8") from None
+
+
+def read_json(path: Path, schema: type[Schema]) -> Schema:
+    text = read_text(path)
+    try:
+        return parse_json(text, schema)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from None
+
+
+def parse_json(source: str | msgspec.Raw, schema: type[Schema]) -> Schema:
+    try:
+        return msgspec.json.decode(source, type=schema, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(str(error)) from None
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InputError(f"malformed JSON ({str(error).removeprefix('JSON is malformed: ')})") from None

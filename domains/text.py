@@ -1,0 +1,35 @@
+"""Questions as words and answers as labels, whatever their case, spacing and punctuation."""
+
+import re
+import unicodedata
+
+from cbns.executors.errors import InputError
+
+MAX_WORDS = 200
+
+Words = tuple[str, ...]
+
+# Apostrophes, soft hyphens and joiners stand inside a word, so they are dropped rather than split on.
+_INSIDE_WORDS = dict.fromkeys(map(ord, "'`\u2018\u2019\u02bc\u00b4\u00ad\u200c\u200d\u2060"))
+
+
+def split_words(text: str) -> Words:
+    folded = unicodedata.normalize("NFKC", text.translate(_INSIDE_WORDS)).casefold()
+    return tuple(re.findall(r"[^\W_]+", folded))
+
+
+def question_words(text: str) -> Words:
+    words = split_words(text)
+    if not words:
+        raise InputError("the question is empty")
+    if len(words) > MAX_WORDS:
+        raise InputError(f"the question has {len(words)} words; the limit is {MAX_WORDS}")
+    return words
+
+
+def answer_label(answer: str | bool | float | None) -> str | None:
+    """`True`, "Yes" and "true" are all `yes`; 3, 3.0 and "3" are all `3`. A blank is no answer."""
+    if answer is None:
+        return None
+    label = "_".join(split_words(re.sub(r"^(\d+)\.0+$", r"\1", str(answer).strip())))
+    return {"true": "yes", "false": "no", "": None}.get(label, label)

@@ -1,0 +1,1 @@
+"""Approximate posteriors over weights."""
