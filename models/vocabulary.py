@@ -1,0 +1,49 @@
+"""The words that a parser knows, and what it does with the others."""
+
+from collections.abc import Iterable, Sequence
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from cbns.domains.text import Words
+
+PAD, UNKNOWN = 0, 1
+
+# Words that change no answer. One that the parser never saw is skipped, where any other makes it abstain.
+_FILLERS = frozenset(
+    """a an the is are was be do does did can could would will you i we me us please tell say see seen shown
+    show there here this that these those it its they them their which of in on at any some image picture
+    photo scene visible present exactly just also really total altogether kindly thanks hey hi ok okay so
+    well um know has have""".split()  # noqa: SIM905
+)
+_CONTRACTIONS = {f"{word}s": (word, "is") for word in ("what", "there", "that", "how", "where")}
+
+
+class Vocabulary:
+    def __init__(self, words: Iterable[str]) -> None:
+        self.words = tuple(sorted(set(words)))
+        self._ids = {word: number for number, word in enumerate(self.words, UNKNOWN + 1)}
+
+    def __len__(self) -> int:
+        return UNKNOWN + 1 + len(self.words)
+
+    def unresolved(self, question: Words) -> list[str]:
+        """The content words that the parser cannot read."""
+        return list(dict.fromkeys(word for word in question if UNKNOWN in self._resolve(word)))
+
+    def encode(self, questions: Sequence[Words]) -> Int[Tensor, "questions words"]:
+        rows = [[number for word in words for number in self._resolve(word)] or [UNKNOWN] for words in questions]
+        width = max(map(len, rows))
+        return torch.tensor([row + [PAD] * (width - len(row)) for row in rows])
+
+    def _resolve(self, word: str) -> list[int]:
+        if word in self._ids:
+            return [self._ids[word]]
+        if word in _FILLERS:
+            return []
+        if word in _CONTRACTIONS:
+            return [number for part in _CONTRACTIONS[word] for number in self._resolve(part)]
+        other_numbers = (word.removesuffix("s"), word.removesuffix("es"), word + "s")
+        known = [self._ids[form] for form in other_numbers if form in self._ids and len(form) > 3]
+        return known[:1] or [UNKNOWN]
