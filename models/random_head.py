@@ -23,8 +23,8 @@ class RandomHead(nn.Module):
 
     def forward(
         self, features: Float[Tensor, "rows ... inputs"], weight: Float[Tensor, "*draws hidden inputs"]
-    ) -> Float[Tensor, "*draws rows ... outputs"]:
-        """Every draw on all features. Under a plate, `draws` ends in a 1 that stands for the rows."""
+    ) -> Float[Tensor, "... outputs"]:
+        """Every draw on all features, with draws first. Under a plate, `draws` ends in a 1 for the rows."""
         hidden = torch.einsum("dhi,ni->dnh", weight.reshape(-1, *self.weight_shape), features.flatten(0, -2))
         return self._finish(hidden).view(*weight.shape[:-3], *features.shape[:-1], -1)
 

@@ -1,0 +1,70 @@
+"""Random numbers that depend on a key alone, and leave the caller's generators as they were."""
+
+import hashlib
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+from torch.distributions import Bernoulli, Categorical, Independent
+
+from cbns.models.program_distribution import pick_category
+
+
+def seed_of(*key: object) -> int:
+    return int.from_bytes(hashlib.blake2b(repr(key).encode(), digest_size=7).digest())
+
+
+@contextmanager
+def seeded(device: torch.device, *key: object) -> Iterator[np.random.Generator]:
+    """Seeds torch inside the block, and gives a NumPy generator too."""
+    seed = seed_of(*key)
+    with torch.random.fork_rng([device] if device.type == "cuda" else []):
+        torch.default_generator.manual_seed(seed)
+        if device.type == "cuda":
+            with torch.cuda.device(device):
+                torch.cuda.manual_seed(seed)
+        yield np.random.default_rng(seed)
+
+
+class KeyedNoise(Messenger):
+    """Draws each row of a plate from noise of its own, so that no answer depends on its neighbours.
+
+    Sites must have the batch shape (draws, rows). The noise is a Latin hypercube over the draws: each draw
+    has the site's own distribution, and their mean varies less than that of independent draws.
+    """
+
+    def __init__(self, keys: Mapping[str, Sequence[object]], device: torch.device) -> None:
+        """`keys` has a key for each row of each plate."""
+        super().__init__()
+        self.keys, self.device = keys, device
+
+    def _pyro_sample(self, msg: Any) -> None:
+        plate = next((frame.name for frame in msg["cond_indep_stack"] if frame.name in self.keys), None)
+        if plate is None or msg["value"] is not None:
+            return
+        distribution = msg["fn"]
+        shape = (distribution.batch_shape[0], *distribution.event_shape)
+        rows = [_stratified(seed_of(msg["name"], key), shape) for key in self.keys[plate]]
+        uniform = torch.from_numpy(np.stack(rows, 1)).float().to(self.device).clamp(1e-7, 1 - 1e-7)
+        msg["value"] = _quantile(distribution, uniform)
+
+
+def _stratified(seed: int, shape: tuple[int, ...]) -> Float[np.ndarray, "draws ..."]:
+    rng = np.random.default_rng(seed)
+    strata = (np.arange(shape[0]).reshape(-1, *[1] * len(shape[1:])) + rng.random(shape)) / shape[0]
+    return rng.permuted(strata, axis=0, out=strata)
+
+
+def _quantile(distribution: Any, uniform: Tensor) -> Tensor:
+    if isinstance(distribution, Independent):
+        return _quantile(distribution.base_dist, uniform)
+    if isinstance(distribution, Bernoulli):
+        return (uniform < distribution.probs).float()
+    if isinstance(distribution, Categorical):
+        return pick_category(distribution.probs, uniform)
+    return distribution.icdf(uniform)

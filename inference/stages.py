@@ -1,0 +1,74 @@
+"""What each part of CBNS is trained on, and for how long."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from cbns.domains.batch import Batch, Objects
+from cbns.domains.dataset import Question, SceneLabels
+from cbns.domains.usable import UsableImages
+from cbns.executors.domain import Domain, Grid
+from cbns.inference.image_augmentation import random_crops
+from cbns.inference.lexicon import Pair
+from cbns.inference.question_augmentation import QuestionAugmenter
+from cbns.inference.training import Stage
+from cbns.models.vocabulary import Vocabulary
+
+_PAIRS, _CROPS = 32, 8  # in a batch
+
+
+def parser_stage(domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], steps: int | None) -> Stage:
+    augment = QuestionAugmenter(domain, pairs)
+
+    def batch(rng: np.random.Generator) -> Batch:
+        words, programs = zip(*(augment(pairs[row], rng) for row in _rows(rng, len(pairs), _PAIRS)), strict=True)
+        return Batch(words=vocabulary.encode(words), programs=domain.encode(programs), total_questions=len(pairs))
+
+    # Longer programs take longer to learn.
+    usual = min(round(150 * np.mean([len(pair.program) for pair in pairs])), 200 + 20 * len(pairs))
+    return Stage("parser", steps or usual, len(pairs), batch, learning_rate=5e-3, weight_decay=0.05)
+
+
+def labelled_perception_stage(
+    domain: Domain, images: UsableImages, scenes: Mapping[str, SceneLabels], steps: int | None
+) -> Stage:
+    names = list(scenes)
+
+    def batch(rng: np.random.Generator) -> Batch:
+        chosen = [names[row] for row in _rows(rng, len(names), _CROPS)]
+        objects = Objects.of(domain, [scenes[name] for name in chosen])
+        return replace(random_crops([images.pixels(n) for n in chosen], objects, rng), total_images=len(names))
+
+    usual = min(3000, 200 + 15 * len(names))
+    return Stage("perception", steps or usual, len(names), batch, learning_rate=4e-3, weight_decay=0.05)
+
+
+def answered_perception_stage(
+    domain: Domain,
+    images: UsableImages,
+    questions: Sequence[Question],
+    programs: Int[Tensor, "questions steps"],
+    steps: int | None,
+) -> Stage:
+    answers = torch.tensor([domain.answers.index(question.answer or "") for question in questions])
+    size = 64 if isinstance(domain.layout, Grid) else 4
+
+    def batch(rng: np.random.Generator) -> Batch:
+        rows = _rows(rng, len(questions), size)
+        return Batch(
+            programs=programs[rows],
+            answers=answers[rows],
+            images=torch.stack([images.pixels(questions[row].image) for row in rows]),
+            image_of=torch.arange(len(rows)),
+            total_questions=len(questions),
+        )
+
+    return Stage("perception", steps or 600, len(questions), batch, learning_rate=4e-3, weight_decay=0.05)
+
+
+def _rows(rng: np.random.Generator, total: int, size: int) -> list[int]:
+    return rng.choice(total, min(size, total), replace=False).tolist()

@@ -1,0 +1,128 @@
+"""The one training loop: stochastic variational inference on a Pyro model and guide."""
+
+import math
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from pyro.infer import TraceMeanField_ELBO
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from cbns.domains.batch import Batch
+from cbns.inference.randomness import seeded
+
+CHECKPOINT_SECONDS = 20.0
+_WARM_UP = 0.1  # of the steps
+_MAX_GRADIENT_NORM = 5.0  # of the loss for one example
+
+
+@dataclass(frozen=True)
+class Stage:
+    """Trains one part, which is a submodule of that name in both the model and the guide."""
+
+    part: str
+    steps: int
+    examples: int  # the N that scales the likelihood against the KL, counted before augmentation
+    batch: Callable[[np.random.Generator], Batch]
+    learning_rate: float
+    weight_decay: float
+
+
+@dataclass(frozen=True)
+class Progress:
+    """With the weights, all that is needed to go on as if training had never stopped."""
+
+    step: int = 0
+    optimizer: dict[str, Tensor] = field(default_factory=dict)
+
+
+def train(
+    model: nn.Module,
+    guide: nn.Module,
+    stage: Stage,
+    seed: int,
+    start: Progress,
+    checkpoint: Callable[[Progress], None],
+) -> None:
+    """Calls `checkpoint` now and then, at the end, and before Ctrl-C takes effect."""
+    network, posterior = model.get_submodule(stage.part), guide.get_submodule(stage.part)
+    device = next(network.parameters()).device
+    optimizer = _optimizer(network, posterior, stage, start)
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    elbo, saved_at = TraceMeanField_ELBO(), time.monotonic()
+    bar = tqdm(desc=f"training {stage.part}", total=stage.steps, initial=start.step, unit="step", mininterval=1)
+    with bar, _training(network), _deferred_interrupt() as interrupted:
+        for step in range(start.step, stage.steps):
+            for group in optimizer.param_groups:
+                group["lr"] = stage.learning_rate * _schedule((step + 0.5) / stage.steps)
+            with seeded(device, seed, stage.part, step) as rng:
+                loss = elbo.differentiable_loss(model, guide, stage.batch(rng).to(device)) / stage.examples
+            loss.backward()
+            nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM, error_if_nonfinite=True)
+            optimizer.step()
+            optimizer.zero_grad()
+            bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            bar.update()
+            stop = interrupted.is_set()
+            if stop or step + 1 == stage.steps or time.monotonic() > saved_at + CHECKPOINT_SECONDS:
+                checkpoint(Progress(step + 1, _flat_state(optimizer)))
+                saved_at = time.monotonic()
+            if stop:
+                break
+
+
+def _schedule(done: float) -> float:
+    return min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
+
+
+def _optimizer(network: nn.Module, posterior: nn.Module, stage: Stage, start: Progress) -> torch.optim.AdamW:
+    """Only the point-estimated matrices decay. The random layer has its prior instead."""
+    matrices = [parameter for parameter in network.parameters() if parameter.dim() > 1]
+    others = [*(parameter for parameter in network.parameters() if parameter.dim() <= 1), *posterior.parameters()]
+    groups = [{"params": matrices, "weight_decay": stage.weight_decay}, {"params": others, "weight_decay": 0.0}]
+    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), foreach=True)
+    state: dict[int, dict[str, Tensor]] = {}
+    for key, tensor in start.optimizer.items():
+        number, name = key.split(".")
+        state.setdefault(int(number), {})[name] = tensor
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    return optimizer
+
+
+def _flat_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
+    state = optimizer.state_dict()["state"]
+    return {f"{number}.{name}": tensor for number, own in state.items() for name, tensor in own.items()}
+
+
+@contextmanager
+def _training(network: nn.Module) -> Iterator[None]:
+    """Dropout and batch statistics are on only here, so that Pyro's sites are the only noise elsewhere."""
+    network.train()
+    try:
+        with torch.enable_grad():
+            yield
+    finally:
+        network.eval()
+
+
+@contextmanager
+def _deferred_interrupt() -> Iterator[threading.Event]:
+    """Holds Ctrl-C back until the block ends, so that it never lands in the middle of an update."""
+    interrupted = threading.Event()
+    previous = signal.getsignal(signal.SIGINT)
+    if threading.current_thread() is not threading.main_thread() or not callable(previous):
+        yield interrupted
+        return
+    signal.signal(signal.SIGINT, lambda number, frame: interrupted.set())
+    try:
+        yield interrupted
+    finally:
+        signal.signal(signal.SIGINT, previous)
+    if interrupted.is_set():
+        raise KeyboardInterrupt

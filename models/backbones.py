@@ -1,0 +1,37 @@
+"""Pretrained weights for the ResNet-18 trunks, from a model hub."""
+
+from pathlib import Path
+
+from torch import Tensor, nn
+
+from cbns.executors.errors import InputError
+from cbns.models.trunks import Trunk
+
+_PLACE_IN_TRUNK = {"conv1": "fine.0", "bn1": "fine.1", "layer1": "fine.4", "layer2": "coarse"}
+
+
+def load_backbone(name: str, network: nn.Module) -> None:
+    """Start each trunk of `network` from a hub model, such as `timm/resnet18.a1_in1k`, or a local file."""
+    weights = {}
+    for key, tensor in _read(name).items():
+        layer, _, rest = key.partition(".")
+        if layer in _PLACE_IN_TRUNK:
+            weights[f"{_PLACE_IN_TRUNK[layer]}.{rest}"] = tensor
+    try:
+        for trunk in network.modules():
+            if isinstance(trunk, Trunk):
+                trunk.load_state_dict(weights)
+    except RuntimeError:
+        raise InputError(f"{name}: the backbone is not a ResNet-18") from None
+
+
+def _read(name: str) -> dict[str, Tensor]:
+    from huggingface_hub import hf_hub_download
+    from safetensors import SafetensorError
+    from safetensors.torch import load_file
+
+    try:
+        return load_file(name if Path(name).is_file() else hf_hub_download(name, "model.safetensors"))
+    except (OSError, ValueError, SafetensorError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        raise InputError(f"{name}: the backbone could not be loaded ({cause})") from None

@@ -1,0 +1,99 @@
+"""p(scene | image, weight): which slots hold an object, what each is like, and where it stands."""
+
+import pyro
+import pyro.distributions as dist
+import torch
+from jaxtyping import Float
+from torch import Tensor, nn
+from torch.nn.functional import softplus
+
+from cbns.domains.batch import Batch, Objects
+from cbns.domains.dataset import UNLABELLED
+from cbns.executors.domain import Domain, Grid
+from cbns.executors.scenes import (
+    Scene,
+    expected_free_relations,
+    free_relations,
+    grid_relations,
+    one_hot_attributes,
+)
+from cbns.models.glimpses import FEATURES
+from cbns.models.placement import Placement
+from cbns.models.random_head import RandomHead
+from cbns.models.slots import DetectedSlots, GridSlots, Slots
+
+_RANDOM = 96
+_SHARPEST_CENTRE = 1.0  # pixels; any sharper, and the centres' likelihood drowns out the attributes'
+
+
+class Perception(nn.Module):
+    def __init__(self, domain: Domain, resnet: bool = False) -> None:
+        super().__init__()
+        self.domain = domain
+        layout = domain.layout
+        self.slots = GridSlots(layout, resnet) if isinstance(layout, Grid) else DetectedSlots(layout, resnet)
+        self.placement = None if isinstance(layout, Grid) else Placement(domain)
+        self.outputs = [1, *map(len, domain.attributes.values()), 0 if self.placement is None else 4]
+        self.head = RandomHead(FEATURES, _RANDOM, sum(self.outputs))
+        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+
+    def forward(self, batch: Batch, weight: Float[Tensor, "*draws hidden inputs"]) -> Scene:
+        """The scene is observed if it has labels, summed out if answers are observed, and otherwise drawn."""
+        slots: Slots = self.slots(batch)
+        labels = slots.labels
+        presence, *logits, place = self.head(slots.features, weight).split(self.outputs, -1)
+        presence = presence[..., 0] + slots.evidence
+
+        if labels is None and batch.answers is not None:
+            exists = presence.sigmoid()
+            attributes = torch.cat([part.softmax(-1) for part in logits], -1)
+        else:
+            seen = None if labels is None else labels.exists.float()
+            exists = pyro.sample("scene.exists", dist.Bernoulli(logits=presence).to_event(1), obs=seen).float()
+            choices = [
+                _attribute(name, part, None if labels is None else labels.attributes[..., column])
+                for column, (name, part) in enumerate(zip(self.domain.attributes, logits, strict=True))
+            ]
+            attributes = one_hot_attributes(self.domain, choices)
+
+        if slots.anchors is None:
+            relations = pyro.deterministic("scene.relations", grid_relations(self.domain, exists.device), 3)
+            return Scene(exists, attributes, relations)
+        centre = dist.Normal(slots.anchors + place[..., :2], softplus(place[..., 2:]) + _SHARPEST_CENTRE)
+        return Scene(exists, attributes, self._relations(batch, labels, centre, attributes))
+
+    def _relations(self, batch: Batch, labels: Objects | None, centre: dist.Normal, attributes: Tensor) -> Tensor:
+        assert self.placement is not None
+        if labels is not None:
+            located = centre.mask(labels.exists[..., None]).to_event(2)
+            pixels = pyro.sample("scene.centre", located, obs=labels.centres.nan_to_num())
+            if batch.view is not None:
+                pixels = pixels * batch.view[:, None, 0] + batch.view[:, None, 1]
+            # The positions are summed out of each pair, as only relations are labelled.
+            probs = expected_free_relations(self.domain, *self.placement(pixels, attributes))
+            pairs = labels.exists[:, None, :, None] & labels.exists[:, None, None, :]
+            related = dist.Bernoulli(probs).mask(pairs).to_event(3)
+            return pyro.sample("scene.relations", related, obs=labels.relations.float())
+        if batch.answers is not None:
+            return expected_free_relations(self.domain, *self.placement(centre.mean, attributes))
+        pixels = pyro.sample("scene.centre", centre.to_event(2))
+        position = pyro.sample("scene.position", dist.Normal(*self.placement(pixels, attributes)).to_event(2))
+        return pyro.deterministic("scene.relations", free_relations(self.domain, position), 3)
+
+
+def given_scene(domain: Domain, objects: Objects) -> Scene:
+    """Gold scenes under the same site names, so that they too can be traced and conditioned."""
+    exists = pyro.deterministic("scene.exists", objects.exists.float(), 1).float()
+    choices = [
+        pyro.deterministic(f"scene.{name}", values, 1)
+        for name, values in zip(domain.attributes, objects.attributes.unbind(-1), strict=True)
+    ]
+    relations = pyro.deterministic("scene.relations", objects.relations, 3)
+    return Scene(exists, one_hot_attributes(domain, choices), relations)
+
+
+def _attribute(name: str, logits: Float[Tensor, "... slots values"], label: Tensor | None) -> Tensor:
+    values = dist.Categorical(logits=logits)
+    if label is None:
+        return pyro.sample(f"scene.{name}", values.to_event(1))
+    return pyro.sample(f"scene.{name}", values.mask(label != UNLABELLED).to_event(1), obs=label.clamp(min=0))

@@ -1,0 +1,86 @@
+"""Turns images into slots, each of which may hold an object: a grid's cells, or a detector's proposals."""
+
+from typing import NamedTuple
+
+import pyro
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor, nn
+
+from cbns.domains.batch import Batch, Objects
+from cbns.executors.domain import Free, Grid
+from cbns.models.detector import Detector, Heatmap
+from cbns.models.glimpses import FEATURES, GlimpseNetwork, foveated, grid_cells
+from cbns.models.trunks import resnet_trunk, small_trunk
+
+_EMPTY = -30.0  # the log odds of a slot that is not looked at
+_FAINTEST_PEAK = -5.0
+_SAME_OBJECT = 8.0  # a peak this many pixels from a labelled centre has found it
+_FALSE_PEAKS = 1  # shown with each labelled image
+_JITTER = 1.5  # pixels, about the detector's own error
+_DETECTOR, _GLIMPSE = (16, 2, 2), (24, 1, 1)
+_GAIN = 1.0
+
+
+class Slots(NamedTuple):
+    features: Float[Tensor, "images slots features"]
+    evidence: Float[Tensor, "images slots"]  # log odds of an object, before a close look
+    anchors: Float[Tensor, "images slots 2"] | None = None  # where that look was aimed, in pixels
+    labels: Objects | None = None
+
+
+class GridSlots(nn.Module):
+    def __init__(self, layout: Grid, resnet: bool) -> None:
+        super().__init__()
+        self.layout = layout
+        pixels = 32 if resnet or layout.cell_pixels > 16 else 16
+        self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else small_trunk(16, 1, 0), pixels)
+
+    def forward(self, batch: Batch) -> Slots:
+        assert batch.images is not None
+        cells = grid_cells(batch.images.float(), self.layout, self.glimpses.pixels)
+        features = self.glimpses(cells).view(batch.scenes, self.layout.slots, FEATURES)
+        return Slots(features, features.new_zeros(features.shape[:-1]))
+
+
+class DetectedSlots(nn.Module):
+    """Slots come in order of the detector's certainty, or else in the order of the labels."""
+
+    def __init__(self, layout: Free, resnet: bool) -> None:
+        super().__init__()
+        self.layout = layout
+        self.detector = Detector(resnet_trunk() if resnet else small_trunk(*_DETECTOR))
+        self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else small_trunk(*_GLIMPSE), 64 if resnet else 32)
+
+    def forward(self, batch: Batch) -> Slots:
+        assert batch.images is not None
+        images = batch.images.contiguous(memory_format=torch.channels_last).float()
+        heatmap, labels = self.detector(images), batch.objects
+        if labels is None:
+            evidence, anchors = heatmap.peaks(self.layout.slots)
+            used = evidence > _FAINTEST_PEAK
+            used[:, 0] = True
+        else:
+            pyro.factor("scene.heatmap", heatmap.log_likelihood(labels.centres.nan_to_num(), labels.exists))
+            evidence, anchors, used = self._around_labels(heatmap, labels)
+            labels = labels.with_empty_slots(_FALSE_PEAKS)
+        image_of = used.nonzero()[:, 0]
+        anchors = anchors.detach()
+        seen = self.glimpses(foveated(images, image_of, anchors[used], self.glimpses.pixels, self.training))
+        features = seen.new_zeros(*used.shape, FEATURES).index_put((used,), seen)
+        return Slots(features, torch.where(used, _GAIN * evidence, _EMPTY), anchors, labels)
+
+    @torch.no_grad()
+    def _around_labels(self, heatmap: Heatmap, labels: Objects) -> tuple[Tensor, Tensor, Bool[Tensor, "i s"]]:
+        """A slot near each labelled object, then some at peaks that are no object, the higher the likelier."""
+        centres = labels.centres.nan_to_num()
+        heights, peaks = heatmap.peaks(self.layout.slots)
+        found = (torch.cdist(peaks, centres) < _SAME_OBJECT) & labels.exists[:, None]
+        heights = heights.masked_fill(found.any(-1), -torch.inf)
+        chosen = (heights - torch.empty_like(heights).exponential_().log()).topk(_FALSE_PEAKS).indices
+        false_heights, false_peaks = heights.gather(1, chosen), peaks.take_along_dim(chosen[..., None], 1)
+        return (
+            torch.cat([heatmap.height_at(centres), false_heights], 1),
+            torch.cat([centres + _JITTER * torch.randn_like(centres), false_peaks], 1),
+            torch.cat([labels.exists, false_heights.isfinite()], 1),
+        )
