@@ -1,0 +1,57 @@
+"""Visual question answering that knows when it is wrong."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from cbns import guides, priors
+    from cbns.domains.clevr import CLEVR
+    from cbns.domains.grid_generator import generate
+    from cbns.domains.loading import load
+    from cbns.domains.shapes import SHAPES
+    from cbns.executors.domain import Domain, Free, Grid
+    from cbns.executors.errors import InputError
+    from cbns.method import CBNS
+    from cbns.results import Result
+
+__version__ = "0.1.0"
+__all__ = [
+    "CBNS",
+    "CLEVR",
+    "SHAPES",
+    "Domain",
+    "Free",
+    "Grid",
+    "InputError",
+    "Result",
+    "generate",
+    "guides",
+    "load",
+    "priors",
+]
+
+# Imported on first use, so that `cbns --help` does not wait for torch.
+_HOMES = {
+    "CBNS": "method",
+    "CLEVR": "domains.clevr",
+    "SHAPES": "domains.shapes",
+    "Domain": "executors.domain",
+    "Free": "executors.domain",
+    "Grid": "executors.domain",
+    "InputError": "executors.errors",
+    "Result": "results",
+    "generate": "domains.grid_generator",
+    "load": "domains.loading",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(import_module(f"cbns.{_HOMES[name]}"), name)
+    if name in __all__:
+        return import_module(f"cbns.{name}")
+    raise AttributeError(f"module 'cbns' has no attribute {name!r}")
+
+
+def __dir__() -> list[str]:
+    return list(__all__)

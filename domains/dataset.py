@@ -71,6 +71,12 @@ class Split(Sequence[Question]):
     def picture(self, image: str) -> Picture:
         return self.images.read(image, self.domain.layout.image_size)
 
+    def check_programs(self) -> None:
+        """Raise `InputError` at the first program that is malformed. Nothing is kept of them."""
+        for question in self:
+            if question.read_program:
+                question.read_program()
+
     def __len__(self) -> int:
         return len(self.questions)
 

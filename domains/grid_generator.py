@@ -65,7 +65,9 @@ def generate(
     held_out = -(-images // _HELD_OUT_SHARE)
     sizes = {"train": images, "val": held_out, "test": held_out}
     programs = _share_out(domain, sizes, rng)
-    splits = {name: _split(domain, name, programs[name], size, draw_cell, rng) for name, size in sizes.items()}
+    splits = {
+        name: _split(domain, name, programs[name], size, draw_cell, rng) for name, size in sizes.items()
+    }
     if root:
         root.mkdir(parents=True, exist_ok=True)
         (root / DOMAIN_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(domain)))
@@ -74,7 +76,9 @@ def generate(
     return Dataset(domain, str(root or "the generator"), {n: partial(splits.__getitem__, n) for n in splits})
 
 
-def _share_out(domain: Domain, sizes: Mapping[str, int], rng: np.random.Generator) -> dict[str, list[Program]]:
+def _share_out(
+    domain: Domain, sizes: Mapping[str, int], rng: np.random.Generator
+) -> dict[str, list[Program]]:
     wanted = {name: max(size // _IMAGES_PER_QUESTION, min(size, 16)) for name, size in sizes.items()}
     total = sum(wanted.values())
     sample = ProgramSampler(domain)
@@ -87,7 +91,12 @@ def _share_out(domain: Domain, sizes: Mapping[str, int], rng: np.random.Generato
 
 
 def _split(
-    domain: Domain, name: str, programs: list[Program], size: int, draw_cell: DrawCell, rng: np.random.Generator
+    domain: Domain,
+    name: str,
+    programs: list[Program],
+    size: int,
+    draw_cell: DrawCell,
+    rng: np.random.Generator,
 ) -> Split:
     width, height = domain.layout.image_size
     pixels = np.zeros((size, height, width, 3), np.uint8)
@@ -99,7 +108,9 @@ def _split(
             for cells, answer in _balanced_scenes(domain, program, count, rng):
                 row = len(questions)
                 _draw(domain, cells, pixels[row, :, :, ::-1], draw_cell, rng)
-                questions.append(Question(row, wording(domain, program), str(row), answer, None, partial(Program, program)))
+                questions.append(
+                    Question(row, wording(domain, program), str(row), answer, None, partial(Program, program))
+                )
                 progress.update()
             if len(questions) == size:
                 return Split(domain, f"generated {name}", questions, ImageArray(pixels, name))
@@ -112,7 +123,9 @@ def _balanced_scenes(
     """Up to `count` random scenes on which the program runs, taking each answer in turn."""
     shape = (max(count * _CANDIDATES_PER_IMAGE, 64), domain.layout.slots)
     exists = rng.random(shape) >= _EMPTY_CELLS
-    values = [np.where(exists, rng.integers(len(v), size=shape), UNLABELLED) for v in domain.attributes.values()]
+    values = [
+        np.where(exists, rng.integers(len(v), size=shape), UNLABELLED) for v in domain.attributes.values()
+    ]
     attributes = one_hot_attributes(domain, [torch.from_numpy(value) for value in values])
     scene = Scene(torch.from_numpy(exists).float(), attributes, grid_relations(domain, attributes.device))
     outcome = execute(domain, domain.encode([program]), scene)
@@ -138,9 +151,13 @@ def _draw(
     for cell, choices in enumerate(cells):
         if choices[0] == UNLABELLED:
             continue
-        thing = {name: values[i] for (name, values), i in zip(domain.attributes.items(), choices, strict=True)}
+        thing = {
+            name: values[i] for (name, values), i in zip(domain.attributes.items(), choices, strict=True)
+        }
         drawn = np.asarray(draw_cell(thing, side, rng))
         if drawn.shape != (side, side, 3) or drawn.dtype != np.uint8:
-            raise InputError(f"draw_cell must give {side} x {side} x 3 uint8, not {drawn.shape} {drawn.dtype}")
+            raise InputError(
+                f"draw_cell must give {side} x {side} x 3 uint8, not {drawn.shape} {drawn.dtype}"
+            )
         top, left = (side * place for place in divmod(cell, domain.layout.columns))
         rgb[top : top + side, left : left + side] = drawn

@@ -81,6 +81,8 @@ def wording(domain: Domain, program: Program) -> str:
         parts = [texts[source] for source in inputs]
         if token.operation == "is":
             parts[1] = predicates[inputs[1]]
-        texts.append(_WORDING[token.operation].format(*parts, argument=argument, phrase=phrase, predicate=predicate))
+        texts.append(
+            _WORDING[token.operation].format(*parts, argument=argument, phrase=phrase, predicate=predicate)
+        )
         predicates.append(predicate if token.operation == "find" else texts[-1])
     return texts[-1]

@@ -17,9 +17,9 @@ _CACHE_BYTES = 2**30
 
 
 class UsableImages:
-    """Reads each image once. The first gigabyte stays in memory, and the rest is read again when used."""
+    """Reads each image once. With `keep` the first gigabyte stays in memory. The rest is read again when used."""
 
-    def __init__(self, split: Split) -> None:
+    def __init__(self, split: Split, keep: bool = True) -> None:
         self.split = split
         self.sizes: dict[str, Size] = {}
         self.faults: dict[str, str] = {}
@@ -30,7 +30,7 @@ class UsableImages:
             except InputError as error:
                 self.faults[name] = str(error)
                 continue
-            if len(self._kept) * pixels.numel() < _CACHE_BYTES:
+            if keep and len(self._kept) * pixels.numel() < _CACHE_BYTES:
                 self._kept[name] = pixels
 
     def __contains__(self, name: str) -> bool:

@@ -33,7 +33,9 @@ def execute(
     reported in `p_valid` and `invalid_at`. After a failed `unique` its `result` is only a guess.
     """
     table = _Operations(domain, scene, programs.shape[:-1], scene_of)
-    outcome = walk(domain, programs.expand(*table.batch, -1), table.by_name(), scene.exists.new_zeros(table.width))
+    outcome = walk(
+        domain, programs.expand(*table.batch, -1), table.by_name(), scene.exists.new_zeros(table.width)
+    )
     return replace(outcome, result=outcome.result[..., : len(domain.answers)])
 
 

@@ -150,6 +150,14 @@ def _token_table(domain: Domain, device: torch.device) -> Int[Tensor, "7 tokens"
         inputs = [types[name] for name in token.inputs] or [_NO_TYPE]
         operation, argument = domain.operations.index(token.operation), arguments.get(token.argument or "", 0)
         table.append(
-            [operation, argument, len(token.inputs), inputs[0], inputs[-1], types[token.output], token.is_answer]
+            [
+                operation,
+                argument,
+                len(token.inputs),
+                inputs[0],
+                inputs[-1],
+                types[token.output],
+                token.is_answer,
+            ]
         )
     return torch.tensor(table, device=device).T

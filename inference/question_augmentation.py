@@ -31,7 +31,9 @@ class QuestionAugmenter:
         for word in sorted(self.lexicon, key=lambda word: (-counts[word], word)):
             self.names[self.lexicon[word]].append(word)
         self.tokens = {(token.operation, token.argument): token for token in domain.tokens}
-        self.rank = {value: list(domain.attributes).index(name) for value, name in domain.attribute_of.items()}
+        self.rank = {
+            value: list(domain.attributes).index(name) for value, name in domain.attribute_of.items()
+        }
         self.nouns = self._generic_nouns(pairs)
         # The shapes that noun phrases take, by the operation that they start with and their number.
         self.patterns: dict[tuple[str, bool], list[Words]] = defaultdict(list)
@@ -86,7 +88,9 @@ class QuestionAugmenter:
         words = {self.names[old][0]: self.names[new][0] for old, new in swap.items()}
         return Pair(
             tuple(words.get(word, word) for word in pair.words),
-            Program(self.tokens[t.operation, swap[t.argument]] if t.argument in swap else t for t in pair.program),
+            Program(
+                self.tokens[t.operation, swap[t.argument]] if t.argument in swap else t for t in pair.program
+            ),
         )
 
     def _aligned(self, pair: Pair) -> list[tuple[list[tuple[int, int]], list[tuple[int, int]]]]:

@@ -25,8 +25,12 @@ def parser_stage(domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], 
     augment = QuestionAugmenter(domain, pairs)
 
     def batch(rng: np.random.Generator) -> Batch:
-        words, programs = zip(*(augment(pairs[row], rng) for row in _rows(rng, len(pairs), _PAIRS)), strict=True)
-        return Batch(words=vocabulary.encode(words), programs=domain.encode(programs), total_questions=len(pairs))
+        words, programs = zip(
+            *(augment(pairs[row], rng) for row in _rows(rng, len(pairs), _PAIRS)), strict=True
+        )
+        return Batch(
+            words=vocabulary.encode(words), programs=domain.encode(programs), total_questions=len(pairs)
+        )
 
     # Longer programs take longer to learn.
     usual = min(round(150 * np.mean([len(pair.program) for pair in pairs])), 200 + 20 * len(pairs))
@@ -41,7 +45,9 @@ def labelled_perception_stage(
     def batch(rng: np.random.Generator) -> Batch:
         chosen = [names[row] for row in _rows(rng, len(names), _CROPS)]
         objects = Objects.of(domain, [scenes[name] for name in chosen])
-        return replace(random_crops([images.pixels(n) for n in chosen], objects, rng), total_images=len(names))
+        return replace(
+            random_crops([images.pixels(n) for n in chosen], objects, rng), total_images=len(names)
+        )
 
     usual = min(3000, 200 + 15 * len(names))
     return Stage("perception", steps or usual, len(names), batch, learning_rate=4e-3, weight_decay=0.05)

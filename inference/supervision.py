@@ -23,12 +23,16 @@ def choose_programs(split: Split, count: int | None, seed: int) -> list[int]:
     if on_grid:
         rows = sorted({split[row].words: row for row in reversed(rows)}.values())
     if not rows:
-        raise InputError(f"{split.source}: no question has a program, and the parser needs some to learn from")
+        raise InputError(
+            f"{split.source}: no question has a program, and the parser needs some to learn from"
+        )
     if count is None:
         return rows
     if not 1 <= count <= len(rows):
         kind = "distinct questions" if on_grid else "questions"
-        raise InputError(f"{split.source}: {count:,} programs were asked for, but {len(rows):,} {kind} have one")
+        raise InputError(
+            f"{split.source}: {count:,} programs were asked for, but {len(rows):,} {kind} have one"
+        )
 
     kinds = _kinds(split.domain)
     families: dict[Hashable, list[int]] = defaultdict(list)

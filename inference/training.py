@@ -56,7 +56,9 @@ def train(
     optimizer = _optimizer(network, posterior, stage, start)
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
     elbo, saved_at = TraceMeanField_ELBO(), time.monotonic()
-    bar = tqdm(desc=f"training {stage.part}", total=stage.steps, initial=start.step, unit="step", mininterval=1)
+    bar = tqdm(
+        desc=f"training {stage.part}", total=stage.steps, initial=start.step, unit="step", mininterval=1
+    )
     with bar, _training(network), _deferred_interrupt() as interrupted:
         for step in range(start.step, stage.steps):
             for group in optimizer.param_groups:
@@ -84,8 +86,14 @@ def _schedule(done: float) -> float:
 def _optimizer(network: nn.Module, posterior: nn.Module, stage: Stage, start: Progress) -> torch.optim.AdamW:
     """Only the point-estimated matrices decay. The random layer has its prior instead."""
     matrices = [parameter for parameter in network.parameters() if parameter.dim() > 1]
-    others = [*(parameter for parameter in network.parameters() if parameter.dim() <= 1), *posterior.parameters()]
-    groups = [{"params": matrices, "weight_decay": stage.weight_decay}, {"params": others, "weight_decay": 0.0}]
+    others = [
+        *(parameter for parameter in network.parameters() if parameter.dim() <= 1),
+        *posterior.parameters(),
+    ]
+    groups = [
+        {"params": matrices, "weight_decay": stage.weight_decay},
+        {"params": others, "weight_decay": 0.0},
+    ]
     optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), foreach=True)
     state: dict[int, dict[str, Tensor]] = {}
     for key, tensor in start.optimizer.items():

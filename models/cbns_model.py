@@ -66,8 +66,8 @@ class CBNSModel(nn.Module):
         """The category after the domain's answers means that the program did not run."""
         walk = execute(self.domain, program, scene, batch.image_of)
         pyro.deterministic("invalid_at", walk.invalid_at, 0)
-        valid = walk.p_valid[..., None]
-        answers = dist.Categorical(torch.cat([walk.result * valid, 1 - valid], -1).clamp(min=0))
+        result, valid = pyro.deterministic("result", walk.result, 1), walk.p_valid[..., None]
+        answers = dist.Categorical(torch.cat([result * valid, 1 - valid], -1).clamp(min=0))
         if batch.answers is None:
             pyro.sample("answer", answers)
         else:

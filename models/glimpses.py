@@ -29,7 +29,9 @@ class GlimpseNetwork(nn.Module):
             nn.ReLU(),
         )
 
-    def forward(self, glimpses: Float[Tensor, "glimpses 3 pixels pixels"]) -> Float[Tensor, "glimpses features"]:
+    def forward(
+        self, glimpses: Float[Tensor, "glimpses 3 pixels pixels"]
+    ) -> Float[Tensor, "glimpses features"]:
         with training_precision(self, glimpses.device):
             return self.summary(self.trunk(glimpses)[1]).float()
 

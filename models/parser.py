@@ -12,6 +12,7 @@ from cbns.models.random_head import RandomHead
 from cbns.models.vocabulary import PAD, UNKNOWN, Vocabulary
 
 _EMBEDDING, _ENCODER, _DECODER, _RANDOM = 64, 64, 128, 96
+_SHARPNESS = 0.25  # of attention; softer scores learn the alignment sooner
 _DROPOUT, _WORD_DROPOUT = 0.1, 0.02
 
 # The two LSTMs' hidden and cell states, side by side.
@@ -24,6 +25,7 @@ class Memory(NamedTuple):
     keys: Float[Tensor, "rows words decoder"]
     values: Float[Tensor, "rows words decoder"]
     padding: Bool[Tensor, "rows words"]
+    gist: Float[Tensor, "rows 1 embedding"]  # for words such as "fewer", which matter only at the last step
 
     def rows(self, index: Int[Tensor, "chosen"]) -> "Memory":
         return Memory(*(field[index] for field in self))
@@ -42,6 +44,7 @@ class Parser(nn.Module):
         self.read_forward = nn.LSTM(_EMBEDDING, _ENCODER, batch_first=True)
         self.read_backward = nn.LSTM(_EMBEDDING, _ENCODER, batch_first=True)
         self.to_memory = nn.Linear(2 * _ENCODER + _EMBEDDING, 2 * _DECODER)
+        self.to_gist = nn.Linear(2 * _ENCODER + _EMBEDDING, _EMBEDDING)
         self.to_state = nn.Linear(2 * _ENCODER, 4 * _DECODER)
         self.embed_token = nn.Embedding(tokens, _EMBEDDING)
         self.embed_stack = nn.Embedding(len(self.grammar.successor), _EMBEDDING)
@@ -50,7 +53,7 @@ class Parser(nn.Module):
             nn.LSTM(inputs, _DECODER, batch_first=True) for inputs in (_EMBEDDING, _EMBEDDING + _DECODER)
         )
         self.dropout = nn.Dropout(_DROPOUT)
-        self.head = RandomHead(2 * _DECODER, _RANDOM, tokens)
+        self.head = RandomHead(2 * _DECODER + _EMBEDDING, _RANDOM, tokens)
 
     def encode(self, words: Int[Tensor, "rows words"]) -> tuple[Memory, State]:
         padding = words == PAD
@@ -63,12 +66,18 @@ class Parser(nn.Module):
         mirrored = (last - torch.arange(words.shape[1], device=words.device)).clamp(min=0)
         forward = self.read_forward(embedded)[0]
         backward = self.read_backward(embedded[row, mirrored])[0][row, mirrored]
-        keys, values = self.to_memory(self.dropout(torch.cat([forward, backward, embedded], -1))).chunk(2, -1)
+        read = self.dropout(torch.cat([forward, backward, embedded], -1))
+        keys, values = self.to_memory(read).chunk(2, -1)
+        gist = self.to_gist(read).masked_fill(padding[..., None], -torch.inf).amax(1, keepdim=True)
         summary = torch.cat([forward[row, last][:, 0], backward[:, 0]], -1)
-        return Memory(keys, values, padding), self.to_state(summary).tanh()
+        return Memory(_SHARPNESS * keys, values, padding, gist), self.to_state(summary).tanh()
 
     def decode(
-        self, memory: Memory, state: State, previous: Int[Tensor, "rows steps"], stack: Int[Tensor, "rows steps"]
+        self,
+        memory: Memory,
+        state: State,
+        previous: Int[Tensor, "rows steps"],
+        stack: Int[Tensor, "rows steps"],
     ) -> tuple[Float[Tensor, "rows steps features"], State]:
         """The head's input at each step, given the token before it and the grammar's state."""
         inputs = embedded = self.dropout(self.embed_token(previous) + self.embed_stack(stack))
@@ -79,4 +88,5 @@ class Parser(nn.Module):
             context = scores.softmax(-1) @ memory.values
             inputs = torch.cat([embedded, context], -1)
             states += after
-        return self.dropout(torch.cat([query, context], -1)), torch.cat(states, -1)[0]
+        features = torch.cat([query, context, memory.gist.expand(-1, query.shape[1], -1)], -1)
+        return self.dropout(features), torch.cat(states, -1)[0]

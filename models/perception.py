@@ -49,7 +49,9 @@ class Perception(nn.Module):
             attributes = torch.cat([part.softmax(-1) for part in logits], -1)
         else:
             seen = None if labels is None else labels.exists.float()
-            exists = pyro.sample("scene.exists", dist.Bernoulli(logits=presence).to_event(1), obs=seen).float()
+            exists = pyro.sample(
+                "scene.exists", dist.Bernoulli(logits=presence).to_event(1), obs=seen
+            ).float()
             choices = [
                 _attribute(name, part, None if labels is None else labels.attributes[..., column])
                 for column, (name, part) in enumerate(zip(self.domain.attributes, logits, strict=True))
@@ -62,7 +64,9 @@ class Perception(nn.Module):
         centre = dist.Normal(slots.anchors + place[..., :2], softplus(place[..., 2:]) + _SHARPEST_CENTRE)
         return Scene(exists, attributes, self._relations(batch, labels, centre, attributes))
 
-    def _relations(self, batch: Batch, labels: Objects | None, centre: dist.Normal, attributes: Tensor) -> Tensor:
+    def _relations(
+        self, batch: Batch, labels: Objects | None, centre: dist.Normal, attributes: Tensor
+    ) -> Tensor:
         assert self.placement is not None
         if labels is not None:
             located = centre.mask(labels.exists[..., None]).to_event(2)

@@ -22,7 +22,10 @@ class ProgramDistribution(dist.TorchDistribution):
     support = constraints.independent(constraints.nonnegative_integer, 1)
 
     def __init__(
-        self, parser: Parser, words: Int[Tensor, "questions words"], weight: Float[Tensor, "*draws hidden inputs"]
+        self,
+        parser: Parser,
+        words: Int[Tensor, "questions words"],
+        weight: Float[Tensor, "*draws hidden inputs"],
     ) -> None:
         self.parser, self.words, self.weight = parser, words, weight
         batch_shape = torch.Size([*weight.shape[:-3], len(words)])
@@ -67,7 +70,9 @@ class ProgramDistribution(dist.TorchDistribution):
         prefix = question.expand(len(weight), -1)  # by draw and unfinished question
         tokens = grammar.successor.shape[1]
         for step in range(grammar.max_steps):
-            features, state = self.parser.decode(memory.rows(question), state, previous[:, None], stack[:, None])
+            features, state = self.parser.decode(
+                memory.rows(question), state, previous[:, None], stack[:, None]
+            )
             logits = self.parser.head.paired(features[prefix, 0], weight)
             probs = logits.masked_fill_(~grammar.allowed(stack, step)[prefix], -torch.inf).softmax(-1)
             token = pick_category(probs, noise[:, unfinished, step])
@@ -78,7 +83,11 @@ class ProgramDistribution(dist.TorchDistribution):
                 break
             longer, prefix = (prefix * tokens + token)[:, going_on].unique(return_inverse=True)
             parent, previous = longer // tokens, longer % tokens
-            question, state, stack = question[parent], state[parent], grammar.successor[stack[parent], previous]
+            question, state, stack = (
+                question[parent],
+                state[parent],
+                grammar.successor[stack[parent], previous],
+            )
         return programs.view(value.shape)
 
     def _weights(self, batch_shape: torch.Size) -> Float[Tensor, "draws hidden inputs"]:
@@ -86,7 +95,9 @@ class ProgramDistribution(dist.TorchDistribution):
         return self.weight.expand(*batch_shape[:-1], 1, *shape).reshape(-1, *shape)
 
 
-def pick_category(probs: Float[Tensor, "... categories"], uniform: Float[Tensor, "..."]) -> Int[Tensor, "..."]:
+def pick_category(
+    probs: Float[Tensor, "... categories"], uniform: Float[Tensor, "..."]
+) -> Int[Tensor, "..."]:
     """The inverse distribution function. It never gives a category of probability 0."""
     cumulative = probs.cumsum(-1)
     return (cumulative < uniform.clamp(1e-7, 1)[..., None] * cumulative[..., -1:]).sum(-1)

@@ -50,7 +50,9 @@ class DetectedSlots(nn.Module):
         super().__init__()
         self.layout = layout
         self.detector = Detector(resnet_trunk() if resnet else small_trunk(*_DETECTOR))
-        self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else small_trunk(*_GLIMPSE), 64 if resnet else 32)
+        self.glimpses = GlimpseNetwork(
+            resnet_trunk() if resnet else small_trunk(*_GLIMPSE), 64 if resnet else 32
+        )
 
     def forward(self, batch: Batch) -> Slots:
         assert batch.images is not None

@@ -23,7 +23,9 @@ class Trunk(nn.Module):
 
 def small_trunk(width: int, first_stride: int, blocks: int) -> Trunk:
     fine = nn.Sequential(convolution(3, width, first_stride), convolution(width, 2 * width, 2))
-    coarse = nn.Sequential(convolution(2 * width, 4 * width, 2), *(_Residual(4 * width) for _ in range(blocks)))
+    coarse = nn.Sequential(
+        convolution(2 * width, 4 * width, 2), *(_Residual(4 * width) for _ in range(blocks))
+    )
     return Trunk(fine, coarse, (2 * width, 4 * width))
 
 

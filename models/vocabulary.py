@@ -33,7 +33,9 @@ class Vocabulary:
         return list(dict.fromkeys(word for word in question if UNKNOWN in self._resolve(word)))
 
     def encode(self, questions: Sequence[Words]) -> Int[Tensor, "questions words"]:
-        rows = [[number for word in words for number in self._resolve(word)] or [UNKNOWN] for words in questions]
+        rows = [
+            [number for word in words for number in self._resolve(word)] or [UNKNOWN] for words in questions
+        ]
         width = max(map(len, rows))
         return torch.tensor([row + [PAD] * (width - len(row)) for row in rows])
 

@@ -1,0 +1,219 @@
+"""The command line. Anything that needs torch is imported inside a command, so that help is quick."""
+
+import json
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+import cbns
+from cbns.executors.errors import InputError
+
+_PATH = click.Path(path_type=Path, readable=False)
+_COUNT = click.IntRange(min=1)
+_PRIORS = {"log-uniform": "LogUniform", "normal": "Normal"}
+_GUIDES = {"variational-dropout": "VariationalDropout", "mean-field": "MeanField"}
+
+_data = click.argument("data", type=_PATH)
+_split = click.option("--split", required=True, metavar="NAME", help="Such as val.")
+_questions = click.option(
+    "--questions",
+    type=_PATH,
+    metavar="FILE",
+    help="Replace the split's questions; keep its images and scenes.",
+)
+_model = click.option(
+    "--model", "run", type=_PATH, required=True, metavar="RUN", help="A folder made by train."
+)
+_gold_scenes = click.option("--gold-scenes", is_flag=True, help="Use the data's own scenes, and no images.")
+_draws = click.option("--draws", type=_COUNT, default=100, help="Posterior draws for each question.")
+_seed = click.option("--seed", type=int, default=0, help="The same seed gives the same result.")
+_device = click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [default: the GPU, if any]")
+_json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
+@click.version_option(cbns.__version__, prog_name="cbns")
+def commands() -> None:
+    """Visual question answering that knows when it is wrong.
+
+    DATA is a folder in the published layout of CLEVR or SHAPES. Start with: cbns demo
+    """
+
+
+@commands.command()
+@click.option("--out", type=_PATH, metavar="DIR", help="Keep the data and the run here.")
+@click.option("--force", is_flag=True, help="Replace what an earlier demo left in DIR.")
+@_seed
+@_device
+def demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
+    """Generate SHAPES, train on it, and show some answers."""
+    from cbns.demo import demo as paragraphs
+
+    for paragraph in paragraphs(out, seed, force, device):
+        click.echo(f"{paragraph}\n")
+
+
+@commands.command()
+@click.argument("name", type=click.Choice(["shapes"], case_sensitive=False))
+@click.option("--out", type=_PATH, required=True, metavar="DIR", help="The folder to write.")
+@click.option("--images", type=_COUNT, default=8192, help="In train; val and test get an eighth as many.")
+@click.option("--force", is_flag=True, help="Write into a folder that is not empty.")
+@_seed
+def generate(name: str, out: Path, images: int, force: bool, seed: int) -> None:
+    """Write images, questions, programs and answers."""
+    data = cbns.generate(name, images=images, seed=seed, out=out, force=force)
+    click.echo(
+        f"Wrote {out}: {', '.join(f'{len(split):,} in {split_name}' for split_name, split in data.items())}."
+    )
+
+
+@commands.command()
+@click.argument("method", type=click.Choice(["cbns"], case_sensitive=False))
+@_data
+@click.option("--out", type=_PATH, required=True, metavar="RUN", help="The folder for the run.")
+@click.option("--split", default="train", metavar="NAME", help="The split to learn from.")
+@_questions
+@click.option("--programs", type=_COUNT, help="How many questions' programs to learn from.  [default: all]")
+@click.option("--prior", type=click.Choice(list(_PRIORS), case_sensitive=False), default="log-uniform")
+@click.option(
+    "--guide", type=click.Choice(list(_GUIDES), case_sensitive=False), default="variational-dropout"
+)
+@click.option("--kl-weight", default=1.0, help="Far below 1, the weights become point estimates.")
+@click.option("--backbone", metavar="NAME", help="Start perception from timm/resnet18.a1_in1k or the like.")
+@click.option("--parser-steps", type=_COUNT, help="[default: by the data]")
+@click.option("--perception-steps", type=_COUNT, help="[default: by the data]")
+@click.option("--resume", is_flag=True, help="Go on with RUN. Options that are left out are taken from it.")
+@click.option("--force", is_flag=True, help="Replace the run that is in RUN.")
+@_seed
+@_device
+def train(
+    method: str,
+    data: Path,
+    out: Path,
+    split: str,
+    questions: Path | None,
+    resume: bool,
+    force: bool,
+    **options: Any,
+) -> None:
+    """Fit a model to DATA, and save it as it goes."""
+    from msgspec.structs import asdict
+
+    from cbns import runs
+
+    options["prior"] = getattr(cbns.priors, _PRIORS[options["prior"]])()
+    options["guide"] = getattr(cbns.guides, _GUIDES[options["guide"]])()
+    if resume and runs.holds_run(out):
+        run, source = runs.read_record(out), click.get_current_context().get_parameter_source
+        stored = asdict(run.options) | (asdict(run.training.options) if run.training else {})
+        options |= {
+            name: value
+            for name, value in stored.items()
+            if source(name) is ParameterSource.DEFAULT and not isinstance(value, runs.Custom)
+        }
+    dataset = cbns.load(data, questions=questions)
+    fitting = {name: options.pop(name) for name in runs.FitOptions.__struct_fields__}
+    model = cbns.CBNS(dataset.domain, **options)
+    try:
+        model.fit(dataset[split], **fitting, out=out, resume=resume, force=force)
+    except KeyboardInterrupt:
+        if model.supervision and runs.holds_run(out):
+            click.echo(f"The work so far is in {out}. Go on with --resume.", err=True)
+        raise
+    click.echo(f"{model.supervision}\nSaved the run in {out}.")
+
+
+@commands.command()
+@_data
+@_split
+@_model
+@click.option("--out", type=_PATH, required=True, metavar="FILE", help="JSON lines; - for standard output.")
+@_questions
+@_gold_scenes
+@_draws
+@_seed
+@_device
+def predict(
+    data: Path, split: str, run: Path, out: Path, questions: Path | None, device: str | None, **options: Any
+) -> None:
+    """Answer every question of a split, one line each, in order."""
+    from cbns import runs
+
+    model, asked = cbns.CBNS.load(run, device=device), cbns.load(data, questions=questions)[split]
+    predictions, unanswered = model.stream(asked, **options), 0
+    read = (Path(asked.source), run / runs.RECORD, *run.glob("*.safetensors"))
+    if out.exists() and any(path.exists() and out.samefile(path) for path in read):
+        raise InputError(f"{out}: the predictions would overwrite a file that they are made from")
+    out.parent.mkdir(parents=True, exist_ok=True)
+    with click.open_file(out, "w", encoding="utf-8") as file:
+        for prediction in predictions:
+            click.echo(json.dumps(prediction.to_dict()), file)
+            unanswered += prediction.answer is None
+    nulls = f" {unanswered:,} have a null answer, and say why." if unanswered else ""
+    click.echo(f"Wrote {len(asked):,} predictions to {out}.{nulls}", err=True)
+
+
+@commands.command()
+@_data
+@_split
+@_model
+@_questions
+@_gold_scenes
+@_json
+@_draws
+@_seed
+@_device
+def evaluate(
+    data: Path,
+    split: str,
+    run: Path,
+    questions: Path | None,
+    as_json: bool,
+    device: str | None,
+    **options: Any,
+) -> None:
+    """Score answers, programs, scenes and confidences on a split."""
+    model = cbns.CBNS.load(run, device=device)
+    scores = model.evaluate(cbns.load(data, questions=questions)[split], **options)
+    click.echo(json.dumps(scores.to_dict()) if as_json else repr(scores))
+
+
+@commands.command()
+@click.argument("image", type=_PATH)
+@click.argument("question", nargs=-1, required=True, metavar="QUESTION")
+@_model
+@_json
+@_draws
+@_seed
+@_device
+def ask(
+    image: Path, question: tuple[str, ...], run: Path, as_json: bool, device: str | None, **options: Any
+) -> None:
+    """Answer one question about one image, and show each step."""
+    from cbns.readable import readable
+
+    prediction = cbns.CBNS.load(run, device=device).ask(image, " ".join(question), **options)
+    click.echo(json.dumps(prediction.to_dict()) if as_json else readable(prediction))
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """A user's mistake gives one line and the status 2."""
+    try:
+        return commands.main(arguments, "cbns", standalone_mode=False) or 0
+    except click.exceptions.NoArgsIsHelpError as error:
+        error.show()
+        return 2
+    except click.Abort:
+        return 130
+    except click.ClickException as error:
+        cause = " ".join(error.format_message().split())
+    except InputError as error:
+        cause = str(error)
+    except OSError as error:
+        cause = f"{error.filename}: {error.strerror}" if error.filename else str(error)
+    print("cbns:", *cause.splitlines(), file=sys.stderr)
+    return 2

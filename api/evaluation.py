@@ -1,0 +1,160 @@
+"""Scores a model's predictions against a split's answers, programs and scenes."""
+
+from collections import defaultdict
+from collections.abc import Hashable
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from cbns.domains.dataset import Question, Split
+from cbns.executors.domain import Domain, Grid
+from cbns.executors.errors import InputError
+from cbns.executors.programs import Program
+from cbns.inference import metrics
+from cbns.inference.confidence import answer_counts
+from cbns.inference.metrics import FEWEST_ERRORS, Estimate
+from cbns.inference.posterior_predictive import PosteriorPredictive
+from cbns.inference.prediction import Prediction
+from cbns.inference.scene_accuracy import SceneAccuracy, scene_accuracy
+
+_TYPES = {"query": "query_attribute", "equal": "compare_attribute"} | dict.fromkeys(
+    ("equal_integer", "less_than", "greater_than"), "compare_number"
+)
+
+
+class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
+    """An abstention is scored by its best guess. Every interval is 95%."""
+
+    questions: int
+    scored: int
+    without_answer: int
+    unusable: int  # for want of an image, or of a gold scene
+    first_fault: str | None
+    abstained: int
+    errors: int
+    accuracy: Estimate
+    accuracy_by_type: dict[str, Estimate]
+    program_exact_match: Estimate | None
+    objects: SceneAccuracy | None
+    log_score: Estimate
+    brier: Estimate
+    brier_of_constant: float  # of the best constant confidence, which is the accuracy
+    calibration_error: Estimate
+    auroc: Estimate | None
+    inconclusive: bool  # too few errors lie behind the calibration error and the AUROC
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.to_builtins(self)
+
+    def __repr__(self) -> str:
+        shares = {"accuracy": self.accuracy, **{f"  {kind}": e for kind, e in self.accuracy_by_type.items()}}
+        shares |= {"program exact match": self.program_exact_match} if self.program_exact_match else {}
+        if self.objects:
+            shares["objects found"] = self.objects.found
+            shares |= {f"  with the right {name}": e for name, e in self.objects.attributes.items()}
+        doubt = "inconclusive" if self.inconclusive else ""
+        scores = {
+            "log score": (self.log_score, ""),
+            "Brier score": (self.brier, f"a constant confidence: {self.brier_of_constant:.4f}"),
+            "calibration error": (self.calibration_error, doubt),
+            "AUROC": (self.auroc, doubt),
+        }
+        lines = [
+            f"Scored {self.scored:,} of {self.questions:,} questions: {self.errors:,} wrong, "
+            f"{self.abstained:,} abstained. Intervals are 95%.",
+            *([f"Could not use {self.unusable:,}. The first: {self.first_fault}"] if self.unusable else []),
+            *([f"{self.without_answer:,} have no answer to score against."] if self.without_answer else []),
+            "",
+            *(_line(name, estimate, "7.2%", f"of {estimate.count:,}") for name, estimate in shares.items()),
+            *([f"{'false objects':28}{self.objects.false_objects:7,}"] if self.objects else []),
+            *(_line(name, estimate, "7.4f", remark) for name, (estimate, remark) in scores.items()),
+        ]
+        if self.inconclusive:
+            lines += [
+                "",
+                f"Fewer than {FEWEST_ERRORS} errors: to judge the confidences, train with fewer programs.",
+            ]
+        return "\n".join(lines)
+
+
+def evaluate(predictive: PosteriorPredictive, split: Split, gold_scenes: bool) -> Evaluation:
+    answered = split[[row for row, question in enumerate(split) if question.answer is not None]]
+    if not answered:
+        raise InputError(f"{split.source}: the split has no answers to score against; use predict")
+    split.check_programs()
+    columns: dict[str, list[Any]] = defaultdict(list)
+    clusters: dict[Hashable, int] = {}
+    images, first_fault = set(), None
+    for question, prediction in zip(answered, predictive.predict(answered, gold_scenes), strict=True):
+        if prediction.answer is None:
+            first_fault = first_fault or prediction.reason
+            continue
+        images.add(question.image)
+        shared = question.words if isinstance(split.domain.layout, Grid) else question.image
+        columns["cluster"].append(clusters.setdefault(shared, len(clusters)))
+        for name, value in _scores(split.domain, question, prediction).items():
+            columns[name].append(value)
+    if not columns:
+        raise InputError(f"none of the {len(answered):,} questions could be used. The first: {first_fault}")
+
+    scores = {name: np.array(column) for name, column in columns.items()}
+    correct, cluster, programmed = scores["correct"], scores["cluster"], scores["has_program"]
+    judged, errors = (correct, scores["confidence"], cluster), int((~correct).sum())
+    types = {str(kind): scores["type"] == kind for kind in np.unique(scores["type"])}
+    return Evaluation(
+        questions=len(split),
+        scored=len(correct),
+        without_answer=len(split) - len(answered),
+        unusable=len(answered) - len(correct),
+        first_fault=first_fault,
+        abstained=int(scores["abstain"].sum()),
+        errors=errors,
+        accuracy=metrics.proportion(correct, cluster),
+        accuracy_by_type={
+            kind: metrics.proportion(correct[rows], cluster[rows]) for kind, rows in types.items()
+        },
+        program_exact_match=(
+            metrics.proportion(scores["exact"][programmed], cluster[programmed]) if programmed.any() else None
+        ),
+        objects=None if gold_scenes else scene_accuracy(predictive, answered, images),
+        log_score=metrics.mean(scores["log_score"], cluster),
+        brier=metrics.brier(*judged),
+        brier_of_constant=float(correct.var()),
+        calibration_error=metrics.calibration_error(*judged),
+        auroc=metrics.auroc(*judged),
+        inconclusive=errors < FEWEST_ERRORS,
+    )
+
+
+def _scores(domain: Domain, question: Question, prediction: Prediction) -> dict[str, Any]:
+    assert prediction.draws is not None and question.answer is not None
+    counts = answer_counts(prediction.draws, len(domain.answers))
+    # An answer outside the domain is given the probability of one that was never drawn.
+    probability = prediction.probabilities.get(question.answer, 1 / len(counts) / (counts.sum() + 1))
+    program = question.program
+    return {
+        "correct": prediction.answer == question.answer,
+        "confidence": prediction.confidence,
+        "abstain": prediction.abstain,
+        "log_score": np.log(probability),
+        "has_program": program is not None,
+        "exact": program is not None and prediction.program == str(program),
+        "type": _question_type(domain, program, question.answer),
+    }
+
+
+def _question_type(domain: Domain, program: Program | None, answer: str) -> str:
+    """CLEVR's five types; for `is`, the number of relations; and without a program, the kind of answer."""
+    if program is None:
+        kinds = {"yes": "yes_or_no", "no": "yes_or_no"} | dict.fromkeys(domain.values, "query_attribute")
+        return "count" if answer.isdigit() else kinds.get(answer, "other")
+    if program[-1].operation == "is":
+        return f"relations_{sum(token.argument in domain.relations for token in program)}"
+    return _TYPES.get(program[-1].operation, program[-1].operation)
+
+
+def _line(name: str, estimate: Estimate | None, form: str, remark: str) -> str:
+    if estimate is None:
+        return f"{name:28}undefined without both right and wrong answers"
+    return f"{name:28}{estimate.value:{form}}  [{estimate.low:{form}}, {estimate.high:{form}}]  {remark}".rstrip()

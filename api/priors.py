@@ -1,0 +1,5 @@
+"""Priors over the random layers' weights."""
+
+from cbns.models.priors import LogUniform, Normal
+
+__all__ = ["LogUniform", "Normal"]

@@ -1,0 +1,112 @@
+"""The one result type: a prediction for each question, which can also be read by column."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any, overload
+
+import numpy as np
+from jaxtyping import Bool, Float, Int
+
+from cbns.domains.dataset import UNLABELLED
+from cbns.executors.domain import Domain
+from cbns.inference.prediction import INVALID, Prediction, Step
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+_COLUMNS = (
+    "question_index",
+    "question",
+    "image",
+    "answer",
+    "confidence",
+    "p_valid",
+    "abstain",
+    "reason",
+    "program",
+)
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Result(Sequence[Prediction]):
+    domain: Domain
+    _predictions: Sequence[Prediction]
+    _observed: Sequence[str | None]
+    _weight_sizes: Mapping[str, Float[np.ndarray, "draws"]]
+
+    @property
+    def answer(self) -> list[str | None]:
+        return [prediction.answer for prediction in self]
+
+    @property
+    def confidence(self) -> Float[np.ndarray, "questions"]:
+        return np.array([prediction.confidence for prediction in self])
+
+    @property
+    def p_valid(self) -> Float[np.ndarray, "questions"]:
+        """NaN where there is no answer."""
+        return np.array([prediction.p_valid for prediction in self], float)
+
+    @property
+    def abstain(self) -> Bool[np.ndarray, "questions"]:
+        return np.array([prediction.abstain for prediction in self], bool)
+
+    @property
+    def reason(self) -> list[str | None]:
+        return [prediction.reason for prediction in self]
+
+    @property
+    def program(self) -> list[str]:
+        return [prediction.program for prediction in self]
+
+    @property
+    def steps(self) -> list[tuple[Step, ...]]:
+        return [prediction.steps for prediction in self]
+
+    def to_frame(self) -> "pd.DataFrame":
+        """One row for each question. Where the data has answers, with `true_answer` and `correct`."""
+        import pandas as pd
+
+        frame = pd.DataFrame({name: [getattr(row, name) for row in self] for name in _COLUMNS})
+        if any(self._observed):
+            scored = zip(self.answer, self._observed, strict=True)
+            frame["true_answer"] = self._observed
+            frame["correct"] = pd.array(
+                [ours == true if ours and true else None for ours, true in scored], "boolean"
+            )
+        return frame
+
+    def to_arviz(self) -> Any:
+        """The draws of the questions that were answered, as `InferenceData`, or a `DataTree` in ArviZ 1.
+
+        An answer is a position in the list that `answer` has as its attribute `labels`, which ends in
+        `invalid`. An observed answer that is missing or outside the domain is -1.
+        """
+        from cbns.arviz_export import to_arviz
+
+        answers = self.domain.answers
+        drawn = {row: prediction.draws for row, prediction in enumerate(self) if prediction.draws is not None}
+        observed = [
+            answers.index(a) if (a := self._observed[row]) in answers else UNLABELLED for row in drawn
+        ]
+        draws: Int[np.ndarray, "questions draws"] = np.array(list(drawn.values()), np.int16)
+        return to_arviz(self._weight_sizes, list(drawn), draws, np.array(observed), [*answers, INVALID])
+
+    @overload
+    def __getitem__(self, rows: int) -> Prediction: ...
+    @overload
+    def __getitem__(self, rows: slice) -> "Result": ...
+    def __getitem__(self, rows: int | slice) -> "Prediction | Result":
+        if isinstance(rows, slice):
+            return replace(self, _predictions=self._predictions[rows], _observed=self._observed[rows])
+        return self._predictions[rows]
+
+    def __len__(self) -> int:
+        return len(self._predictions)
+
+    def __repr__(self) -> str:
+        unanswered = self.answer.count(None)
+        return (
+            f"<Result for {len(self):,} questions: {int((~self.abstain).sum()):,} answered, "
+            f"{int(self.abstain.sum()) - unanswered:,} abstained, {unanswered:,} without an image or scene>"
+        )

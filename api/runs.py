@@ -1,0 +1,146 @@
+"""A run on disk: `run.json`, and the safetensors file that it names.
+
+The weights are written first, under a name taken from their contents, and `run.json` is then replaced in one
+step. So a folder always holds a whole run, whenever its writer is stopped.
+"""
+
+import hashlib
+import os
+import re
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import safetensors.torch
+from safetensors import SafetensorError
+from torch import Tensor
+
+from cbns.domains.files import read_json
+from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError
+from cbns.guides.weights import Guide
+from cbns.inference.lessons import Supervision
+from cbns.models.priors import Prior
+
+FORMAT = 1
+RECORD = "run.json"
+_WEIGHTS = r"weights-[0-9a-f]{16}\.safetensors"
+
+
+class Custom(msgspec.Struct, frozen=True, tag_field="name", tag="custom"):
+    """A user's own prior or guide. Code is never stored, so it must be given again to load the run."""
+
+    called: str
+
+
+class ModelOptions(msgspec.Struct, frozen=True):
+    prior: Prior | Custom
+    guide: Guide | Custom
+    kl_weight: float
+    backbone: str | None
+
+
+class FitOptions(msgspec.Struct, frozen=True):
+    programs: int | None
+    seed: int
+    parser_steps: int | None
+    perception_steps: int | None
+
+
+class RandomLayer(msgspec.Struct, frozen=True):
+    shape: tuple[int, int]
+    examples: int  # the N that the KL was weighed against
+    steps: int
+    steps_done: int
+
+
+class Training(msgspec.Struct, frozen=True):
+    options: FitOptions
+    supervision: Supervision
+    random_layers: dict[str, RandomLayer] = {}  # by site
+    finished: bool = False
+
+
+class Run(msgspec.Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    method: Literal["cbns"] = "cbns"
+    domain: Domain
+    options: ModelOptions
+    vocabulary: tuple[str, ...]
+    training: Training | None  # None if the weights were not fitted by `fit`
+    libraries: dict[str, str] = {}
+    weights: Annotated[str, msgspec.Meta(pattern=f"^{_WEIGHTS}$")] | None = None
+
+
+class _Header(msgspec.Struct):
+    format: int
+
+
+def holds_run(folder: Path) -> bool:
+    return (folder / RECORD).exists()
+
+
+def claim(folder: Path, force: bool) -> None:
+    """Check before any work is done that a run may be written here."""
+    if folder.exists() and not folder.is_dir():
+        raise InputError(f"{folder}: not a folder")
+    if holds_run(folder) and not force:
+        raise InputError(
+            f"{folder}: already holds a run; use --force to replace it, or --resume to go on training"
+        )
+    if not os.access(next(path for path in (folder, *folder.absolute().parents) if path.exists()), os.W_OK):
+        raise InputError(f"{folder}: Permission denied")
+
+
+def write_run(folder: Path, run: Run, tensors: dict[str, Tensor]) -> None:
+    content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+    libraries = {name: version(name) for name in ("cbns", "torch", "pyro-ppl", "numpy")}
+    name = _weights_name(content)
+    record = msgspec.json.encode(msgspec.structs.replace(run, weights=name, libraries=libraries))
+    folder.mkdir(parents=True, exist_ok=True)
+    _write_whole(folder / name, content)
+    _write_whole(folder / RECORD, msgspec.json.format(record) + b"\n")
+    for path in folder.iterdir():
+        if path.name != name and re.fullmatch(_WEIGHTS, path.name):
+            path.unlink()
+
+
+def read_record(folder: Path) -> Run:
+    path = folder / RECORD
+    if not holds_run(folder):
+        raise InputError(
+            f"{folder}: {f'not a run, as it has no {RECORD}' if folder.exists() else 'no such run'}"
+        )
+    if (found := read_json(path, _Header).format) > FORMAT:
+        raise InputError(f"{path}: format {found} is newer than this release reads ({FORMAT}); upgrade cbns")
+    return read_json(path, Run)
+
+
+def read_weights(folder: Path, run: Run) -> dict[str, Tensor]:
+    path = folder / str(run.weights)
+    try:
+        content = path.read_bytes()
+        if _weights_name(content) != run.weights:
+            raise InputError(f"{path}: the weights are damaged")
+        return safetensors.torch.load(content)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}") from None
+    except SafetensorError:
+        raise InputError(f"{path}: not a safetensors file") from None
+
+
+def _weights_name(content: bytes) -> str:
+    return f"weights-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
+
+
+def _write_whole(path: Path, content: bytes) -> None:
+    partial = path.with_name(".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

@@ -1,0 +1,52 @@
+"""What is said about one question."""
+
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from jaxtyping import Int
+
+INVALID = "invalid"
+
+
+class Step(NamedTuple):
+    operation: str
+    # A set is a tuple of slots, an object a slot, and a count, value or truth a string. A failure is `INVALID`.
+    result: tuple[int, ...] | int | str
+    agreement: float  # the share of the draws of this program that got this result
+
+
+class SeenObject(NamedTuple):
+    slot: int
+    attributes: dict[str, str]
+    centre: tuple[float, float] | None  # in the pixels of the image as it was given
+
+
+class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
+    """`program`, `steps` and `objects` come from one typical draw that gave this answer.
+
+    If the question seldom makes sense, they come from a typical draw in which it did not.
+    """
+
+    question_index: int | str
+    question: str
+    image: str
+    answer: str | None  # None if the image or the scene could not be used
+    confidence: float
+    p_valid: float | None
+    abstain: bool
+    reason: str | None
+    program: str
+    probabilities: dict[str, float] = {}  # of the answers that were drawn, given that the program runs
+    steps: tuple[Step, ...] = ()
+    objects: tuple[SeenObject, ...] = ()
+    draws: Int[np.ndarray, "draws"] | None = None  # into `Domain.answers`; one past them where invalid
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the draws, ready for JSON."""
+        fields = {name: value for name, value in msgspec.structs.asdict(self).items() if name != "draws"}
+        return fields | {name: [row._asdict() for row in fields[name]] for name in ("steps", "objects")}
+
+    def __repr__(self) -> str:
+        doubt = f", abstains: {self.reason}" if self.abstain else ""
+        return f"<Prediction {self.answer!r} with confidence {self.confidence:.3f}{doubt}>"
