@@ -18,7 +18,7 @@ def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterat
         runs.claim(out / "run", force)
     data = generate("shapes", seed=seed, out=out and out / "data", force=force)
     train, val = data["train"], data["val"]
-    yield f"Generated {len(train):,} training images, and {len(val):,} more with questions never seen in training."
+    yield f"Generated {len(train):,} training images, and {len(val):,} more with other questions."
     model = CBNS(data.domain, device=device)
     model.fit(train, programs=_PROGRAMS, seed=seed, out=out and out / "run", force=force)
     yield f"The parser learned from {_PROGRAMS} programs, and perception from answers alone."
@@ -33,6 +33,6 @@ def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterat
     for title, row in shown.items():
         yield f"{title}: {val[row].text}? (truly {val[row].answer})\n{readable(result[row])}"
     image = val.picture(val[0].image).pixels.permute(1, 2, 0).numpy()
-    yield f"A word that it never learned: {_STRANGE_QUESTION}\n{readable(model.ask(image, _STRANGE_QUESTION))}"
+    yield f"An unknown word: {_STRANGE_QUESTION}\n{readable(model.ask(image, _STRANGE_QUESTION))}"
     if out:
         yield f"The data is in {out / 'data'} and the run in {out / 'run'}."

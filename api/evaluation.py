@@ -145,7 +145,7 @@ def _scores(domain: Domain, question: Question, prediction: Prediction) -> dict[
 
 
 def _question_type(domain: Domain, program: Program | None, answer: str) -> str:
-    """CLEVR's five types; for `is`, the number of relations; and without a program, the kind of answer."""
+    """CLEVR's five types; for `is`, the number of relations; without a program, the answer's kind."""
     if program is None:
         kinds = {"yes": "yes_or_no", "no": "yes_or_no"} | dict.fromkeys(domain.values, "query_attribute")
         return "count" if answer.isdigit() else kinds.get(answer, "other")
@@ -157,4 +157,5 @@ def _question_type(domain: Domain, program: Program | None, answer: str) -> str:
 def _line(name: str, estimate: Estimate | None, form: str, remark: str) -> str:
     if estimate is None:
         return f"{name:28}undefined without both right and wrong answers"
-    return f"{name:28}{estimate.value:{form}}  [{estimate.low:{form}}, {estimate.high:{form}}]  {remark}".rstrip()
+    interval = f"[{estimate.low:{form}}, {estimate.high:{form}}]"
+    return f"{name:28}{estimate.value:{form}}  {interval}  {remark}".rstrip()

@@ -79,7 +79,7 @@ def read_split(domain: Domain, root: Path, name: str, questions: Path | None = N
         rows.append(
             Question(
                 index=row if record.question_index is None else record.question_index,
-                text=record.question,
+                text=record.question or "",
                 image=image or f"CLEVR_{name}_{record.image_index:06d}.png",
                 answer=answer_label(record.answer),
                 family=(record.template_filename, record.question_family_index) if has_family else None,

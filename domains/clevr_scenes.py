@@ -53,7 +53,7 @@ def scene_labels(domain: Domain, record: SceneRecord) -> SceneLabels:
     if relations is None and positions is not None:
         relations = free_relations(domain, positions)
     attributes = torch.tensor(values, dtype=torch.long).view(-1, len(domain.attributes))
-    return SceneLabels(attributes, centres, positions, relations)
+    return SceneLabels(attributes, centres, relations)
 
 
 def _value_index(attribute: str, known: Sequence[str], value: object) -> int:

@@ -45,7 +45,6 @@ class Question:
 class SceneLabels:
     attributes: Int[Tensor, "objects attributes"]  # value indices, or UNLABELLED
     centres: Float[Tensor, "objects 2"] | None  # pixels from the top left
-    positions: Float[Tensor, "objects 2"] | None  # to the right, and away from the viewer
     relations: Bool[Tensor, "relations objects objects"] | None
 
     @property

@@ -30,8 +30,8 @@ def split_stems(root: Path) -> dict[str, str]:
     """Each split's file stem. `train` is the largest `train.*`."""
     paths = sorted(root.glob(f"[!.]*{QUESTIONS}"), key=lambda path: path.stat().st_size)
     stems = [path.name.removesuffix(QUESTIONS) for path in paths]
-    trains = {"train": stem for stem in stems if stem.partition(".")[0] == "train"}
-    return dict(sorted(({stem: stem for stem in stems} | trains).items()))
+    trains = [("train", stem) for stem in stems if stem.partition(".")[0] == "train"]
+    return dict(sorted(dict([*zip(stems, stems, strict=True), *trains]).items()))
 
 
 def read_split(domain: Domain, root: Path, stem: str) -> Split:

@@ -17,7 +17,7 @@ _CACHE_BYTES = 2**30
 
 
 class UsableImages:
-    """Reads each image once. With `keep` the first gigabyte stays in memory. The rest is read again when used."""
+    """Reads each image once. With `keep` the first gigabyte stays in memory, and the rest is read again."""
 
     def __init__(self, split: Split, keep: bool = True) -> None:
         self.split = split
@@ -54,6 +54,7 @@ class UsableImages:
         return {
             name: replace(scene, centres=scene.centres * torch.tensor(seen) / torch.tensor(frame))
             for (name, scene), frame in zip(scenes.items(), frames, strict=True)
+            if scene.centres is not None
         }
 
 

@@ -5,6 +5,7 @@ a distribution over the domain's answers. All are padded to one width. Membershi
 so on probabilities the result is exact where no two steps read the same random variable.
 """
 
+import math
 from dataclasses import replace
 
 import torch
@@ -50,8 +51,8 @@ class _Operations:
         for name, axes in (("exists", 1), ("attributes", 2), ("relations", 3)):
             field: Tensor = getattr(scene, name)
             shape = field.shape[:-axes]
-            self.fields[name] = field.reshape(shape.numel(), *field.shape[-axes:])
-            number = torch.arange(shape.numel(), device=device).view(shape)
+            self.fields[name] = field.reshape(math.prod(shape), *field.shape[-axes:])
+            number = torch.arange(math.prod(shape), device=device).view(shape)
             shared = not shape or shape[-1] == 1
             numbers[name] = number if scene_of is None or shared else number[..., scene_of]
         questions = () if scene_of is None else scene_of.shape

@@ -16,7 +16,7 @@ WeightGuide = Callable[[Float[Tensor, "outputs inputs"]], nn.Module]
 
 
 class CBNSGuide(nn.Module):
-    """q(w) q(v). Programs and scenes are observed, summed out or drawn by the model, so they need no guide."""
+    """q(w) q(v). Programs and scenes need no guide: they are observed, summed out or drawn by the model."""
 
     def __init__(self, model: CBNSModel, family: WeightGuide) -> None:
         super().__init__()

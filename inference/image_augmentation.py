@@ -1,10 +1,12 @@
 """Random crops of labelled images, with the changes that saving an image in another way would make."""
 
+import io
 from collections.abc import Sequence
 
 import numpy as np
 import torch
 from jaxtyping import UInt8
+from PIL import Image
 from torch import Tensor
 from torchvision.transforms.v2 import functional as transform
 
@@ -24,7 +26,8 @@ def random_crops(
     width, height = size = np.minimum(_CROP, whole)
     crops, views = [], []
     for image in images:
-        left, top = rng.integers(whole - size + 1)
+        # More crops touch the border than chance would give, or the objects there would seldom be seen.
+        left, top = (rng.uniform(-0.25, 1.25, 2).clip(0, 1) * (whole - size)).astype(int)
         crop, mirrored = image[:, top : top + height, left : left + width], rng.random() < 0.5
         crops.append(_resaved(crop.flip(-1) if mirrored else crop, rng).permute(1, 2, 0))
         views.append([[-1 if mirrored else 1, 1], [left + width * mirrored, top]])
@@ -42,5 +45,6 @@ def _resaved(crop: UInt8[Tensor, "3 height width"], rng: np.random.Generator) ->
         size, share = list(crop.shape[1:]), rng.uniform(0.5, 1)
         crop = transform.resize(transform.resize(crop, [int(side * share) + 1 for side in size]), size)
     if rng.random() < _RESAVED:
-        crop = transform.jpeg(crop.contiguous(), int(rng.integers(60, 96)))
+        transform.to_pil_image(crop).save(file := io.BytesIO(), "JPEG", quality=int(rng.integers(60, 96)))
+        crop = transform.pil_to_tensor(Image.open(file))
     return crop

@@ -40,8 +40,8 @@ class Supervision(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         seen = f"{self.perception} on {self.images:,} images" if self.perception else "nothing"
         return (
-            f"The parser learned from {self.programs:,} programs, and perception from {seen}. Perception could "
-            f"not use {self.questions_unused:,} of {self.questions:,} questions, of which "
+            f"The parser learned from {self.programs:,} programs, and perception from {seen}. "
+            f"Perception could not use {self.questions_unused:,} of {self.questions:,} questions, of which "
             f"{self.questions_without_image:,} have a missing or broken image."
         )
 
@@ -100,7 +100,8 @@ class Lessons:
         if given.questions_without_image:
             _log.warning(
                 f"{given.questions_without_image:,} of {given.questions:,} questions have no usable image, so "
-                f"only the parser can learn from them. The first: {next(iter(self.images.faults.values()))}"
+                "only the parser can learn from them. "
+                f"The first: {next(iter(self.images.faults.values()))}"
             )
         if given.perception is None:
             _log.warning(

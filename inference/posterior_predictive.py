@@ -85,7 +85,7 @@ class PosteriorPredictive:
     @torch.no_grad()
     def sites(self, evidence: Evidence, batch: Batch, chunk: int = 0) -> Sites:
         """One chunk of the draws, with the axes (draws, rows, ...)."""
-        keys = {
+        keys: dict[str, Sequence[object]] = {
             "questions": [question.words for question in evidence.usable],
             "images": evidence.fingerprints(),
         }
@@ -98,7 +98,7 @@ class PosteriorPredictive:
         return {
             name: site["value"].expand(site["fn"].shape())
             for name, site in poutine.util.prune_subsample_sites(trace).nodes.items()
-            if site["type"] == "sample"
+            if site["type"] == "sample" and name not in weights
         }
 
     @torch.no_grad()

@@ -11,7 +11,7 @@ INVALID = "invalid"
 
 class Step(NamedTuple):
     operation: str
-    # A set is a tuple of slots, an object a slot, and a count, value or truth a string. A failure is `INVALID`.
+    # A set is a tuple of slots, an object a slot, and anything else a string. A failure is `INVALID`.
     result: tuple[int, ...] | int | str
     agreement: float  # the share of the draws of this program that got this result
 

@@ -75,7 +75,7 @@ class QuestionAugmenter:
         return _pick(rng, [name for name in names if _plural(name) == _plural(word)] or names)
 
     def _permute(self, pair: Pair, concepts: list[str], rng: np.random.Generator) -> Pair:
-        """Only among concepts that the question names by their usual word exactly when the program uses them."""
+        """Only among concepts whose usual word is in the question exactly when the program uses them."""
         used = {token.argument for token in pair.program}
         said = [word for word in pair.words if word in self.lexicon]
         free = [

@@ -14,6 +14,7 @@ from cbns.domains.usable import UsableImages
 from cbns.executors.domain import Domain, Grid
 from cbns.inference.image_augmentation import random_crops
 from cbns.inference.lexicon import Pair
+from cbns.inference.occlusion import Occluder
 from cbns.inference.question_augmentation import QuestionAugmenter
 from cbns.inference.training import Stage
 from cbns.models.vocabulary import Vocabulary
@@ -40,17 +41,16 @@ def parser_stage(domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], 
 def labelled_perception_stage(
     domain: Domain, images: UsableImages, scenes: Mapping[str, SceneLabels], steps: int | None
 ) -> Stage:
-    names = list(scenes)
+    names, occlude = list(scenes), Occluder(images.pixels, scenes)
 
     def batch(rng: np.random.Generator) -> Batch:
-        chosen = [names[row] for row in _rows(rng, len(names), _CROPS)]
-        objects = Objects.of(domain, [scenes[name] for name in chosen])
-        return replace(
-            random_crops([images.pixels(n) for n in chosen], objects, rng), total_images=len(names)
+        pixels, labels = zip(
+            *(occlude(names[row], rng) for row in _rows(rng, len(names), _CROPS)), strict=True
         )
+        return replace(random_crops(pixels, Objects.of(domain, labels), rng), total_images=len(names))
 
     usual = min(3000, 200 + 15 * len(names))
-    return Stage("perception", steps or usual, len(names), batch, learning_rate=4e-3, weight_decay=0.05)
+    return Stage("perception", steps or usual, len(names), batch, learning_rate=6e-3, weight_decay=0.1)
 
 
 def answered_perception_stage(

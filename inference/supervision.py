@@ -51,7 +51,7 @@ def _family(question: Question, kinds: dict[str, str]) -> Hashable:
 
 
 def _kinds(domain: Domain) -> dict[str, str]:
-    kinds = {}
+    kinds: dict[str, str] = {}
     for name, kind in (domain.attribute_of | dict.fromkeys(domain.relations, "relation")).items():
         first, *rest = split_words(name) or ("",)
         kinds |= dict.fromkeys(rest, "") | {first: f"<{kind}>"}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from cbns.domains.batch import Batch
+from cbns.inference.optimizers import Optimizer
 from cbns.inference.randomness import seeded
 
 CHECKPOINT_SECONDS = 20.0
@@ -53,27 +54,24 @@ def train(
     """Calls `checkpoint` now and then, at the end, and before Ctrl-C takes effect."""
     network, posterior = model.get_submodule(stage.part), guide.get_submodule(stage.part)
     device = next(network.parameters()).device
-    optimizer = _optimizer(network, posterior, stage, start)
-    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    optimizer = Optimizer(network, posterior, stage.learning_rate, stage.weight_decay)
+    optimizer.load(start.optimizer)
     elbo, saved_at = TraceMeanField_ELBO(), time.monotonic()
     bar = tqdm(
         desc=f"training {stage.part}", total=stage.steps, initial=start.step, unit="step", mininterval=1
     )
     with bar, _training(network), _deferred_interrupt() as interrupted:
         for step in range(start.step, stage.steps):
-            for group in optimizer.param_groups:
-                group["lr"] = stage.learning_rate * _schedule((step + 0.5) / stage.steps)
             with seeded(device, seed, stage.part, step) as rng:
                 loss = elbo.differentiable_loss(model, guide, stage.batch(rng).to(device)) / stage.examples
             loss.backward()
-            nn.utils.clip_grad_norm_(parameters, _MAX_GRADIENT_NORM, error_if_nonfinite=True)
-            optimizer.step()
-            optimizer.zero_grad()
+            nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM, error_if_nonfinite=True)
+            optimizer.step(_schedule((step + 0.5) / stage.steps))
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
             bar.update()
             stop = interrupted.is_set()
             if stop or step + 1 == stage.steps or time.monotonic() > saved_at + CHECKPOINT_SECONDS:
-                checkpoint(Progress(step + 1, _flat_state(optimizer)))
+                checkpoint(Progress(step + 1, optimizer.state()))
                 saved_at = time.monotonic()
             if stop:
                 break
@@ -81,31 +79,6 @@ def train(
 
 def _schedule(done: float) -> float:
     return min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
-
-
-def _optimizer(network: nn.Module, posterior: nn.Module, stage: Stage, start: Progress) -> torch.optim.AdamW:
-    """Only the point-estimated matrices decay. The random layer has its prior instead."""
-    matrices = [parameter for parameter in network.parameters() if parameter.dim() > 1]
-    others = [
-        *(parameter for parameter in network.parameters() if parameter.dim() <= 1),
-        *posterior.parameters(),
-    ]
-    groups = [
-        {"params": matrices, "weight_decay": stage.weight_decay},
-        {"params": others, "weight_decay": 0.0},
-    ]
-    optimizer = torch.optim.AdamW(groups, betas=(0.9, 0.99), foreach=True)
-    state: dict[int, dict[str, Tensor]] = {}
-    for key, tensor in start.optimizer.items():
-        number, name = key.split(".")
-        state.setdefault(int(number), {})[name] = tensor
-    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
-    return optimizer
-
-
-def _flat_state(optimizer: torch.optim.Optimizer) -> dict[str, Tensor]:
-    state = optimizer.state_dict()["state"]
-    return {f"{number}.{name}": tensor for number, own in state.items() for name, tensor in own.items()}
 
 
 @contextmanager

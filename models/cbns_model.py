@@ -34,10 +34,12 @@ class CBNSModel(nn.Module):
         """p(w) p(v) p(program | question, w) p(scene | image, v) p(answer | program, scene)."""
         weights = {}
         for part in random_parts(batch):
-            network = self.get_submodule(part)
+            network: Parser | Perception = getattr(self, part)
             declare_parameters(part, network)
             with poutine.scale(scale=self.kl_weight):
-                weights[part] = pyro.sample(f"{part}.weight", self.prior(network.head.weight_template()))
+                weight = pyro.sample(f"{part}.weight", self.prior(network.head.weight_template()))
+            # A parallel `Predictive` leaves out the axis that the plates below take.
+            weights[part] = weight[:, None] if weight.dim() == 3 else weight
 
         if batch.questions:
             questions = self._plate("questions", batch.questions, batch.total_questions)

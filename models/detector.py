@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Bool, Float, UInt8
+from jaxtyping import Bool, Float
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, binary_cross_entropy_with_logits, max_pool2d, pad
 
@@ -57,9 +57,10 @@ class Detector(nn.Module):
             assert self.output.bias is not None
             self.output.bias[0] = -4.0  # few cells hold a centre
 
-    def forward(self, images: UInt8[Tensor, "images 3 height width"] | Tensor) -> Heatmap:
+    def forward(self, images: Float[Tensor, "images 4 height width"]) -> Heatmap:
+        halved = avg_pool2d(images.contiguous(memory_format=torch.channels_last), 2, ceil_mode=True)
         with training_precision(self, images.device):
-            fine, coarse = self.trunk(avg_pool2d(images.float(), 2, ceil_mode=True))
+            fine, coarse = self.trunk(halved)
             rows, columns = fine.shape[-2:]
             fused = self.fuse(fine + self.enlarge(coarse)[..., :rows, :columns])
         output = self.output(fused.float())

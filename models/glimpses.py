@@ -9,61 +9,55 @@ from cbns.executors.domain import Grid
 from cbns.models.trunks import Trunk, convolution, training_precision
 
 FEATURES = 128
-_RADIUS = 64.0  # pixels from a glimpse's middle to its edge
-_FOVEA = 0.45  # the spacing of samples in the middle, as a share of even spacing
-_WARP = 0.08
+_RADIUS = 52.0  # pixels from a glimpse's middle to its edge
+_FOVEA = 0.7  # the spacing of samples in the middle, as a share of even spacing
+_WARP, _ZOOM = 0.08, 0.1
 
 
 class GlimpseNetwork(nn.Module):
     def __init__(self, trunk: Trunk, pixels: int) -> None:
         super().__init__()
         self.trunk, self.pixels = trunk, pixels
-        channels = trunk.channels[1]
-        side = 2 if pixels <= 16 else 4
         self.summary = nn.Sequential(
-            convolution(channels, channels, 2),
-            nn.AdaptiveAvgPool2d(side),
-            nn.Flatten(),
-            nn.Linear(side * side * channels, FEATURES, bias=False),
-            nn.LayerNorm(FEATURES),
-            nn.ReLU(),
+            convolution(trunk.channels[1], FEATURES, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
         )
 
     def forward(
-        self, glimpses: Float[Tensor, "glimpses 3 pixels pixels"]
+        self, glimpses: Float[Tensor, "glimpses 4 pixels pixels"]
     ) -> Float[Tensor, "glimpses features"]:
         with training_precision(self, glimpses.device):
             return self.summary(self.trunk(glimpses)[1]).float()
 
 
 def grid_cells(
-    images: Float[Tensor, "images 3 height width"], layout: Grid, pixels: int
-) -> Float[Tensor, "cells 3 pixels pixels"]:
+    images: Float[Tensor, "images 4 height width"], layout: Grid, pixels: int
+) -> Float[Tensor, "cells 4 pixels pixels"]:
     side = layout.cell_pixels
     cells = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
     return interpolate(cells, pixels, mode="bilinear", antialias=side > pixels)
 
 
 def foveated(
-    images: Float[Tensor, "images 3 height width"],
+    images: Float[Tensor, "images 4 height width"],
     image_of: Int[Tensor, "glimpses"],
     centres: Float[Tensor, "glimpses 2"],
     pixels: int,
     warp: bool,
-) -> Float[Tensor, "glimpses 3 pixels pixels"]:
+) -> Float[Tensor, "glimpses 4 pixels pixels"]:
     """Samples are dense in the middle and sparse at the edge, so one view fits small and large objects.
 
-    `image_of` must be sorted. With `warp`, each view is stretched and sheared a little at random.
+    `image_of` must be sorted. With `warp`, each view is zoomed, stretched and sheared a little at random.
     """
     even = torch.linspace(-1, 1, pixels, device=images.device)
     along = _RADIUS * (_FOVEA * even + (1 - _FOVEA) * even**3)
     offsets = torch.cartesian_prod(along, along).flip(-1)
     if warp:
         offsets = offsets + offsets @ (_WARP * (2 * torch.rand(len(centres), 2, 2, device=images.device) - 1))
+        offsets = offsets * (1 + _ZOOM * (2 * torch.rand(len(centres), 1, 1, device=images.device) - 1))
     points = (centres[:, None] + offsets) / centres.new_tensor(images.shape[:1:-1]) * 2 - 1
     by_image = points.split(torch.bincount(image_of, minlength=len(images)).tolist())
     views = [
         grid_sample(image[None], own[None], padding_mode="border", align_corners=False)[0].transpose(0, 1)
         for image, own in zip(images, by_image, strict=True)
     ]
-    return torch.cat(views).view(-1, 3, pixels, pixels)
+    return torch.cat(views).view(-1, 4, pixels, pixels)

@@ -23,7 +23,7 @@ from cbns.models.random_head import RandomHead
 from cbns.models.slots import DetectedSlots, GridSlots, Slots
 
 _RANDOM = 96
-_SHARPEST_CENTRE = 1.0  # pixels; any sharper, and the centres' likelihood drowns out the attributes'
+_SHARPEST_CENTRE = 3.0  # pixels; any sharper, and the centres' likelihood drowns out the attributes'
 
 
 class Perception(nn.Module):
@@ -76,6 +76,7 @@ class Perception(nn.Module):
             # The positions are summed out of each pair, as only relations are labelled.
             probs = expected_free_relations(self.domain, *self.placement(pixels, attributes))
             pairs = labels.exists[:, None, :, None] & labels.exists[:, None, None, :]
+            pairs = pairs & (labels.relations | labels.relations.mT).any(1, keepdim=True)
             related = dist.Bernoulli(probs).mask(pairs).to_event(3)
             return pyro.sample("scene.relations", related, obs=labels.relations.float())
         if batch.answers is not None:

@@ -11,14 +11,14 @@ from cbns.domains.batch import Batch, Objects
 from cbns.executors.domain import Free, Grid
 from cbns.models.detector import Detector, Heatmap
 from cbns.models.glimpses import FEATURES, GlimpseNetwork, foveated, grid_cells
-from cbns.models.trunks import resnet_trunk, small_trunk
+from cbns.models.trunks import resnet_trunk, small_trunk, with_outlines
 
 _EMPTY = -30.0  # the log odds of a slot that is not looked at
 _FAINTEST_PEAK = -5.0
 _SAME_OBJECT = 8.0  # a peak this many pixels from a labelled centre has found it
-_FALSE_PEAKS = 1  # shown with each labelled image
+_FALSE_PEAKS = 2  # shown with each labelled image
 _JITTER = 1.5  # pixels, about the detector's own error
-_DETECTOR, _GLIMPSE = (16, 2, 2), (24, 1, 1)
+_DETECTOR, _GLIMPSE = (16, 2, 2), (16, 2, 2)
 _GAIN = 1.0
 
 
@@ -38,7 +38,7 @@ class GridSlots(nn.Module):
 
     def forward(self, batch: Batch) -> Slots:
         assert batch.images is not None
-        cells = grid_cells(batch.images.float(), self.layout, self.glimpses.pixels)
+        cells = grid_cells(with_outlines(batch.images), self.layout, self.glimpses.pixels)
         features = self.glimpses(cells).view(batch.scenes, self.layout.slots, FEATURES)
         return Slots(features, features.new_zeros(features.shape[:-1]))
 
@@ -50,13 +50,11 @@ class DetectedSlots(nn.Module):
         super().__init__()
         self.layout = layout
         self.detector = Detector(resnet_trunk() if resnet else small_trunk(*_DETECTOR))
-        self.glimpses = GlimpseNetwork(
-            resnet_trunk() if resnet else small_trunk(*_GLIMPSE), 64 if resnet else 32
-        )
+        self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else small_trunk(*_GLIMPSE), 64)
 
     def forward(self, batch: Batch) -> Slots:
         assert batch.images is not None
-        images = batch.images.contiguous(memory_format=torch.channels_last).float()
+        images = with_outlines(batch.images)
         heatmap, labels = self.detector(images), batch.objects
         if labels is None:
             evidence, anchors = heatmap.peaks(self.layout.slots)
@@ -74,7 +72,7 @@ class DetectedSlots(nn.Module):
 
     @torch.no_grad()
     def _around_labels(self, heatmap: Heatmap, labels: Objects) -> tuple[Tensor, Tensor, Bool[Tensor, "i s"]]:
-        """A slot near each labelled object, then some at peaks that are no object, the higher the likelier."""
+        """A slot near each labelled object, then some at false peaks, the higher the likelier."""
         centres = labels.centres.nan_to_num()
         heights, peaks = heatmap.peaks(self.layout.slots)
         found = (torch.cdist(peaks, centres) < _SAME_OBJECT) & labels.exists[:, None]

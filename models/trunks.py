@@ -1,39 +1,60 @@
 """Convolutional trunks: small ones to train from scratch, and the first half of a ResNet-18."""
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, UInt8
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 _IMAGENET_MEAN, _IMAGENET_SD = 0.449, 0.226
+_HALF_OUTLINE = 14.0  # the change over two pixels that gives half the full strength
 
 
 class Trunk(nn.Module):
     """Gives a fine feature map, and a coarse one of half its size."""
 
-    def __init__(self, fine: nn.Module, coarse: nn.Module, channels: tuple[int, int]) -> None:
+    def __init__(self, fine: nn.Module, coarse: nn.Module, inputs: int, channels: tuple[int, int]) -> None:
         super().__init__()
-        self.fine, self.coarse, self.channels = fine, coarse, channels
+        self.fine, self.coarse, self.inputs, self.channels = fine, coarse, inputs, channels
 
-    def forward(self, pixels: Float[Tensor, "images 3 height width"]) -> tuple[Tensor, Tensor]:
-        """Pixels run from 0 to 255."""
-        standard = (pixels / 255 - _IMAGENET_MEAN) / _IMAGENET_SD
+    def forward(self, pixels: Float[Tensor, "images 4 height width"]) -> tuple[Tensor, Tensor]:
+        """Takes red, green, blue and `outlines`, from 0 to 255. A ResNet reads only the first three."""
+        standard = (pixels[:, : self.inputs] / 255 - _IMAGENET_MEAN) / _IMAGENET_SD
         fine = self.fine(standard.contiguous(memory_format=torch.channels_last))
         return fine, self.coarse(fine)
 
 
+def outlines(images: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "images 1 height width"]:
+    """The strength of edges, saturating so that a shape looks the same in any colour."""
+    red, green, blue = (_slope_squared(channel) for channel in images.contiguous().split(1, 1))
+    slope = pad((red + green + blue).sqrt_(), (1, 1, 1, 1))
+    return 255 * slope / (slope + _HALF_OUTLINE)
+
+
+def with_outlines(images: UInt8[Tensor, "images 3 height width"]) -> Float[Tensor, "images 4 height width"]:
+    pixels = images.contiguous().float()
+    return torch.cat([pixels, outlines(pixels)], 1)
+
+
+def _slope_squared(plane: Tensor) -> Tensor:
+    across, down = plane[..., 1:-1, 2:] - plane[..., 1:-1, :-2], plane[..., 2:, 1:-1] - plane[..., :-2, 1:-1]
+    return across.square_().addcmul_(down, down)
+
+
 def small_trunk(width: int, first_stride: int, blocks: int) -> Trunk:
-    fine = nn.Sequential(convolution(3, width, first_stride), convolution(width, 2 * width, 2))
+    fine = nn.Sequential(convolution(4, width, first_stride), convolution(width, 2 * width, 2))
     coarse = nn.Sequential(
         convolution(2 * width, 4 * width, 2), *(_Residual(4 * width) for _ in range(blocks))
     )
-    return Trunk(fine, coarse, (2 * width, 4 * width))
+    return Trunk(fine, coarse, 4, (2 * width, 4 * width))
 
 
 def resnet_trunk() -> Trunk:
     from torchvision.models import resnet18  # slow to import, and seldom needed
 
     net = resnet18()
-    return Trunk(nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool, net.layer1), net.layer2, (64, 128))
+    return Trunk(
+        nn.Sequential(net.conv1, net.bn1, net.relu, net.maxpool, net.layer1), net.layer2, 3, (64, 128)
+    )
 
 
 def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
