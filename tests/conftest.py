@@ -1,0 +1,114 @@
+import os
+import shutil
+from pathlib import Path
+
+import flat_clevr
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+import cbns
+from cbns.cli import main
+
+settings.register_profile(
+    "quick", max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("there is no CUDA device")
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    if not os.environ.get("CBNS_TEST_DATA"):
+        pytest.skip("CBNS_TEST_DATA is not set")
+    return Path(os.environ["CBNS_TEST_DATA"])
+
+
+@pytest.fixture(scope="session")
+def shapes_folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes")
+    cbns.generate("shapes", images=2048, out=folder)
+    return folder
+
+
+@pytest.fixture(scope="session")
+def shapes(shapes_folder):
+    return cbns.load(shapes_folder)
+
+
+@pytest.fixture(scope="session")
+def shapes_run(shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("shapes_run")
+    cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], programs=42, perception_steps=300, out=folder)
+    return folder
+
+
+@pytest.fixture
+def shapes_model(shapes_run):
+    return cbns.CBNS.load(shapes_run, device="cpu")
+
+
+@pytest.fixture(scope="session")
+def clevr_original(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clevr")
+    flat_clevr.write(folder, "train", 24)
+    flat_clevr.write(folder, "val", 4)
+    return folder
+
+
+@pytest.fixture
+def clevr_folder(clevr_original, tmp_path):
+    """A copy that a test may change."""
+    return Path(shutil.copytree(clevr_original, tmp_path / "clevr"))
+
+
+@pytest.fixture(scope="session")
+def clevr(clevr_original):
+    return cbns.load(clevr_original)
+
+
+@pytest.fixture(scope="session")
+def clevr_run(clevr, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("clevr_run")
+    cbns.CBNS(clevr.domain, device="cpu").fit(
+        clevr["train"], parser_steps=150, perception_steps=150, out=folder
+    )
+    return folder
+
+
+@pytest.fixture
+def clevr_model(clevr_run):
+    return cbns.CBNS.load(clevr_run, device="cpu")
+
+
+@pytest.fixture
+def cli(capsys):
+    """Runs a command that must succeed, and gives its standard output."""
+
+    def run(*arguments):
+        status, printed = main([str(argument) for argument in arguments]), capsys.readouterr()
+        assert status == 0, printed.err
+        return printed.out
+
+    return run
+
+
+@pytest.fixture
+def refusal(capsys):
+    """Runs a command that must exit 2 with one line, and gives that line."""
+
+    def run(*arguments):
+        status, printed = main([str(argument) for argument in arguments]), capsys.readouterr()
+        assert (status, printed.out, printed.err.count("\n")) == (2, "", 1), printed
+        return printed.err
+
+    return run

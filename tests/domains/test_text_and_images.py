@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from PIL import Image
+
+from cbns import InputError
+from cbns.domains.images import read_image
+from cbns.domains.text import answer_label, question_words
+
+WORDS = ("how", "many", "red", "cubes")
+GAPS = st.text(' \t\r\n\u00a0\u2003\u3000\ufeff\u200b.,;?!"\u201c\uff1f-', min_size=1, max_size=3)
+PIXELS = np.random.default_rng(0).integers(256, size=(6, 8, 3), dtype=np.uint8)
+
+
+@given(st.lists(GAPS, min_size=5, max_size=5), st.sampled_from([str.upper, str.title, str.lower]))
+def test_case_spacing_and_punctuation_change_nothing(gaps, case):
+    assert question_words("".join(g + case(w) for g, w in zip(gaps, [*WORDS, ""], strict=True))) == WORDS
+
+
+@pytest.mark.parametrize(
+    ("given_answer", "label"),
+    [(True, "yes"), (1, "1"), (False, "no"), (0, "0"), (3.0, "3"), (" Red. ", "red"), ("", None)],
+)
+def test_answers_have_one_spelling(given_answer, label):
+    assert answer_label(given_answer) == label
+
+
+@pytest.mark.parametrize(
+    ("suffix", "mode"), [("png", "RGBA"), ("bmp", "RGB"), ("tiff", "RGB"), ("gif", "RGB")]
+)
+def test_lossless_formats_give_the_same_pixels(tmp_path, suffix, mode):
+    Image.fromarray(PIXELS).convert(mode).save(path := tmp_path / f"image.{suffix}")
+    assert np.array_equal(read_image(path, (8, 6)).pixels.permute(1, 2, 0), PIXELS)
+
+
+def test_a_turned_photograph_is_set_upright(tmp_path):
+    exif = Image.Exif()
+    exif[0x0112] = 6
+    Image.fromarray(np.rot90(PIXELS)).save(path := tmp_path / "turned.png", exif=exif)
+    assert torch.equal(read_image(path, (8, 6)).pixels, read_image(PIXELS, (8, 6)).pixels)
+
+
+def test_sixteen_bits_are_scaled(tmp_path):
+    Image.fromarray(PIXELS[..., 0].astype(np.uint16) * 257).save(path := tmp_path / "deep.png")
+    assert np.array_equal(read_image(path, (8, 6)).pixels[1], PIXELS[..., 0])
+
+
+def test_a_cut_off_file_is_named(tmp_path):
+    Image.fromarray(PIXELS).save(path := tmp_path / "cut.png")
+    path.write_bytes(path.read_bytes()[:80])
+    with pytest.raises(InputError, match=r"cut\.png: broken image"):
+        read_image(path, (8, 6))

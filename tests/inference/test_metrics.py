@@ -1,0 +1,49 @@
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.stats import binomtest
+
+from cbns.inference import metrics
+from cbns.inference.confidence import answer_probabilities
+
+CORRECT = np.array([True, True, False, True, False, True])
+CONFIDENCE = np.array([0.95, 0.95, 0.95, 0.55, 0.25, 0.55])
+APART = np.arange(6)
+
+
+@given(st.lists(st.booleans(), min_size=1, max_size=50))
+def test_independent_rows_get_wilsons_interval(correct):
+    estimate = metrics.proportion(np.array(correct), np.arange(len(correct)))
+    exact = binomtest(sum(correct), len(correct)).proportion_ci(method="wilson")
+    assert (estimate.low, estimate.high) == pytest.approx(exact, abs=1e-9)
+
+
+def test_copies_within_a_cluster_do_not_narrow_the_interval():
+    once, copied = metrics.proportion(CORRECT, APART), metrics.proportion(CORRECT.repeat(9), APART.repeat(9))
+    assert (copied.low, copied.high) == pytest.approx((once.low, once.high))
+
+
+@pytest.mark.parametrize(
+    ("metric", "by_hand"),
+    [
+        (metrics.brier, (2 * 0.05**2 + 0.95**2 + 2 * 0.45**2 + 0.25**2) / 6),
+        (metrics.calibration_error, (3 * (0.95 - 2 / 3) + 2 * 0.45 + 0.25) / 6),
+        (metrics.auroc, (4 + 2 * 0.5) / 8),
+    ],
+)
+def test_scores_match_sums_done_by_hand(metric, by_hand):
+    estimate = metric(CORRECT, CONFIDENCE, APART)
+    assert estimate.value == pytest.approx(by_hand)
+    assert estimate.low < estimate.value < estimate.high
+
+
+def test_auroc_needs_an_error():
+    assert metrics.auroc(np.ones(6, bool), CONFIDENCE, APART) is None
+
+
+@given(st.lists(st.integers(0, 1000), min_size=2, max_size=40))
+def test_answer_probabilities_are_a_distribution_without_certainty(counts):
+    probabilities = answer_probabilities(np.array(counts))
+    assert probabilities.sum() == pytest.approx(1)
+    assert 0 < probabilities.min() <= probabilities.max() < 1

@@ -1,0 +1,75 @@
+import signal
+
+import numpy as np
+import pytest
+import torch
+from pyro import poutine
+
+import cbns
+from cbns import InputError, runs
+from cbns.inference import optimizers
+from cbns.inference.lessons import Lessons
+
+SHORT = {"programs": 12, "parser_steps": 6, "perception_steps": 6}
+
+
+def weights(folder):
+    """The file is named after its contents."""
+    return runs.read_record(folder).weights
+
+
+def interrupt_at(monkeypatch, update):
+    step, updates = optimizers.Optimizer.step, iter(range(1, 1000))
+
+    def interrupted(self, pace):
+        if next(updates) == update:
+            signal.raise_signal(signal.SIGINT)
+        step(self, pace)
+
+    monkeypatch.setattr(optimizers.Optimizer, "step", interrupted)
+
+
+@pytest.mark.parametrize(("name", "update"), [("shapes", 3), ("shapes", 6), ("shapes", 9), ("clevr", 9)])
+def test_a_resumed_run_ends_as_an_unbroken_one(request, monkeypatch, tmp_path, name, update):
+    train = request.getfixturevalue(name)["train"]
+    cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "whole")
+    interrupt_at(monkeypatch, update)
+    with pytest.raises(KeyboardInterrupt):
+        cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "broken")
+    layers = runs.read_record(tmp_path / "broken").training.random_layers
+    assert sum(layer.steps_done for layer in layers.values()) == update
+    with pytest.raises(InputError, match="not finished"):
+        cbns.CBNS.load(tmp_path / "broken").predict(train)
+    cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "broken", resume=True)
+    assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
+
+
+def test_a_model_in_memory_resumes_too(shapes, monkeypatch, tmp_path):
+    cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], **SHORT, out=tmp_path / "whole")
+    interrupt_at(monkeypatch, 8)
+    model = cbns.CBNS(shapes.domain, device="cpu")
+    with pytest.raises(KeyboardInterrupt):
+        model.fit(shapes["train"], **SHORT)
+    model.fit(shapes["train"], **SHORT, resume=True).save(tmp_path / "resumed")
+    assert weights(tmp_path / "resumed") == weights(tmp_path / "whole")
+
+
+def test_resuming_with_other_options_or_data_is_refused(shapes, tmp_path):
+    cbns.CBNS(shapes.domain).fit(shapes["train"], **SHORT, out=tmp_path)
+    with pytest.raises(InputError, match="seed=0, not 1"):
+        cbns.CBNS(shapes.domain).fit(shapes["train"], **SHORT, seed=1, out=tmp_path, resume=True)
+    with pytest.raises(InputError, match="other data"):
+        cbns.CBNS(shapes.domain).fit(shapes["train"][:1000], **SHORT, out=tmp_path, resume=True)
+
+
+def test_the_likelihood_is_scaled_to_the_programs_before_augmentation(shapes_model, shapes):
+    batch = Lessons(shapes["train"], 42, 0).stage("parser", None, None).batch(np.random.default_rng(0))
+    nodes = poutine.trace(shapes_model.model).get_trace(batch).nodes
+    assert (nodes["program"]["scale"] * batch.questions, nodes["parser.weight"]["scale"]) == (42, 1)
+
+
+def test_an_orthogonalised_update_keeps_its_directions_and_evens_their_sizes():
+    left, _, right = torch.linalg.svd(torch.randn(4, 9), full_matrices=False)
+    sizes = left.T @ optimizers.orthogonalised(left @ torch.tensor([10, 3, 1, 0.3]).diag() @ right) @ right.T
+    torch.testing.assert_close(sizes, sizes.diag().diag(), atol=1e-3, rtol=0)
+    assert 0.6 < sizes.diag().min() <= sizes.diag().max() < 1.3
