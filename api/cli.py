@@ -104,6 +104,7 @@ def train(
     from msgspec.structs import asdict
 
     from cbns import runs
+    from cbns.options import Custom, FitOptions
 
     options["prior"] = getattr(cbns.priors, _PRIORS[options["prior"]])()
     options["guide"] = getattr(cbns.guides, _GUIDES[options["guide"]])()
@@ -113,10 +114,10 @@ def train(
         options |= {
             name: value
             for name, value in stored.items()
-            if source(name) is ParameterSource.DEFAULT and not isinstance(value, runs.Custom)
+            if source(name) is ParameterSource.DEFAULT and not isinstance(value, Custom)
         }
     dataset = cbns.load(data, questions=questions)
-    fitting = {name: options.pop(name) for name in runs.FitOptions.__struct_fields__}
+    fitting = {name: options.pop(name) for name in FitOptions.__struct_fields__}
     model = cbns.CBNS(dataset.domain, **options)
     try:
         model.fit(dataset[split], **fitting, out=out, resume=resume, force=force)

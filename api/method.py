@@ -1,12 +1,10 @@
 """CBNS, composed from its model, its guide and the shared training and prediction."""
 
-import math
 import os
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import torch
 from msgspec.structs import asdict, replace
 from torch import Tensor, nn
@@ -20,7 +18,7 @@ from cbns.evaluation import Evaluation, evaluate
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.guides.cbns_guide import CBNSGuide, WeightGuide
-from cbns.guides.weights import Guide, VariationalDropout
+from cbns.guides.weights import VariationalDropout
 from cbns.inference.devices import choose_device
 from cbns.inference.lessons import Lessons, Supervision
 from cbns.inference.posterior_predictive import BEAM_WIDTH, PosteriorPredictive
@@ -32,8 +30,9 @@ from cbns.models.backbones import load_backbone
 from cbns.models.cbns_model import CBNSModel, WeightPrior
 from cbns.models.parser import Parser
 from cbns.models.perception import Perception
-from cbns.models.priors import LogUniform, Prior
+from cbns.models.priors import LogUniform
 from cbns.models.vocabulary import Vocabulary
+from cbns.options import Custom, FitOptions, ModelOptions, require_same
 from cbns.results import Result
 
 Folder = str | os.PathLike[str]
@@ -60,18 +59,9 @@ class CBNS:
     ) -> None:
         if not isinstance(domain, Domain):
             raise InputError(f"CBNS takes a domain, such as data.domain, not {type(domain).__name__}")
-        if not 0 < kl_weight < math.inf:
-            raise InputError(f"kl_weight must be above 0, not {kl_weight}")
         self.domain, self.device = domain, choose_device(device)
         self._prior, self._guide_family = prior or LogUniform(), guide or VariationalDropout()
-        self._options = runs.ModelOptions(
-            self._prior if isinstance(self._prior, Prior) else _custom("prior", self._prior),
-            self._guide_family
-            if isinstance(self._guide_family, Guide)
-            else _custom("guide", self._guide_family),
-            float(kl_weight),
-            backbone and str(backbone),
-        )
+        self._options = ModelOptions.of(self._prior, self._guide_family, kl_weight, backbone)
         self._networks = nn.ModuleDict()  # the model and the guide, once there is a vocabulary
         self._training: runs.Training | None = None
         self._optimizer: dict[str, Tensor] = {}  # of an unfinished stage
@@ -113,8 +103,7 @@ class CBNS:
         `out` from where this model was interrupted, and ends with the weights of an unbroken fit.
         """
         self._check(split)
-        options = runs.FitOptions(programs, seed, parser_steps, perception_steps)
-        options = runs.FitOptions(*(_whole_number(name, value) for name, value in asdict(options).items()))
+        options = FitOptions(programs, seed, parser_steps, perception_steps)
         folder = None if out is None else Path(out).expanduser()
         if resume and folder and runs.holds_run(folder):
             self._restore(folder, runs.read_record(folder), options)
@@ -126,7 +115,7 @@ class CBNS:
             and self._training
             and (folder is None or runs.holds_run(folder) or not self._training.finished)
         ):
-            _same_options(self._origin, self._training.options, options)
+            require_same(self._origin, self._training.options, options)
             if self._training.supervision != lessons.supervision:
                 raise InputError(f"{self._origin}: it was started on other data than {split.source}")
         else:
@@ -198,10 +187,10 @@ class CBNS:
         """`prior` and `guide` are needed only for a run that was made with your own."""
         folder = Path(path).expanduser()
         run = runs.read_record(folder)
-        given = {"prior": prior, "guide": guide}
-        options = asdict(run.options) | {name: value for name, value in given.items() if value is not None}
-        for name in given:
-            if isinstance(options[name], runs.Custom):
+        options = asdict(run.options)
+        for name, own in {"prior": prior, "guide": guide}.items():
+            options[name] = own or options[name]
+            if isinstance(options[name], Custom):
                 raise InputError(f"{folder}: made with the {name} {options[name].called}; pass it as {name}=")
         model = cls(run.domain, **options, device=device)
         model._restore(folder, run)
@@ -258,9 +247,9 @@ class CBNS:
     def _checkpoint(self, folder: Path | None, stage: Stage, last_stage: bool, progress: Progress) -> None:
         assert self._training is not None
         done = progress.step == stage.steps
-        shape = self._predictive().model.get_submodule(stage.part).head.weight_shape  # type: ignore[union-attr]
-        layer = {f"{stage.part}.weight": runs.RandomLayer(shape, stage.examples, stage.steps, progress.step)}  # type: ignore[arg-type]
-        layers = self._training.random_layers | layer
+        shape = getattr(self._predictive().model, stage.part).head.weight_shape
+        layer = runs.RandomLayer(shape, stage.examples, stage.steps, progress.step)
+        layers = self._training.random_layers | {f"{stage.part}.weight": layer}
         self._training = replace(self._training, random_layers=layers, finished=done and last_stage)
         self._optimizer = {} if done else progress.optimizer
         if folder:
@@ -274,13 +263,13 @@ class CBNS:
         optimizer = {_OPTIMIZER + name: tensor for name, tensor in self._optimizer.items()}
         runs.write_run(folder, run, self._networks.state_dict() | optimizer)
 
-    def _restore(self, folder: Path, run: runs.Run, to_resume: runs.FitOptions | None = None) -> None:
+    def _restore(self, folder: Path, run: runs.Run, to_resume: FitOptions | None = None) -> None:
         self._same_domain(run.domain, folder)
-        _same_options(folder, run.options, self._options)
+        require_same(folder, run.options, self._options)
         if to_resume and not run.training:
             raise InputError(f"{folder}: this run was not made by fit, so it cannot be resumed")
         if to_resume and run.training:
-            _same_options(folder, run.training.options, to_resume)
+            require_same(folder, run.training.options, to_resume)
         tensors = runs.read_weights(folder, run)
         self._build(Vocabulary(run.vocabulary), seed=0, fresh=False)
         names = [name for name in tensors if name.startswith(_OPTIMIZER)]
@@ -292,23 +281,3 @@ class CBNS:
                 f"{folder}: the weights do not fit the model that {runs.RECORD} describes"
             ) from None
         self._training, self._origin = run.training, str(folder)
-
-
-def _custom(kind: str, recipe: object) -> runs.Custom:
-    if isinstance(recipe, type) and issubclass(recipe, msgspec.Struct):
-        raise InputError(f"the {kind} must be an instance: write {recipe.__name__}()")
-    if not callable(recipe):
-        raise InputError(f"the {kind} must be one of cbns.{kind}s, or a callable of your own, not {recipe!r}")
-    return runs.Custom(getattr(recipe, "__name__", type(recipe).__name__))
-
-
-def _whole_number(name: str, value: int | None) -> int | None:
-    if value is not None and (value != int(value) or (value < 1 and name != "seed")):
-        raise InputError(f"{name} must be a whole number{'' if name == 'seed' else ' above 0'}, not {value}")
-    return None if value is None else int(value)
-
-
-def _same_options(place: object, stored: msgspec.Struct, given: msgspec.Struct) -> None:
-    for name, value in asdict(stored).items():
-        if value != getattr(given, name):
-            raise InputError(f"{place}: it was made with {name}={value}, not {getattr(given, name)}")

@@ -19,33 +19,12 @@ from torch import Tensor
 from cbns.domains.files import read_json
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
-from cbns.guides.weights import Guide
 from cbns.inference.lessons import Supervision
-from cbns.models.priors import Prior
+from cbns.options import FitOptions, ModelOptions
 
 FORMAT = 1
 RECORD = "run.json"
 _WEIGHTS = r"weights-[0-9a-f]{16}\.safetensors"
-
-
-class Custom(msgspec.Struct, frozen=True, tag_field="name", tag="custom"):
-    """A user's own prior or guide. Code is never stored, so it must be given again to load the run."""
-
-    called: str
-
-
-class ModelOptions(msgspec.Struct, frozen=True):
-    prior: Prior | Custom
-    guide: Guide | Custom
-    kl_weight: float
-    backbone: str | None
-
-
-class FitOptions(msgspec.Struct, frozen=True):
-    programs: int | None
-    seed: int
-    parser_steps: int | None
-    perception_steps: int | None
 
 
 class RandomLayer(msgspec.Struct, frozen=True):

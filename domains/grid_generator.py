@@ -101,7 +101,7 @@ def _split(
     width, height = domain.layout.image_size
     pixels = np.zeros((size, height, width, 3), np.uint8)
     questions: list[Question] = []
-    with tqdm(total=size, desc=f"generating {name}", unit="image", delay=2) as progress:
+    with tqdm(total=size, desc=f"generating {name}", unit="image", delay=2, mininterval=1) as progress:
         for attempt in range(100 * len(programs)):
             program = programs[attempt % len(programs)]
             count = min(-(-size // len(programs)), size - len(questions))

@@ -99,8 +99,8 @@ class Lessons:
         given = self.supervision
         if given.questions_without_image:
             _log.warning(
-                f"{given.questions_without_image:,} of {given.questions:,} questions have no usable image, so "
-                "only the parser can learn from them. "
+                f"{given.questions_without_image:,} of {given.questions:,} questions have no usable image, "
+                "so only the parser can learn from them. "
                 f"The first: {next(iter(self.images.faults.values()))}"
             )
         if given.perception is None:

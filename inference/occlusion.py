@@ -75,7 +75,7 @@ class Occluder:
 
 
 def _foreground(image: Pixels) -> Bool[np.ndarray, "height width"]:
-    enclosed = ndimage.binary_fill_holes(outlines(image[None].float())[0, 0].numpy() > _OUTLINE)
+    enclosed = ndimage.binary_fill_holes(outlines(image[None].contiguous().float())[0, 0].numpy() > _OUTLINE)
     # Opening drops stray lines, and erosion the outline's outer half.
     return ndimage.binary_erosion(ndimage.binary_opening(enclosed, iterations=5), np.ones((3, 3)))
 

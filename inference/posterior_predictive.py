@@ -52,7 +52,7 @@ class PosteriorPredictive:
 
     def predict(self, split: Split, gold_scenes: bool) -> Iterator[Prediction]:
         """One prediction for each question, in order."""
-        with tqdm(total=len(split), desc="predicting", unit="question", delay=2) as progress:
+        with tqdm(total=len(split), desc="predicting", unit="question", delay=2, mininterval=1) as progress:
             for evidence in in_batches(
                 split, gold_scenes, _RUNS_AT_ONCE // max(min(self.draws, _DRAWS_AT_ONCE), 50)
             ):

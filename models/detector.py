@@ -5,9 +5,9 @@ from typing import NamedTuple
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
-from torch.nn.functional import avg_pool2d, binary_cross_entropy_with_logits, max_pool2d, pad
+from torch.nn.functional import binary_cross_entropy_with_logits, interpolate, max_pool2d, pad
 
-from cbns.models.trunks import Trunk, convolution, training_precision
+from cbns.models.trunks import Trunk, convolution
 
 CELL = 8  # pixels from one cell of the heatmap to the next
 _SPREAD = 5.0  # of a centre's bump, in pixels
@@ -58,12 +58,9 @@ class Detector(nn.Module):
             self.output.bias[0] = -4.0  # few cells hold a centre
 
     def forward(self, images: Float[Tensor, "images 4 height width"]) -> Heatmap:
-        halved = avg_pool2d(images.contiguous(memory_format=torch.channels_last), 2, ceil_mode=True)
-        with training_precision(self, images.device):
-            fine, coarse = self.trunk(halved)
-            rows, columns = fine.shape[-2:]
-            fused = self.fuse(fine + self.enlarge(coarse)[..., :rows, :columns])
-        output = self.output(fused.float())
+        fine, coarse = self.trunk(interpolate(images, scale_factor=0.5, mode="bilinear"))
+        rows, columns = fine.shape[-2:]
+        output = self.output(self.fuse(fine + self.enlarge(coarse)[..., :rows, :columns]))
         down, across = (torch.arange(size, device=images.device) for size in (rows, columns))
         cells = (torch.cartesian_prod(down, across).flip(-1) + 0.5) * CELL
         return Heatmap(output[:, 0], cells, cells + CELL * output[:, 1:].flatten(2).mT)

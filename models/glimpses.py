@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from torch.nn.functional import grid_sample, interpolate
 
 from cbns.executors.domain import Grid
-from cbns.models.trunks import Trunk, convolution, training_precision
+from cbns.models.trunks import Trunk, convolution
 
 FEATURES = 128
 _RADIUS = 52.0  # pixels from a glimpse's middle to its edge
@@ -25,8 +25,7 @@ class GlimpseNetwork(nn.Module):
     def forward(
         self, glimpses: Float[Tensor, "glimpses 4 pixels pixels"]
     ) -> Float[Tensor, "glimpses features"]:
-        with training_precision(self, glimpses.device):
-            return self.summary(self.trunk(glimpses)[1]).float()
+        return self.summary(self.trunk(glimpses)[1])
 
 
 def grid_cells(

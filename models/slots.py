@@ -18,8 +18,6 @@ _FAINTEST_PEAK = -5.0
 _SAME_OBJECT = 8.0  # a peak this many pixels from a labelled centre has found it
 _FALSE_PEAKS = 2  # shown with each labelled image
 _JITTER = 1.5  # pixels, about the detector's own error
-_DETECTOR, _GLIMPSE = (16, 2, 2), (16, 2, 2)
-_GAIN = 1.0
 
 
 class Slots(NamedTuple):
@@ -34,7 +32,9 @@ class GridSlots(nn.Module):
         super().__init__()
         self.layout = layout
         pixels = 32 if resnet or layout.cell_pixels > 16 else 16
-        self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else small_trunk(16, 1, 0), pixels)
+        self.glimpses = GlimpseNetwork(
+            resnet_trunk() if resnet else small_trunk(first_stride=1, blocks=0), pixels
+        )
 
     def forward(self, batch: Batch) -> Slots:
         assert batch.images is not None
@@ -49,8 +49,10 @@ class DetectedSlots(nn.Module):
     def __init__(self, layout: Free, resnet: bool) -> None:
         super().__init__()
         self.layout = layout
-        self.detector = Detector(resnet_trunk() if resnet else small_trunk(*_DETECTOR))
-        self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else small_trunk(*_GLIMPSE), 64)
+        self.detector = Detector(resnet_trunk() if resnet else small_trunk(first_stride=2, blocks=2))
+        self.glimpses = GlimpseNetwork(
+            resnet_trunk() if resnet else small_trunk(first_stride=2, blocks=2), 64
+        )
 
     def forward(self, batch: Batch) -> Slots:
         assert batch.images is not None
@@ -68,7 +70,7 @@ class DetectedSlots(nn.Module):
         anchors = anchors.detach()
         seen = self.glimpses(foveated(images, image_of, anchors[used], self.glimpses.pixels, self.training))
         features = seen.new_zeros(*used.shape, FEATURES).index_put((used,), seen)
-        return Slots(features, torch.where(used, _GAIN * evidence, _EMPTY), anchors, labels)
+        return Slots(features, torch.where(used, evidence, _EMPTY), anchors, labels)
 
     @torch.no_grad()
     def _around_labels(self, heatmap: Heatmap, labels: Objects) -> tuple[Tensor, Tensor, Bool[Tensor, "i s"]]:

@@ -25,14 +25,16 @@ class Trunk(nn.Module):
 
 def outlines(images: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "images 1 height width"]:
     """The strength of edges, saturating so that a shape looks the same in any colour."""
-    red, green, blue = (_slope_squared(channel) for channel in images.contiguous().split(1, 1))
+    red, green, blue = (_slope_squared(channel) for channel in images.split(1, 1))
     slope = pad((red + green + blue).sqrt_(), (1, 1, 1, 1))
     return 255 * slope / (slope + _HALF_OUTLINE)
 
 
 def with_outlines(images: UInt8[Tensor, "images 3 height width"]) -> Float[Tensor, "images 4 height width"]:
-    pixels = images.contiguous().float()
-    return torch.cat([pixels, outlines(pixels)], 1)
+    planes = torch.empty(len(images), 4, *images.shape[2:], device=images.device)
+    planes[:, :3] = images
+    planes[:, 3:] = outlines(planes[:, :3])
+    return planes
 
 
 def _slope_squared(plane: Tensor) -> Tensor:
@@ -40,7 +42,7 @@ def _slope_squared(plane: Tensor) -> Tensor:
     return across.square_().addcmul_(down, down)
 
 
-def small_trunk(width: int, first_stride: int, blocks: int) -> Trunk:
+def small_trunk(first_stride: int, blocks: int, width: int = 16) -> Trunk:
     fine = nn.Sequential(convolution(4, width, first_stride), convolution(width, 2 * width, 2))
     coarse = nn.Sequential(
         convolution(2 * width, 4 * width, 2), *(_Residual(4 * width) for _ in range(blocks))
@@ -61,15 +63,6 @@ def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
     )
-
-
-def training_precision(module: nn.Module, device: torch.device) -> torch.autocast:
-    """bfloat16 while training, on hardware that has it. Prediction is always in float32."""
-    if device.type == "cuda":
-        native = torch.cuda.is_bf16_supported(including_emulation=False)
-    else:
-        native = torch.cpu._is_avx512_bf16_supported()
-    return torch.autocast(device.type, torch.bfloat16 if native else None, enabled=module.training and native)
 
 
 class _Residual(nn.Module):

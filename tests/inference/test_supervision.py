@@ -34,7 +34,9 @@ def test_on_a_grid_distinct_questions_count(shapes):
 def test_no_other_program_is_learned_from(request, name, tmp_path):
     train = request.getfixturevalue(name)["train"]
     chosen = choose_programs(train, 12, 0)
-    spoiled = [q if row in chosen else replace(q, read_program=train[0].read_program) for row, q in enumerate(train)]
+    spoiled = [
+        q if row in chosen else replace(q, read_program=train[0].read_program) for row, q in enumerate(train)
+    ]
     for folder, split in {"given": train, "spoiled": replace(train, questions=spoiled)}.items():
         model = cbns.CBNS(train.domain, device="cpu")
         model.fit(split, programs=12, parser_steps=2, perception_steps=2, out=tmp_path / folder)
