@@ -12,7 +12,7 @@ from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
 from cbns.inference import metrics
-from cbns.inference.confidence import answer_counts
+from cbns.inference.confidence import answer_counts, answer_probabilities
 from cbns.inference.metrics import FEWEST_ERRORS, Estimate
 from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.prediction import Prediction
@@ -129,9 +129,9 @@ def evaluate(predictive: PosteriorPredictive, split: Split, gold_scenes: bool) -
 
 def _scores(domain: Domain, question: Question, prediction: Prediction) -> dict[str, Any]:
     assert prediction.draws is not None and question.answer is not None
-    counts = answer_counts(prediction.draws, len(domain.answers))
-    # An answer outside the domain is given the probability of one that was never drawn.
-    probability = prediction.probabilities.get(question.answer, 1 / len(counts) / (counts.sum() + 1))
+    probabilities = answer_probabilities(answer_counts(prediction.draws, len(domain.answers)))
+    # An answer outside the domain is given the probability of the least likely one.
+    probability = prediction.probabilities.get(question.answer, probabilities.min())
     program = question.program
     return {
         "correct": prediction.answer == question.answer,

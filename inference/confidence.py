@@ -3,8 +3,10 @@
 import numpy as np
 from jaxtyping import Float, Int
 
-LOW_P_VALID = 0.2  # below this, the question is taken to make no sense for the image
-UNRESOLVED_DISCOUNT = 0.25  # the parser is guessing, and the posterior knows nothing of that
+# The prior chance that a question does not fit its image. Below this `p_valid`, that is likelier than not.
+LOW_P_VALID = 0.05
+_IMAGINARY_DRAWS = 0.5
+_UNRESOLVED_DISCOUNT = 0.25  # the parser is guessing, and the posterior knows nothing of that
 
 
 def answer_counts(draws: Int[np.ndarray, "draws"], answers: int) -> Int[np.ndarray, "answers"]:
@@ -15,14 +17,15 @@ def answer_counts(draws: Int[np.ndarray, "draws"], answers: int) -> Int[np.ndarr
 def answer_probabilities(counts: Int[np.ndarray, "answers"]) -> Float[np.ndarray, "answers"]:
     """The posterior predictive given that the program runs.
 
-    One imaginary draw is spread evenly over the answers, so n valid draws never give more than about
-    n / (n + 1), and no answer has probability 0.
+    Half an imaginary draw is spread evenly over the answers, so that few valid draws never give certainty,
+    and no answer has probability 0.
     """
-    return (counts + 1 / len(counts)) / (counts.sum() + 1)
+    return (counts + _IMAGINARY_DRAWS / len(counts)) / (counts.sum() + _IMAGINARY_DRAWS)
 
 
 def confidence(probability: float, p_valid: float, unresolved: bool) -> float:
-    """The answer's probability, discounted whenever the model abstains."""
-    return (
-        probability * (p_valid if p_valid < LOW_P_VALID else 1) * (UNRESOLVED_DISCOUNT if unresolved else 1)
-    )
+    """The answer's probability, at least halved whenever the model abstains."""
+    if p_valid < LOW_P_VALID:
+        fits, does_not = (1 - LOW_P_VALID) * p_valid, LOW_P_VALID * (1 - p_valid)
+        probability *= fits / (fits + does_not)
+    return probability * (_UNRESOLVED_DISCOUNT if unresolved else 1)

@@ -49,7 +49,7 @@ def labelled_perception_stage(
         )
         return replace(random_crops(pixels, Objects.of(domain, labels), rng), total_images=len(names))
 
-    usual = min(2500, 200 + 15 * len(names))
+    usual = min(2200, 200 + 15 * len(names))
     return Stage("perception", steps or usual, len(names), batch, learning_rate=6e-3, weight_decay=0.1)
 
 

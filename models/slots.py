@@ -11,7 +11,7 @@ from cbns.domains.batch import Batch, Objects
 from cbns.executors.domain import Free, Grid
 from cbns.models.detector import Detector, Heatmap
 from cbns.models.glimpses import FEATURES, GlimpseNetwork, foveated, grid_cells
-from cbns.models.trunks import resnet_trunk, small_trunk, with_outlines
+from cbns.models.trunks import resnet_trunk, shape_trunk, small_trunk, with_outlines
 
 _EMPTY = -30.0  # the log odds of a slot that is not looked at
 _FAINTEST_PEAK = -5.0
@@ -50,9 +50,7 @@ class DetectedSlots(nn.Module):
         super().__init__()
         self.layout = layout
         self.detector = Detector(resnet_trunk() if resnet else small_trunk(first_stride=2, blocks=2))
-        self.glimpses = GlimpseNetwork(
-            resnet_trunk() if resnet else small_trunk(first_stride=2, blocks=2), 64
-        )
+        self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else shape_trunk(), 64)
 
     def forward(self, batch: Batch) -> Slots:
         assert batch.images is not None

@@ -50,6 +50,14 @@ def small_trunk(first_stride: int, blocks: int, width: int = 16) -> Trunk:
     return Trunk(fine, coarse, 4, (2 * width, 4 * width))
 
 
+def shape_trunk(width: int = 32) -> Trunk:
+    """Many wide filters first, and most of the work on the fine map, where curves and corners differ."""
+    stem = nn.Conv2d(4, width, 5, 2, 2, bias=False), nn.MaxPool2d(3, 2, 1), nn.BatchNorm2d(width), nn.ReLU()
+    fine = nn.Sequential(*stem, _Residual(width), _Residual(width))
+    coarse = nn.Sequential(convolution(width, 2 * width, 2), _Residual(2 * width))
+    return Trunk(fine, coarse, 4, (width, 2 * width))
+
+
 def resnet_trunk() -> Trunk:
     from torchvision.models import resnet18  # slow to import, and seldom needed
 

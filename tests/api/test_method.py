@@ -109,7 +109,7 @@ def test_it_abstains_on_an_absent_object_but_not_on_a_true_no(clevr_model, clevr
     )
     asked = replace(val, questions=[replace(val[0], text=text) for text in texts])
     presupposed, plain, strange = clevr_model.predict(asked, gold_scenes=True)
-    assert presupposed.abstain and presupposed.p_valid < 0.2 and presupposed.confidence < 0.2
+    assert presupposed.abstain and presupposed.p_valid < 0.05 and presupposed.confidence < 0.5
     assert f"invalid at step 3: no object matches scene.filter_color[{absent}]" in presupposed.reason
     assert presupposed.answer in cbns.CLEVR.attributes["shape"]
     assert (plain.answer, plain.abstain) == ("no", False) and plain.confidence > 0.8
@@ -124,7 +124,7 @@ def test_steps_show_the_objects_behind_an_answer(clevr_model, clevr):
 
 
 def test_one_draw_is_enough(clevr_model, clevr):
-    assert (clevr_model.predict(clevr["val"], draws=1).confidence < 0.6).all()
+    assert (clevr_model.predict(clevr["val"], draws=1).confidence < 0.7).all()
 
 
 def test_the_frame_and_arviz_hold_the_draws(shapes_model, shapes, tmp_path):
