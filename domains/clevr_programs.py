@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from cbns.domains.text import split_words
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
@@ -22,7 +23,7 @@ class Node(msgspec.Struct):
     @property
     def token(self) -> str:
         parts = (self.function or self.type or "", *(self.value_inputs or self.side_inputs))
-        operation, *arguments = (part.strip().casefold() for part in parts)
+        operation, *arguments = ("_".join(split_words(part)) for part in parts)
         return operation + "".join(f"[{argument}]" for argument in arguments)
 
 
