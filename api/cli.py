@@ -14,6 +14,7 @@ from cbns.executors.errors import InputError
 
 _PATH = click.Path(path_type=Path, readable=False)
 _COUNT = click.IntRange(min=1)
+_PREDICTIONS_START = b'{"question_index"'
 _PRIORS = {"log-uniform": "LogUniform", "normal": "Normal"}
 _GUIDES = {"variational-dropout": "VariationalDropout", "mean-field": "MeanField"}
 
@@ -82,11 +83,11 @@ def generate(name: str, out: Path, images: int, force: bool, seed: int) -> None:
 @click.option(
     "--guide", type=click.Choice(list(_GUIDES), case_sensitive=False), default="variational-dropout"
 )
-@click.option("--kl-weight", default=1.0, help="Far below 1, the weights become point estimates.")
+@click.option("--kl-weight", default=1.0, help="Below 0.001, the fit counts as a point estimate.")
 @click.option("--backbone", metavar="NAME", help="Start perception from timm/resnet18.a1_in1k or the like.")
 @click.option("--parser-steps", type=_COUNT, help="[default: by the data]")
 @click.option("--perception-steps", type=_COUNT, help="[default: by the data]")
-@click.option("--resume", is_flag=True, help="Go on with RUN. Options that are left out are taken from it.")
+@click.option("--resume", is_flag=True, help="Go on with RUN, with its options. Name the same data again.")
 @click.option("--force", is_flag=True, help="Replace the run that is in RUN.")
 @_seed
 @_device
@@ -142,13 +143,9 @@ def predict(
     data: Path, split: str, run: Path, out: Path, questions: Path | None, device: str | None, **options: Any
 ) -> None:
     """Answer every question of a split, one line each, in order."""
-    from cbns import runs
-
     model, asked = cbns.CBNS.load(run, device=device), cbns.load(data, questions=questions)[split]
     predictions, unanswered = model.stream(asked, **options), 0
-    read = (Path(asked.source), run / runs.RECORD, *run.glob("*.safetensors"))
-    if out.exists() and any(path.exists() and out.samefile(path) for path in read):
-        raise InputError(f"{out}: the predictions would overwrite a file that they are made from")
+    _spare_inputs(out, data, run, Path(asked.source))
     out.parent.mkdir(parents=True, exist_ok=True)
     with click.open_file(out, "w", encoding="utf-8") as file:
         for prediction in predictions:
@@ -199,6 +196,14 @@ def ask(
 
     prediction = cbns.CBNS.load(run, device=device).ask(image, " ".join(question), **options)
     click.echo(json.dumps(prediction.to_dict()) if as_json else readable(prediction))
+
+
+def _spare_inputs(out: Path, *inputs: Path) -> None:
+    """Among the data and the run, only earlier predictions may be replaced."""
+    if out.is_file() and any(out.resolve().is_relative_to(path.resolve()) for path in inputs):
+        with out.open("rb") as file:
+            if not _PREDICTIONS_START.startswith(file.read(len(_PREDICTIONS_START))):
+                raise InputError(f"{out}: the predictions would overwrite a file of the data or the run")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -1,5 +1,6 @@
 """CBNS, composed from its model, its guide and the shared training and prediction."""
 
+import logging
 import os
 from collections.abc import Iterator
 from functools import partial
@@ -37,14 +38,17 @@ from cbns.results import Result
 
 Folder = str | os.PathLike[str]
 _OPTIMIZER = "optimizer."
+_WIDEST_BEAM = 1000
+
+_log = logging.getLogger("cbns")
 
 
 class CBNS:
     """Confidence-based neural-symbolic question answering (Bao et al. 2023).
 
     `prior` and `guide` are for one random layer in the parser and one in perception. `kl_weight` multiplies
-    their KL; far below 1, it makes them point estimates. `backbone` names a ResNet-18 to start perception
-    from, such as "timm/resnet18.a1_in1k". `device` is by default the GPU, if there is one.
+    their KL; below 0.001, the fit counts as a point estimate. `backbone` names a ResNet-18 to start
+    perception from, such as "timm/resnet18.a1_in1k". `device` is by default the GPU, if there is one.
     """
 
     def __init__(
@@ -109,6 +113,10 @@ class CBNS:
             self._restore(folder, runs.read_record(folder), options)
         elif folder:
             runs.claim(folder, force)
+            if resume and not self._training:
+                _log.warning(f"{folder} holds no run to resume, so training starts from the beginning.")
+        if self._options.point_estimate:
+            _log.warning("The KL weight is too small to matter: this is a point estimate, not a posterior.")
         lessons = Lessons(split, options.programs, options.seed)
         if (
             resume
@@ -116,7 +124,7 @@ class CBNS:
             and (folder is None or runs.holds_run(folder) or not self._training.finished)
         ):
             require_same(self._origin, self._training.options, options)
-            if self._training.supervision != lessons.supervision:
+            if self._training.supervision.fingerprint != lessons.supervision.fingerprint:
                 raise InputError(f"{self._origin}: it was started on other data than {split.source}")
         else:
             self._build(lessons.vocabulary, options.seed, fresh=True)
@@ -127,6 +135,7 @@ class CBNS:
             layer = self._training.random_layers.get(f"{part}.weight")
             if layer is None or layer.steps_done < layer.steps:
                 stage = lessons.stage(part, getattr(options, f"{part}_steps"), predictive)
+                self._training = replace(self._training, supervision=lessons.supervision)
                 start = Progress(layer.steps_done, self._optimizer) if layer else Progress()
                 checkpoint = partial(self._checkpoint, folder, stage, part == lessons.parts[-1])
                 train(predictive.model, predictive.guide, stage, options.seed, start, checkpoint)
@@ -156,7 +165,7 @@ class CBNS:
         return evaluate(self._ready_for(split, draws, seed, gold_scenes), split, gold_scenes)
 
     def ask(self, image: ImageSource, question: str, *, draws: int = 100, seed: int = 0) -> Prediction:
-        """`image` is a file, a Pillow image or an RGB array."""
+        """`image` is a file, a Pillow image, an RGB array, or a tensor with its channels first."""
         question_words(question)
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else "image"
         split = Split(self.domain, name, [Question(0, question, name)], GivenImages({name: image}))
@@ -167,6 +176,8 @@ class CBNS:
 
     def parse(self, question: str, *, width: int = BEAM_WIDTH, seed: int = 0) -> list[tuple[str, float]]:
         """The likeliest well-typed programs, with their posterior predictive probabilities."""
+        if not 1 <= width <= _WIDEST_BEAM:
+            raise InputError(f"width must be from 1 to {_WIDEST_BEAM:,}, not {width}")
         [beam] = self._predictive(seed=seed).parse([question_words(question)], width)
         return [(str(program), probability) for program, probability in beam]
 
@@ -248,7 +259,9 @@ class CBNS:
         assert self._training is not None
         done = progress.step == stage.steps
         shape = getattr(self._predictive().model, stage.part).head.weight_shape
-        layer = runs.RandomLayer(shape, stage.examples, stage.steps, progress.step)
+        layer = runs.RandomLayer(
+            shape, stage.examples, stage.steps, progress.step, self._options.point_estimate
+        )
         layers = self._training.random_layers | {f"{stage.part}.weight": layer}
         self._training = replace(self._training, random_layers=layers, finished=done and last_stage)
         self._optimizer = {} if done else progress.optimizer

@@ -10,6 +10,8 @@ from cbns.executors.errors import InputError
 from cbns.guides.weights import Guide
 from cbns.models.priors import Prior
 
+_LEAST_BAYESIAN_KL_WEIGHT = 1e-3
+
 
 class Custom(msgspec.Struct, frozen=True, tag_field="name", tag="custom"):
     """A user's own prior or guide. Code is never stored, so it must be given again to load the run."""
@@ -22,6 +24,11 @@ class ModelOptions(msgspec.Struct, frozen=True):
     guide: Guide | Custom
     kl_weight: float
     backbone: str | None
+
+    @property
+    def point_estimate(self) -> bool:
+        """Whether the KL is too light to matter, so that any noise left in the weights is no posterior."""
+        return self.kl_weight < _LEAST_BAYESIAN_KL_WEIGHT
 
     @classmethod
     def of(cls, prior: object, guide: object, kl_weight: float, backbone: object) -> "ModelOptions":
@@ -60,6 +67,9 @@ def require_same(place: object, stored: msgspec.Struct, given: msgspec.Struct) -
 def _custom(kind: str, recipe: object) -> Custom:
     if isinstance(recipe, type) and issubclass(recipe, msgspec.Struct):
         raise InputError(f"the {kind} must be an instance: write {recipe.__name__}()")
-    if not callable(recipe):
-        raise InputError(f"the {kind} must be one of cbns.{kind}s, or a callable of your own, not {recipe!r}")
+    foreign = isinstance(recipe, Prior | Guide) or getattr(recipe, "__module__", "").startswith("pyro.")
+    if foreign or not callable(recipe):
+        raise InputError(
+            f"the {kind} must be one of cbns.{kind}s, or your own function of a weight tensor, not {recipe!r}"
+        )
     return Custom(getattr(recipe, "__name__", type(recipe).__name__))

@@ -1,13 +1,13 @@
 """The one result type: a prediction for each question, which can also be read by column."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 
-from cbns.domains.dataset import UNLABELLED
+from cbns.domains.dataset import UNLABELLED, row_numbers
 from cbns.executors.domain import Domain
 from cbns.inference.prediction import INVALID, Prediction, Step
 
@@ -95,11 +95,13 @@ class Result(Sequence[Prediction]):
     @overload
     def __getitem__(self, rows: int) -> Prediction: ...
     @overload
-    def __getitem__(self, rows: slice) -> "Result": ...
-    def __getitem__(self, rows: int | slice) -> "Prediction | Result":
-        if isinstance(rows, slice):
-            return replace(self, _predictions=self._predictions[rows], _observed=self._observed[rows])
-        return self._predictions[rows]
+    def __getitem__(self, rows: slice | Iterable[int]) -> "Result": ...
+    def __getitem__(self, rows: int | slice | Iterable[int]) -> "Prediction | Result":
+        if not isinstance(rows, slice | Iterable):
+            return self._predictions[rows]
+        chosen = range(len(self))[rows] if isinstance(rows, slice) else row_numbers(rows, len(self))
+        predictions = [self._predictions[row] for row in chosen]
+        return replace(self, _predictions=predictions, _observed=[self._observed[row] for row in chosen])
 
     def __len__(self) -> int:
         return len(self._predictions)

@@ -13,6 +13,7 @@ from typing import Annotated, Literal
 
 import msgspec
 import safetensors.torch
+from msgspec.structs import replace
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -32,6 +33,7 @@ class RandomLayer(msgspec.Struct, frozen=True):
     examples: int  # the N that the KL was weighed against
     steps: int
     steps_done: int
+    point_estimate: bool  # the KL was too light to matter
 
 
 class Training(msgspec.Struct, frozen=True):
@@ -45,6 +47,8 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     method: Literal["cbns"] = "cbns"
     domain: Domain
+    # The weights follow the order of the attributes and relations, which a JSON editor need not keep.
+    domain_order: tuple[str, ...] = ()
     options: ModelOptions
     vocabulary: tuple[str, ...]
     training: Training | None  # None if the weights were not fitted by `fit`
@@ -76,7 +80,8 @@ def write_run(folder: Path, run: Run, tensors: dict[str, Tensor]) -> None:
     content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
     libraries = {name: version(name) for name in ("cbns", "torch", "pyro-ppl", "numpy")}
     name = _weights_name(content)
-    record = msgspec.json.encode(msgspec.structs.replace(run, weights=name, libraries=libraries))
+    order = (*run.domain.attributes, *run.domain.relations)
+    record = msgspec.json.encode(replace(run, domain_order=order, weights=name, libraries=libraries))
     folder.mkdir(parents=True, exist_ok=True)
     _write_whole(folder / name, content)
     _write_whole(folder / RECORD, msgspec.json.format(record) + b"\n")
@@ -93,7 +98,12 @@ def read_record(folder: Path) -> Run:
         )
     if (found := read_json(path, _Header).format) > FORMAT:
         raise InputError(f"{path}: format {found} is newer than this release reads ({FORMAT}); upgrade cbns")
-    return read_json(path, Run)
+    run = read_json(path, Run)
+    fields: dict[str, dict] = {"attributes": run.domain.attributes, "relations": run.domain.relations}
+    ordered = {field: {n: own[n] for n in run.domain_order if n in own} for field, own in fields.items()}
+    if ordered != fields:
+        raise InputError(f"{path}: domain_order does not list the domain's attributes and relations")
+    return replace(run, domain=replace(run.domain, **ordered))
 
 
 def read_weights(folder: Path, run: Run) -> dict[str, Tensor]:

@@ -8,10 +8,10 @@ from pathlib import Path
 import msgspec
 
 from cbns.domains.clevr_programs import Node, from_graph
-from cbns.domains.clevr_scenes import read_scene_records, scene_labels
+from cbns.domains.clevr_scenes import SceneRecord, read_scene_records, scene_labels
 from cbns.domains.dataset import Question, SceneLabels, Split
 from cbns.domains.files import parse_json, read_json
-from cbns.domains.images import ImageFolder, image_key
+from cbns.domains.images import ImageFolder, name_finder
 from cbns.domains.text import answer_label, question_words
 from cbns.executors.domain import Domain, Free
 from cbns.executors.errors import InputError, located
@@ -71,8 +71,7 @@ def read_split(domain: Domain, root: Path, name: str, questions: Path | None = N
         place = f"{path}: question {row}"
         with located(place):
             question_words(record.question or "")
-            if not record.image_filename and record.image_index is None:
-                raise InputError("it has neither image_filename nor image_index")
+            _require_image(record)
         image = record.image_filename or name_in_scenes().get(record.image_index)
         has_family = record.question_family_index is not None
         has_program = not _NO_PROGRAM.fullmatch(record.program)
@@ -80,7 +79,7 @@ def read_split(domain: Domain, root: Path, name: str, questions: Path | None = N
             Question(
                 index=row if record.question_index is None else record.question_index,
                 text=record.question or "",
-                image=image or f"CLEVR_{name}_{record.image_index:06d}.png",
+                image=image or _usual_name(name, record.image_index),
                 answer=answer_label(record.answer),
                 family=(record.template_filename, record.question_family_index) if has_family else None,
                 read_program=partial(_program, domain, record.program, place) if has_program else None,
@@ -90,17 +89,26 @@ def read_split(domain: Domain, root: Path, name: str, questions: Path | None = N
 
     @cache
     def read_scenes() -> Mapping[str, SceneLabels]:
-        asked_about = {image_key(row.image): row.image for row in rows}
         scenes = {}
         for row, record in enumerate(scene_records()):
-            index = row if record.image_index is None else record.image_index
-            image = record.image_filename or image_of_index.get(index, f"CLEVR_{name}_{index:06d}.png")
             with located(f"{scene_path}: scene {row}"):
-                scenes[asked_about.get(image_key(image), image)] = scene_labels(domain, record)
-        return scenes | {r.image: scenes[k] for r in rows if (k := asked_about[image_key(r.image)]) in scenes}
+                _require_image(record)
+                image = record.image_filename or image_of_index.get(record.image_index)
+                scenes[image or _usual_name(name, record.image_index)] = scene_labels(domain, record)
+        find = name_finder(scenes)
+        return scenes | {row.image: scenes[found] for row in rows if (found := find(row.image))}
 
     folder = root / "images" / name
     return Split(domain, str(path), rows, ImageFolder(folder), read_scenes)
+
+
+def _require_image(record: _QuestionRecord | SceneRecord) -> None:
+    if not record.image_filename and record.image_index is None:
+        raise InputError("it has neither image_filename nor image_index")
+
+
+def _usual_name(split: str, image_index: int | None) -> str:
+    return f"CLEVR_{split}_{image_index:06d}.png"
 
 
 def _program(domain: Domain, graph: msgspec.Raw, place: str) -> Program:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import overload
 
+import numpy as np
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
@@ -54,7 +55,7 @@ class SceneLabels:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Split(Sequence[Question]):
-    """Questions in file order. A slice or a list of rows gives a smaller split."""
+    """Questions in file order. A slice, a list of rows or a mask gives a smaller split."""
 
     domain: Domain
     source: str
@@ -90,11 +91,17 @@ class Split(Sequence[Question]):
         if isinstance(rows, slice):
             return replace(self, questions=self.questions[rows])
         if isinstance(rows, Iterable):
-            return replace(self, questions=[self.questions[row] for row in rows])
+            return replace(self, questions=[self.questions[row] for row in row_numbers(rows, len(self))])
         return self.questions[rows]
 
     def __repr__(self) -> str:
         return f"<Split of {len(self):,} {self.domain.name} questions from {self.source}>"
+
+
+def row_numbers(rows: Iterable[int], total: int) -> list[int]:
+    """From a list of rows, or from a mask with one truth value for each row."""
+    chosen = list(rows)
+    return np.arange(total)[np.array(chosen)].tolist() if chosen else []
 
 
 class Dataset(Mapping[str, Split]):

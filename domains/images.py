@@ -1,7 +1,8 @@
 """Images as uint8 RGB tensors of the size that a domain's perception sees."""
 
 import os
-from collections.abc import Mapping
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from pathlib import Path, PureWindowsPath
 from typing import NamedTuple, Protocol
@@ -17,7 +18,7 @@ from cbns.executors.errors import InputError
 MAX_PIXELS = 80_000_000
 
 Size = tuple[int, int]  # width, height
-ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
 
 
 class Picture(NamedTuple):
@@ -34,19 +35,35 @@ class Images(Protocol):
 
 
 def read_image(source: ImageSource, size: Size) -> Picture:
-    """From a file in any format that Pillow reads, a Pillow image, or an RGB array."""
+    """From any file that Pillow reads, a Pillow image, an RGB array, or a channels-first tensor."""
     name = source if isinstance(source, str | os.PathLike) else "the image"
     try:
         if isinstance(source, str | os.PathLike):
             with Image.open(source) as image:
                 return _picture(image, size)
-        return _picture(source if isinstance(source, Image.Image) else Image.fromarray(source), size)
+        return _picture(source if isinstance(source, Image.Image) else _from_array(source), size)
     except Image.UnidentifiedImageError:
         raise InputError(f"{name}: not an image") from None
     except Image.DecompressionBombError:
         raise InputError(f"{name}: more than the limit of {MAX_PIXELS:,} pixels") from None
     except (OSError, ValueError, SyntaxError, TypeError) as error:
         raise InputError(f"{name}: {getattr(error, 'strerror', None) or f'broken image ({error})'}") from None
+
+
+def _from_array(source: np.ndarray | Tensor) -> Image.Image:
+    if isinstance(source, Tensor):
+        source = source.detach().cpu().movedim(0, -1).squeeze(-1).numpy()
+    return Image.fromarray(as_bytes(np.asarray(source)))
+
+
+def as_bytes(pixels: np.ndarray) -> UInt8[np.ndarray, "..."]:
+    """From numbers that run from 0 to 255, or from 0 to 1."""
+    if pixels.dtype == np.uint8 or not pixels.size:
+        return pixels
+    low, high = pixels.min(), pixels.max()
+    if not 0 <= low <= high <= 255:
+        raise ValueError(f"pixels must be from 0 to 255 or from 0 to 1, not from {low} to {high}")
+    return np.rint(pixels * (255 if high <= 1 else 1)).astype(np.uint8)
 
 
 def _picture(image: Image.Image, size: Size) -> Picture:
@@ -59,9 +76,27 @@ def _picture(image: Image.Image, size: Size) -> Picture:
     return Picture(torch.from_numpy(np.array(rgb)).permute(2, 0, 1), image.size)
 
 
-def image_key(name: str) -> str:
-    """What identifies an image, so that one saved again in another format or case is still found."""
-    return PureWindowsPath(name.strip()).stem.casefold()
+def name_finder(known: Iterable[str]) -> Callable[[str], str | None]:
+    """Finds an image's name as it is, else in another case or format, else with more or fewer folders."""
+    exact = set(known)
+    by_stem: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
+    for name in sorted(exact):
+        by_stem[_place(name)[-1]][_place(name)] = name
+
+    def find(name: str) -> str | None:
+        place = _place(name)
+        alike = by_stem.get(place[-1], {})
+        if name in exact or place in alike:
+            return name if name in exact else alike[place]
+        fitting = [own for other, own in alike.items() if other[-len(place) :] == place[-len(other) :]]
+        return fitting[0] if len(fitting) == 1 else None
+
+    return find
+
+
+def _place(name: str) -> tuple[str, ...]:
+    path = PureWindowsPath(name.strip().casefold())
+    return (*path.parent.parts, path.stem)
 
 
 class ImageFolder:
@@ -69,23 +104,18 @@ class ImageFolder:
         self.folder = folder
 
     @cached_property
-    def _paths(self) -> dict[str, Path]:
-        """By file name, and by key."""
+    def _find(self) -> Callable[[str], str | None]:
         formats = Image.registered_extensions()
-        paths = sorted(path for path in self.folder.glob("*") if path.suffix.lower() in formats)
-        return {image_key(path.name): path for path in paths} | {path.name: path for path in paths}
-
-    def _path(self, name: str) -> Path | None:
-        return self._paths.get(name) or self._paths.get(image_key(name))
+        paths = (path for path in self.folder.rglob("*") if path.suffix.lower() in formats)
+        return name_finder(path.relative_to(self.folder).as_posix() for path in paths)
 
     def __contains__(self, name: str) -> bool:
-        return self._path(name) is not None
+        return self._find(name) is not None
 
     def read(self, name: str, size: Size) -> Picture:
-        path = self._path(name)
-        if path is None:
+        if (found := self._find(name)) is None:
             raise InputError(f"{self.folder / name}: the image is missing")
-        return read_image(path, size)
+        return read_image(self.folder / found, size)
 
 
 class GivenImages:

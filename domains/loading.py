@@ -27,6 +27,8 @@ def load(
     root = Path(path).expanduser()
     if not root.is_dir():
         raise InputError(f"{root}: {'not a folder' if root.exists() else 'no such folder'}")
+    if not isinstance(domain, Domain | None):
+        raise InputError(f"domain must be a cbns.Domain, such as cbns.CLEVR, not {domain!r}")
     if domain is None and (root / DOMAIN_FILE).exists():
         domain = read_json(root / DOMAIN_FILE, Domain)
     if stems := shapes.split_stems(root):

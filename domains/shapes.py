@@ -7,7 +7,7 @@ import numpy as np
 
 from cbns.domains.dataset import Question, Split
 from cbns.domains.files import read_text
-from cbns.domains.images import ImageArray
+from cbns.domains.images import ImageArray, as_bytes
 from cbns.domains.s_expressions import from_s_expression, to_s_expression
 from cbns.domains.text import answer_label, question_words
 from cbns.executors.domain import Domain, Grid
@@ -93,12 +93,10 @@ def _read_images(path: Path) -> np.ndarray:
         raise InputError(f"{path}: not a whole array of numbers ({error})") from None
     if images.ndim != 4 or images.shape[-1] not in (3, 4) or images.dtype.kind not in "uif":
         raise InputError(f"{path}: expected rows x height x width x 3 pixels, not {images.shape}")
-    if images.dtype == np.uint8 or not len(images):
-        return images
-    low, high = images.min(), images.max()
-    if not 0 <= low <= high <= 255:
-        raise InputError(f"{path}: pixels must be from 0 to 255 or from 0 to 1, not from {low} to {high}")
-    return np.rint(images * (255 if high <= 1 else 1)).astype(np.uint8)
+    try:
+        return as_bytes(images)
+    except ValueError as error:
+        raise InputError(f"{path}: {error}") from None
 
 
 def _program(domain: Domain, text: str, place: str) -> Program:

@@ -1,11 +1,12 @@
 """Finds which of a split's images and scenes can be learned from."""
 
-from collections.abc import Iterable
+import zlib
 from dataclasses import replace
 
 import torch
-from jaxtyping import UInt8
+from jaxtyping import Float, UInt8
 from torch import Tensor
+from torch.nn.functional import avg_pool2d, grid_sample
 from tqdm.auto import tqdm
 
 from cbns.domains.dataset import SceneLabels, Split
@@ -14,6 +15,8 @@ from cbns.executors.domain import Grid
 from cbns.executors.errors import InputError
 
 _CACHE_BYTES = 2**30
+_PROBED_IMAGES = 32
+_CLEAR_CONTRAST = 40  # summed over the three channels
 
 
 class UsableImages:
@@ -22,6 +25,7 @@ class UsableImages:
     def __init__(self, split: Split, keep: bool = True) -> None:
         self.split = split
         self.sizes: dict[str, Size] = {}
+        self.checksums: dict[str, int] = {}
         self.faults: dict[str, str] = {}
         self._kept: dict[str, Tensor] = {}
         for name in tqdm(dict.fromkeys(q.image for q in split), "reading images", unit="image", delay=2):
@@ -30,6 +34,7 @@ class UsableImages:
             except InputError as error:
                 self.faults[name] = str(error)
                 continue
+            self.checksums[name] = zlib.crc32(pixels.numpy().tobytes())
             if keep and len(self._kept) * pixels.numel() < _CACHE_BYTES:
                 self._kept[name] = pixels
 
@@ -48,26 +53,33 @@ class UsableImages:
             for name in self.sizes
             if (scene := self.split.scenes.get(name)) and scene.centres is not None and scene.has_attributes
         }
+        centres = self._as_seen({name: s.centres for name, s in scenes.items() if s.centres is not None})
+        return {name: replace(scene, centres=centres[name]) for name, scene in scenes.items()}
+
+    def _as_seen(
+        self, centres: dict[str, Float[Tensor, "objects 2"]]
+    ) -> dict[str, Float[Tensor, "objects 2"]]:
+        """Images are often resized while their scene file is not. So coordinates may be for the images' own
+        size or for the domain's, and the reading is taken that puts them on objects."""
         seen = self.split.domain.layout.image_size
-        sizes = [self.sizes[name] for name in scenes]
-        frames = coordinate_frames(scenes.values(), sizes, seen)
-        return {
-            name: replace(scene, centres=scene.centres * torch.tensor(seen) / torch.tensor(frame))
-            for (name, scene), frame in zip(scenes.items(), frames, strict=True)
-            if scene.centres is not None
+        resized = [name for name in centres if self.sizes[name] != seen]
+        scaled = {
+            name: centres[name] * torch.tensor(seen) / torch.tensor(self.sizes[name]) for name in resized
         }
+        lead = sum(
+            _contrast_at(self.pixels(name), scaled[name]) - _contrast_at(self.pixels(name), centres[name])
+            for name in resized[:_PROBED_IMAGES]
+        )
+        return centres | scaled if lead >= 0 else centres
 
 
-def coordinate_frames(scenes: Iterable[SceneLabels], own: list[Size], usual: Size) -> list[Size]:
-    """The image size that each scene's pixel coordinates refer to.
-
-    Images are often resized while their scene file is not, so this is the images' own size or the domain's
-    usual one: whichever puts the objects nearer the middle on average.
-    """
-    centres = [torch.zeros(0, 2) if scene.centres is None else scene.centres for scene in scenes]
-
-    def off_centre(frames: list[Size]) -> float:
-        shares = [points / torch.tensor(frame) for points, frame in zip(centres, frames, strict=True)]
-        return float((torch.cat(shares).mean(0) - 0.5).norm()) if shares else 0.0
-
-    return min(own, [usual] * len(own), key=off_centre)
+def _contrast_at(image: UInt8[Tensor, "3 height width"], points: Float[Tensor, "points 2"]) -> float:
+    """How much the surroundings of the points stand out from the ground, which is each row's median."""
+    pixels = image.float()
+    contrast = (pixels - pixels.median(-1, keepdim=True).values).abs().sum(0).clamp(max=_CLEAR_CONTRAST)
+    places = points / torch.tensor(image.shape[:0:-1]) * 2 - 1
+    return float(
+        grid_sample(
+            avg_pool2d(contrast[None, None], 24, 4, 10), places[None, None], align_corners=False
+        ).sum()
+    )

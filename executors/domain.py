@@ -57,6 +57,11 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
     max_steps: int = 40
 
     def __post_init__(self) -> None:
+        if any(isinstance(names, str) for names in (self.operations, *self.attributes.values())):
+            raise InputError("operations, and each attribute's values, are a list of names, not one string")
+        layout = msgspec.to_builtins(self.layout, enc_hook=int)  # NumPy's numbers cannot be stored
+        msgspec.structs.force_setattr(self, "layout", msgspec.convert(layout, type(self.layout)))
+        msgspec.structs.force_setattr(self, "max_steps", int(self.max_steps))
         # One form for each field, so that a domain equals itself after a trip through JSON.
         msgspec.structs.force_setattr(self, "attributes", {k: tuple(v) for k, v in self.attributes.items()})
         relations = {name: (float(x), float(y)) for name, (x, y) in self.relations.items()}
@@ -76,7 +81,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         for name in names:
             if not re.fullmatch(r"\w+", name) or name != name.casefold() or name.isdigit():
                 raise InputError(f"the name {name!r} must be one lower-case word; join words with '_'")
-        for name, uses in Counter([*names, *self.operations, "yes", "no"]).items():
+        for name, uses in Counter([*names, *self.operations, "yes", "no", "true", "false"]).items():
             if uses > 1 or (name in self.attributes and name in _RESERVED):
                 raise InputError(f"the name {name!r} is reserved or used twice")
         if not 1 <= self.layout.slots <= MAX_SLOTS or min(self.layout.image_size) < 1:

@@ -11,12 +11,17 @@ from torch import Tensor, nn
 from cbns.executors.errors import InputError
 from cbns.models.priors import magnitude
 
+# Adam moves every parameter at about one speed. A log scale has much further to go than a weight, and without
+# this gain the noise would be set by the number of steps rather than by the ELBO.
+_NOISE_GAIN = 10.0
+
 
 class _Guide(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="name"):
     def __post_init__(self) -> None:
         for name, value in msgspec.structs.asdict(self).items():
             if not 0 < value < math.inf:
                 raise InputError(f"the guide's {name} must be above 0, not {value}")
+            msgspec.structs.force_setattr(self, name, float(value))  # NumPy's numbers cannot be stored
 
 
 class VariationalDropout(_Guide, frozen=True, tag="variational-dropout"):
@@ -48,10 +53,10 @@ class _VariationalDropoutWeights(nn.Module):
         super().__init__()
         self.max_noise_ratio = max_noise_ratio
         self.loc = nn.Parameter(initial.clone())
-        self.noise_logit = nn.Parameter(torch.full_like(initial, -2.0))
+        self.raw_noise = nn.Parameter(torch.full_like(initial, -2.0 / _NOISE_GAIN))
 
     def forward(self) -> dist.TorchDistribution:
-        noise_ratio = self.max_noise_ratio * self.noise_logit.sigmoid()
+        noise_ratio = self.max_noise_ratio * (_NOISE_GAIN * self.raw_noise).sigmoid()
         return dist.Normal(self.loc, noise_ratio.sqrt() * magnitude(self.loc)).to_event(2)
 
 
@@ -59,7 +64,7 @@ class _MeanFieldWeights(nn.Module):
     def __init__(self, initial: Tensor, scale: float) -> None:
         super().__init__()
         self.loc = nn.Parameter(initial.clone())
-        self.log_scale = nn.Parameter(torch.full_like(initial, math.log(scale)))
+        self.raw_noise = nn.Parameter(torch.full_like(initial, math.log(scale) / _NOISE_GAIN))
 
     def forward(self) -> dist.TorchDistribution:
-        return dist.Normal(self.loc, self.log_scale.exp()).to_event(2)
+        return dist.Normal(self.loc, (_NOISE_GAIN * self.raw_noise).exp()).to_event(2)

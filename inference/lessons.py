@@ -30,7 +30,7 @@ class Supervision(msgspec.Struct, frozen=True):
     perception: Literal["scene labels", "answers"] | None
     images: int
     questions_without_image: int
-    questions_unused: int  # by perception, for want of an image, labels or an answer
+    questions_unused: int  # by perception, for want of an image, labels, an answer or a sure parse
     fingerprint: str
 
     @property
@@ -59,7 +59,12 @@ class Lessons:
         used = [q for q in split if q.image in self.scenes] or self.answered
         contents = (
             [(pair.words, str(pair.program)) for pair in self.pairs],
-            [(q.image, q.answer) for q in used],
+            [(q.image, q.words, q.answer) for q in used],
+            [self.images.checksums[name] for name in dict.fromkeys(q.image for q in used)],
+            [
+                (scene.attributes.tolist(), scene.centres is not None and scene.centres.tolist())
+                for scene in self.scenes.values()
+            ],
         )
         self.supervision = Supervision(
             questions=len(split),
@@ -77,7 +82,7 @@ class Lessons:
         return ["parser", "perception"] if self.supervision.perception else ["parser"]
 
     def stage(self, part: str, steps: int | None, predictive: PosteriorPredictive) -> Stage:
-        """Perception's stage must be asked for after the parser has been trained."""
+        """Ask for perception's stage once the parser is trained. It may narrow `supervision`."""
         if part == "parser":
             return parser_stage(self.domain, self.vocabulary, self.pairs, steps)
         if self.scenes:
@@ -92,6 +97,11 @@ class Lessons:
             raise InputError(f"{self.split.source}: no question with an image and an answer could be parsed")
         if unparsed := len(self.answered) - len(questions):
             _log.warning(f"Perception leaves out {unparsed:,} questions that the parser is not sure of.")
+        self.supervision = msgspec.structs.replace(
+            self.supervision,
+            images=len({question.image for question in questions}),
+            questions_unused=len(self.split) - len(questions),
+        )
         encoded = self.domain.encode(programs[question.words] for question in questions)
         return answered_perception_stage(self.domain, self.images, questions, encoded, steps)
 

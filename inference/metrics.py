@@ -30,13 +30,16 @@ class Estimate(msgspec.Struct, frozen=True):
 
 
 def proportion(correct: Correct, clusters: Clusters) -> Estimate:
-    """Wilson's interval, with the count divided by the design effect of the clusters (Kish 1965)."""
+    """Wilson's interval, with the count divided by the design effect of the clusters (Kish 1965).
+
+    If all rows agree, the effect cannot be estimated, and each cluster is taken to stand or fall as one.
+    """
     share, count = float(correct.mean()), len(correct)
-    design_effect = 1.0
     if 0 < share < 1:
-        design_effect = max(
-            (np.bincount(clusters, correct - share) ** 2).sum() / (count * share * (1 - share)), 1
-        )
+        between_clusters = (np.bincount(clusters, correct - share) ** 2).sum()
+        design_effect = max(between_clusters / (count * share * (1 - share)), 1)
+    else:
+        design_effect = (np.bincount(clusters) ** 2).sum() / count
     spread = _Z**2 * design_effect / count
     middle = (share + spread / 2) / (1 + spread)
     half = np.sqrt(spread * share * (1 - share) + spread**2 / 4) / (1 + spread)

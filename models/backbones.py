@@ -30,8 +30,9 @@ def _read(name: str) -> dict[str, Tensor]:
     from safetensors import SafetensorError
     from safetensors.torch import load_file
 
+    local = name.endswith(".safetensors") or Path(name).is_file()
     try:
-        return load_file(name if Path(name).is_file() else hf_hub_download(name, "model.safetensors"))
+        return load_file(Path(name).expanduser() if local else hf_hub_download(name, "model.safetensors"))
     except (OSError, ValueError, SafetensorError) as error:
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name}: the backbone could not be loaded ({cause})") from None

@@ -76,6 +76,7 @@ class Normal(_Prior, frozen=True, tag="normal"):
     def __post_init__(self) -> None:
         if not 0 < self.scale < math.inf:
             raise InputError(f"the prior's scale must be above 0, not {self.scale}")
+        msgspec.structs.force_setattr(self, "scale", float(self.scale))  # NumPy's numbers cannot be stored
 
     def __call__(self, like: Float[Tensor, "outputs inputs"]) -> dist.TorchDistribution:
         return dist.Normal(like.new_zeros(()), self.scale).expand(like.shape).to_event(2)

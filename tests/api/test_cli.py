@@ -78,6 +78,13 @@ def test_no_question_is_dropped_in_silence(cli, on_val, clevr_folder, tmp_path):
     assert "not use 6 of 72" in cli("train", "cbns", clevr_folder, "--out", tmp_path / "run", *SHORT)
 
 
+def test_predictions_replace_only_earlier_predictions(cli, refusal, on_val, clevr_folder):
+    for _ in range(2):
+        cli("predict", *on_val, "--gold-scenes", "--out", clevr_folder / "answers.json")
+    for file in (VAL, "scenes/CLEVR_val_scenes.json", "images/val/CLEVR_val_000000.png"):
+        assert "would overwrite" in refusal("predict", *on_val, "--out", clevr_folder / file)
+
+
 def test_gold_scenes_need_no_images(cli, on_val, clevr_folder):
     shutil.rmtree(clevr_folder / "images")
     assert json.loads(cli("evaluate", *on_val, "--gold-scenes", "--json"))["accuracy"]["value"] == 1

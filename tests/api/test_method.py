@@ -37,8 +37,8 @@ def test_real_clevr_questions_are_parsed_after_a_short_fit(real_data):
     assert model.evaluate(data["val"][::4], gold_scenes=True, draws=20).accuracy.value > 0.95
 
 
-@pytest.mark.parametrize("prior", [cbns.priors.LogUniform(), cbns.priors.Normal(0.2)])
-@pytest.mark.parametrize("guide", [cbns.guides.VariationalDropout(), cbns.guides.MeanField()])
+@pytest.mark.parametrize("prior", [cbns.priors.LogUniform(), cbns.priors.Normal(np.float64(0.2))])
+@pytest.mark.parametrize("guide", [cbns.guides.VariationalDropout(), cbns.guides.MeanField(np.float32(0.01))])
 def test_a_reloaded_run_predicts_the_same(shapes, tmp_path, prior, guide):
     model = cbns.CBNS(shapes.domain, prior=prior, guide=guide).fit(shapes["train"], **SHORT)
     model.save(tmp_path)
@@ -121,6 +121,35 @@ def test_steps_show_the_objects_behind_an_answer(clevr_model, clevr):
     everything, matching, one, shape = (step.result for step in prediction.steps)
     assert (everything, matching, shape) == ((0, 1), (one,), clevr["val"][2].answer)
     assert prediction.objects[one].attributes["color"] in prediction.question
+
+
+def test_a_mask_picks_its_own_rows(clevr_model, clevr):
+    val, mask = clevr["val"][:4], [False, False, True, True]
+    for rows in (mask, np.array(mask), [2, -1]):
+        assert [question.index for question in val[rows]] == [2, 3]
+    result = clevr_model.predict(val, gold_scenes=True)
+    assert result[np.array(mask)].to_frame().equals(result[2:].to_frame())
+
+
+def test_a_stream_reads_no_further_ahead_than_one_batch(shapes_model, shapes, monkeypatch):
+    val, read = shapes["val"], []
+    original = val.images.read
+    monkeypatch.setattr(val.images, "read", lambda *picture: read.append(picture) or original(*picture))
+    next(shapes_model.stream(val[list(range(len(val))) * 20]))
+    assert 0 < len(read) <= 200 < len(val)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"prior": dist.Normal(0.0, 1.0)},
+        {"prior": cbns.guides.MeanField()},
+        {"guide": pyro.infer.autoguide.AutoNormal},
+    ],
+)
+def test_what_is_no_prior_or_guide_is_refused_at_once(options):
+    with pytest.raises(InputError, match="must be one of cbns"):
+        cbns.CBNS(cbns.SHAPES, **options)
 
 
 def test_one_draw_is_enough(clevr_model, clevr):

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -9,6 +10,7 @@ from PIL import Image
 import cbns
 from cbns import CLEVR, InputError
 from cbns.domains.clevr_programs import from_graph, to_graph
+from cbns.domains.images import GivenImages
 from cbns.domains.usable import UsableImages
 
 VAL = QUESTIONS.format("val")
@@ -43,6 +45,19 @@ def test_encodings_and_line_ends_change_nothing(clevr, clevr_folder, encoding):
     text = json.dumps(json.loads((clevr_folder / VAL).read_text()), indent=2)
     (clevr_folder / VAL).write_text(f"\n{text}\n\n", encoding=encoding, newline="\r\n")
     assert contents(cbns.load(clevr_folder)["val"]) == contents(clevr["val"])
+
+
+def test_case_and_punctuation_in_names_change_nothing(clevr, clevr_folder):
+    def retype(record, key):
+        record[key] = f" {record[key].upper()}."
+
+    edit(clevr_folder, VAL, lambda question: retype(question["program"][1], "function"))
+    edit(clevr_folder, SCENES.format("val"), lambda scene: retype(scene["objects"][0], "color"))
+    val = cbns.load(clevr_folder)["val"]
+    assert contents(val) == contents(clevr["val"])
+    assert all(
+        torch.equal(s.attributes, clevr["val"].scenes[name].attributes) for name, s in val.scenes.items()
+    )
 
 
 @pytest.mark.parametrize("key", ["question_index", "image_filename", "image_index"])
@@ -117,3 +132,30 @@ def test_clevr_humans_has_answers_and_no_programs(real_data):
     val = cbns.load(real_data / "clevr", questions=path)["val"]
     assert [question.index for question in val] == list(range(273))
     assert all(question.answer in CLEVR.answers and question.program is None for question in val)
+
+
+@pytest.mark.parametrize("size", [(480, 270), (440, 300), (512, 341)])
+@pytest.mark.parametrize("scenes_follow", [False, True])
+def test_labels_fit_real_images_that_were_resized_a_little(real_data, size, scenes_follow):
+    original = cbns.load(real_data / "clevr")["val"]
+    names = [name for name in original.scenes if name in original.images][:4]
+    original = original[[question.image in names for question in original]]
+    pictures = {name: Image.open(real_data / "clevr/images/val" / name).resize(size) for name in names}
+    scale = torch.tensor(size) / torch.tensor([480, 320]) if scenes_follow else 1
+    scenes = {name: replace(scene, centres=scene.centres * scale) for name, scene in original.scenes.items()}
+    labels = UsableImages(
+        replace(original, images=GivenImages(pictures), read_scenes=lambda: scenes)
+    ).labels()
+    assert labels
+    for name, scene in labels.items():
+        torch.testing.assert_close(scene.centres, original.scenes[name].centres)
+
+
+def test_a_scene_must_say_which_image_it_is_of(clevr_folder):
+    edit(
+        clevr_folder,
+        SCENES.format("val"),
+        lambda scene: (scene.pop("image_index"), scene.pop("image_filename")),
+    )
+    with pytest.raises(InputError, match="scene 0: it has neither"):
+        dict(cbns.load(clevr_folder)["val"].scenes)

@@ -40,7 +40,9 @@ def test_generated_splits_share_no_question(shapes):
 
 
 def test_a_new_domain_is_drawn_as_its_answers_say(tmp_path):
-    domain = Domain("lamps", {"glow": ("dim", "bright")}, {}, ("find", "count"), Grid(2, 4, cell_pixels=3))
+    domain = Domain(
+        "lamps", {"glow": ("dim", "bright")}, {}, ("find", "count"), Grid(np.int64(2), 4, cell_pixels=3)
+    )
 
     def draw_cell(thing, pixels, rng):
         return np.full((pixels, pixels, 3), (200 if thing["glow"] == "bright" else 50, 0, 0), np.uint8)
@@ -78,3 +80,9 @@ def test_the_published_files(real_data):
     assert [len(data[name]) for name in ("train", "train.tiny", "val")] == [13_568, 64, 1024]
     assert len({question.program for question in data["train"]}) == 212
     assert round(np.mean([question.answer == "no" for question in data["val"]]), 3) == 0.615
+
+
+@pytest.mark.parametrize(("values", "cause"), [("dim", "not one string"), (("true", "false"), "reserved")])
+def test_values_that_would_be_misread_are_refused(values, cause):
+    with pytest.raises(InputError, match=cause):
+        Domain("lamps", {"glow": values}, {}, ("find", "count"), Grid(2, 2))

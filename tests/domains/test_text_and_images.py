@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cbns import InputError
-from cbns.domains.images import read_image
+from cbns.domains.images import name_finder, read_image
 from cbns.domains.text import answer_label, question_words
 
 WORDS = ("how", "many", "red", "cubes")
@@ -52,3 +52,31 @@ def test_a_cut_off_file_is_named(tmp_path):
     path.write_bytes(path.read_bytes()[:80])
     with pytest.raises(InputError, match=r"cut\.png: broken image"):
         read_image(path, (8, 6))
+
+
+@pytest.mark.parametrize(
+    "source", [PIXELS / 255, PIXELS.astype(int), torch.from_numpy(PIXELS).permute(2, 0, 1) / 255]
+)
+def test_arrays_and_tensors_of_any_number_type_read_the_same(source):
+    assert torch.equal(read_image(source, (8, 6)).pixels, read_image(PIXELS, (8, 6)).pixels)
+
+
+@pytest.mark.parametrize("source", [None, PIXELS - 300.0, torch.zeros(9, 6, 8)])
+def test_what_is_no_image_is_refused(source):
+    with pytest.raises(InputError, match="broken image"):
+        read_image(source, (8, 6))
+
+
+@pytest.mark.parametrize(
+    ("asked", "found"),
+    [
+        ("A.JPG", "a.png"),
+        (r"images\val\a.png", "a.png"),
+        ("1/view.jpg", "1/view.png"),
+        ("view.png", None),
+        ("b.png", "0/b.png"),
+        ("1/b.png", None),
+    ],
+)
+def test_a_name_finds_its_own_image_and_no_other(asked, found):
+    assert name_finder(["a.png", "0/view.png", "1/view.png", "0/b.png"])(asked) == found

@@ -11,7 +11,7 @@ def test_variational_dropout_has_noise_in_proportion_to_the_weight():
     weight = torch.tensor([[0.5, -2.0, 0.0]])
     posterior = guides.VariationalDropout(max_noise_ratio=0.25)(weight)
     with torch.no_grad():
-        posterior.noise_logit.fill_(50)
+        posterior.raw_noise.fill_(50)
     torch.testing.assert_close(posterior().mean, weight)
     torch.testing.assert_close(posterior().stddev, 0.5 * weight.abs())
     assert posterior().log_prob(weight).isfinite()

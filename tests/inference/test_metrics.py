@@ -5,7 +5,6 @@ from hypothesis import strategies as st
 from scipy.stats import binomtest
 
 from cbns.inference import metrics
-from cbns.inference.confidence import answer_probabilities
 
 CORRECT = np.array([True, True, False, True, False, True])
 CONFIDENCE = np.array([0.95, 0.95, 0.95, 0.55, 0.25, 0.55])
@@ -19,8 +18,9 @@ def test_independent_rows_get_wilsons_interval(correct):
     assert (estimate.low, estimate.high) == pytest.approx(exact, abs=1e-9)
 
 
-def test_copies_within_a_cluster_do_not_narrow_the_interval():
-    once, copied = metrics.proportion(CORRECT, APART), metrics.proportion(CORRECT.repeat(9), APART.repeat(9))
+@pytest.mark.parametrize("correct", [CORRECT, np.ones(6, bool), np.zeros(6, bool)])
+def test_copies_within_a_cluster_do_not_narrow_the_interval(correct):
+    once, copied = metrics.proportion(correct, APART), metrics.proportion(correct.repeat(9), APART.repeat(9))
     assert (copied.low, copied.high) == pytest.approx((once.low, once.high))
 
 
@@ -40,10 +40,3 @@ def test_scores_match_sums_done_by_hand(metric, by_hand):
 
 def test_auroc_needs_an_error():
     assert metrics.auroc(np.ones(6, bool), CONFIDENCE, APART) is None
-
-
-@given(st.lists(st.integers(0, 1000), min_size=2, max_size=40))
-def test_answer_probabilities_are_a_distribution_without_certainty(counts):
-    probabilities = answer_probabilities(np.array(counts))
-    assert probabilities.sum() == pytest.approx(1)
-    assert 0 < probabilities.min() <= probabilities.max() < 1

@@ -1,4 +1,5 @@
 import signal
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,6 +8,7 @@ from pyro import poutine
 
 import cbns
 from cbns import InputError, runs
+from cbns.domains.images import ImageArray
 from cbns.inference import optimizers
 from cbns.inference.lessons import Lessons
 
@@ -60,6 +62,28 @@ def test_resuming_with_other_options_or_data_is_refused(shapes, tmp_path):
         cbns.CBNS(shapes.domain).fit(shapes["train"], **SHORT, seed=1, out=tmp_path, resume=True)
     with pytest.raises(InputError, match="other data"):
         cbns.CBNS(shapes.domain).fit(shapes["train"][:1000], **SHORT, out=tmp_path, resume=True)
+
+
+def test_resuming_with_other_pixels_is_refused(shapes, tmp_path):
+    train = shapes["train"][:64]
+    cbns.CBNS(shapes.domain).fit(train, parser_steps=1, perception_steps=1, out=tmp_path)
+    darker = replace(train, images=ImageArray(train.images.rows // 2, "darker"))
+    with pytest.raises(InputError, match="other data"):
+        cbns.CBNS(shapes.domain).fit(darker, parser_steps=1, perception_steps=1, out=tmp_path, resume=True)
+
+
+def test_questions_that_were_not_parsed_count_as_unused(shapes):
+    train = shapes["train"]
+    given = cbns.CBNS(shapes.domain).fit(train, **SHORT).supervision
+    labelled = {train[row].words for row in given.program_rows}
+    assert given.questions_unused == sum(question.words not in labelled for question in train)
+
+
+@pytest.mark.parametrize("kl_weight", [1, 1e-6])
+def test_a_fit_that_the_prior_cannot_touch_is_called_a_point_estimate(shapes, tmp_path, caplog, kl_weight):
+    cbns.CBNS(shapes.domain, kl_weight=kl_weight).fit(shapes["train"], **SHORT, out=tmp_path)
+    layer = runs.read_record(tmp_path).training.random_layers["parser.weight"]
+    assert layer.point_estimate == ("point estimate" in caplog.text) == (kl_weight < 1)
 
 
 def test_the_likelihood_is_scaled_to_the_programs_before_augmentation(shapes_model, shapes):
