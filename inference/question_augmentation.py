@@ -21,7 +21,7 @@ Spans = dict[Values, list[tuple[int, int]]]  # by the values that they name
 
 
 class QuestionAugmenter:
-    """Redraws noun phrases, and permutes relations and attributes. What it cannot align, it leaves alone."""
+    """Redraws noun phrases, and swaps relations and attributes. What it cannot align, it leaves alone."""
 
     def __init__(self, domain: Domain, pairs: Sequence[Pair]) -> None:
         self.domain = domain
@@ -35,6 +35,9 @@ class QuestionAugmenter:
             value: list(domain.attributes).index(name) for value, name in domain.attribute_of.items()
         }
         self.nouns = self._generic_nouns(pairs)
+        self.particles = _particles(
+            pairs, {w for w, name in self.lexicon.items() if name in domain.relations}
+        )
         # The shapes that noun phrases take, by the operation that they start with and their number.
         self.patterns: dict[tuple[str, bool], list[Words]] = defaultdict(list)
         for pair in pairs:
@@ -47,9 +50,10 @@ class QuestionAugmenter:
 
     def __call__(self, pair: Pair, rng: np.random.Generator) -> Pair:
         changed = self._redraw_phrases(pair, rng)
-        for concepts in (self.domain.relations, self.domain.attributes):
+        # Two relations may become one, as in "above above". Two attributes would ask what is already said.
+        for concepts, may_merge in ((self.domain.relations, True), (self.domain.attributes, False)):
             if rng.random() < _CHANGE:
-                changed = self._permute(changed, list(concepts), rng)
+                changed = self._swap(changed, list(concepts), may_merge, rng)
         return changed if len(changed.program) <= self.domain.max_steps else pair
 
     def _redraw_phrases(self, pair: Pair, rng: np.random.Generator) -> Pair:
@@ -74,7 +78,7 @@ class QuestionAugmenter:
         names = self.names[_pick(rng, siblings)]
         return _pick(rng, [name for name in names if _plural(name) == _plural(word)] or names)
 
-    def _permute(self, pair: Pair, concepts: list[str], rng: np.random.Generator) -> Pair:
+    def _swap(self, pair: Pair, concepts: list[str], may_merge: bool, rng: np.random.Generator) -> Pair:
         """Only among concepts whose usual word is in the question exactly when the program uses them."""
         used = {token.argument for token in pair.program}
         said = [word for word in pair.words if word in self.lexicon]
@@ -84,10 +88,16 @@ class QuestionAugmenter:
             if (names := self.names.get(concept))
             and {word for word in said if word in names} == ({names[0]} if concept in used else set())
         ]
-        swap = dict(zip(free, (free[place] for place in rng.permutation(len(free))), strict=True))
+        swap = dict(zip(free, rng.choice(free, len(free), replace=may_merge).tolist(), strict=True))
         words = {self.names[old][0]: self.names[new][0] for old, new in swap.items()}
+        swapped: list[str] = []
+        for before, word in pairwise(("", *pair.words)):
+            if word in words:
+                swapped += (words[word], *self.particles.get(words[word], ()))
+            elif before not in words or (word,) != self.particles.get(before):
+                swapped.append(word)
         return Pair(
-            tuple(words.get(word, word) for word in pair.words),
+            tuple(swapped),
             Program(
                 self.tokens[t.operation, swap[t.argument]] if t.argument in swap else t for t in pair.program
             ),
@@ -138,6 +148,14 @@ class QuestionAugmenter:
     def _value(self, word: str) -> str | None:
         concept = self.lexicon.get(word)
         return concept if concept in self.rank else None
+
+
+def _particles(pairs: Sequence[Pair], names: set[str]) -> dict[str, Words]:
+    """Words such as the "of" in "left of", if they always follow their name and follow nothing but names."""
+    bigrams = {bigram for pair in pairs for bigram in pairwise(("", *pair.words, ""))}
+    free = {after for word, after in bigrams if word not in names} | names
+    followers = {name: tuple(after for word, after in bigrams if word == name) for name in names}
+    return {name: words for name, words in followers.items() if len(words) == 1 and words[0] not in free}
 
 
 def _chains(program: Program) -> Spans:

@@ -57,9 +57,16 @@ def test_augmented_pairs_still_say_what_their_programs_do(shapes):
     assert len(made) > 200
     for words, program in made:
         said = question_words(wording(SHAPES, program))
-        assert [word for word in words if word not in ("a", "shape", "of")] == [
-            word for word in said if word not in ("a", "shape", "of")
-        ]
+        assert [w for w in words if w not in ("a", "shape")] == [w for w in said if w not in ("a", "shape")]
+
+
+def test_augmentation_repeats_a_relation_that_no_pair_repeats(shapes):
+    def repeats(program):
+        return len(program) == 5 and program[2] == program[3]
+
+    pairs = [pair for pair in pairs_of(shapes["train"], 42) if not repeats(pair.program)]
+    augment, rng = QuestionAugmenter(SHAPES, pairs), np.random.default_rng(0)
+    assert any(repeats(augment(pair, rng).program) for pair in pairs * 5)
 
 
 def test_the_lexicon_finds_clevrs_synonyms(real_data):
