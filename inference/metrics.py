@@ -63,7 +63,9 @@ def calibration_error(correct: Correct, confidence: Numbers, clusters: Clusters)
     edges = np.linspace(0, 1, BINS + 1)[1:-1]
 
     def error(rows: np.ndarray) -> float:
-        accuracy, stated = calibration_curve(correct[rows], confidence[rows], pos_label=True, n_bins=BINS)
+        accuracy, stated = calibration_curve(
+            correct[rows], confidence[rows], pos_label=True, n_bins=BINS, strategy="uniform"
+        )
         sizes = np.bincount(np.searchsorted(edges, confidence[rows]))
         return np.average(np.abs(accuracy - stated), weights=sizes[sizes > 0])
 
