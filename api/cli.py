@@ -1,6 +1,7 @@
 """The command line. Anything that needs torch is imported inside a command, so that help is quick."""
 
 import json
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -200,7 +201,9 @@ def ask(
 
 def _spare_inputs(out: Path, *inputs: Path) -> None:
     """Among the data and the run, only earlier predictions may be replaced."""
-    if out.is_file() and any(out.resolve().is_relative_to(path.resolve()) for path in inputs):
+    # A data folder is often made of links, so the folders on the way to `out` count as well as its target.
+    places = (out, *Path(os.path.normpath(out.absolute())).parents, *out.resolve().parents)
+    if out.is_file() and any(place.exists() and place.samefile(path) for place in places for path in inputs):
         with out.open("rb") as file:
             if not _PREDICTIONS_START.startswith(file.read(len(_PREDICTIONS_START))):
                 raise InputError(f"{out}: the predictions would overwrite a file of the data or the run")

@@ -85,6 +85,13 @@ def test_predictions_replace_only_earlier_predictions(cli, refusal, on_val, clev
         assert "would overwrite" in refusal("predict", *on_val, "--out", clevr_folder / file)
 
 
+def test_predictions_spare_data_that_is_reached_by_a_link(refusal, on_val, clevr_folder, tmp_path):
+    (clevr_folder / "scenes").symlink_to((clevr_folder / "scenes").rename(tmp_path / "elsewhere"))
+    (tmp_path / "linked.json").hardlink_to(clevr_folder / VAL)
+    for out in (clevr_folder / "scenes/CLEVR_val_scenes.json", tmp_path / "linked.json"):
+        assert "would overwrite" in refusal("predict", *on_val, "--out", out)
+
+
 def test_gold_scenes_need_no_images(cli, on_val, clevr_folder):
     shutil.rmtree(clevr_folder / "images")
     assert json.loads(cli("evaluate", *on_val, "--gold-scenes", "--json"))["accuracy"]["value"] == 1
