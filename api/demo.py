@@ -32,7 +32,7 @@ def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterat
     }
     for title, row in shown.items():
         yield f"{title}: {val[row].text}? (truly {val[row].answer})\n{readable(result[row])}"
-    image = val.picture(val[0].image).pixels.permute(1, 2, 0).numpy()
+    image = val.picture(val[0].image).pixels
     yield f"An unknown word: {_STRANGE_QUESTION}\n{readable(model.ask(image, _STRANGE_QUESTION))}"
     if out:
         yield f"The data is in {out / 'data'} and the run in {out / 'run'}."

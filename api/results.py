@@ -99,7 +99,7 @@ class Result(Sequence[Prediction]):
     def __getitem__(self, rows: int | slice | Iterable[int]) -> "Prediction | Result":
         if not isinstance(rows, slice | Iterable):
             return self._predictions[rows]
-        chosen = range(len(self))[rows] if isinstance(rows, slice) else row_numbers(rows, len(self))
+        chosen = row_numbers(rows, len(self))
         predictions = [self._predictions[row] for row in chosen]
         return replace(self, _predictions=predictions, _observed=[self._observed[row] for row in chosen])
 

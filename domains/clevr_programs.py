@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from cbns.domains.text import split_words
+from cbns.domains.text import as_name
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
@@ -23,7 +23,7 @@ class Node(msgspec.Struct):
     @property
     def token(self) -> str:
         parts = (self.function or self.type or "", *(self.value_inputs or self.side_inputs))
-        operation, *arguments = ("_".join(split_words(part)) for part in parts)
+        operation, *arguments = map(as_name, parts)
         return operation + "".join(f"[{argument}]" for argument in arguments)
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from cbns.domains.dataset import UNLABELLED, SceneLabels
 from cbns.domains.files import read_json
-from cbns.domains.text import split_words
+from cbns.domains.text import as_name
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, unknown
 from cbns.executors.scenes import free_relations
@@ -60,7 +60,7 @@ def scene_labels(domain: Domain, record: SceneRecord) -> SceneLabels:
 def _value_index(attribute: str, known: Sequence[str], value: object) -> int:
     if value is None:
         return UNLABELLED
-    if (name := "_".join(split_words(str(value)))) not in known:
+    if (name := as_name(str(value))) not in known:
         raise unknown(attribute, value, known)
     return known.index(name)
 

@@ -88,9 +88,7 @@ class Split(Sequence[Question]):
     @overload
     def __getitem__(self, rows: slice | Iterable[int]) -> "Split": ...
     def __getitem__(self, rows: int | slice | Iterable[int]) -> "Question | Split":
-        if isinstance(rows, slice):
-            return replace(self, questions=self.questions[rows])
-        if isinstance(rows, Iterable):
+        if isinstance(rows, slice | Iterable):
             return replace(self, questions=[self.questions[row] for row in row_numbers(rows, len(self))])
         return self.questions[rows]
 
@@ -98,8 +96,10 @@ class Split(Sequence[Question]):
         return f"<Split of {len(self):,} {self.domain.name} questions from {self.source}>"
 
 
-def row_numbers(rows: Iterable[int], total: int) -> list[int]:
-    """From a list of rows, or from a mask with one truth value for each row."""
+def row_numbers(rows: slice | Iterable[int], total: int) -> list[int]:
+    """From a slice, a list of rows, or a mask with one truth value for each row."""
+    if isinstance(rows, slice):
+        return list(range(total)[rows])
     chosen = list(rows)
     return np.arange(total)[np.array(chosen)].tolist() if chosen else []
 

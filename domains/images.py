@@ -81,13 +81,16 @@ def name_finder(known: Iterable[str]) -> Callable[[str], str | None]:
     exact = set(known)
     by_stem: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
     for name in sorted(exact):
-        by_stem[_place(name)[-1]][_place(name)] = name
+        place = _place(name)
+        by_stem[place[-1]][place] = name
 
     def find(name: str) -> str | None:
+        if name in exact:
+            return name
         place = _place(name)
         alike = by_stem.get(place[-1], {})
-        if name in exact or place in alike:
-            return name if name in exact else alike[place]
+        if place in alike:
+            return alike[place]
         fitting = [own for other, own in alike.items() if other[-len(place) :] == place[-len(other) :]]
         return fitting[0] if len(fitting) == 1 else None
 

@@ -18,6 +18,11 @@ def split_words(text: str) -> Words:
     return tuple(re.findall(r"[^\W_]+", folded))
 
 
+def as_name(text: str) -> str:
+    """As a domain spells it: "Left of." is `left_of`."""
+    return "_".join(split_words(text))
+
+
 def question_words(text: str) -> Words:
     words = split_words(text)
     if not words:
@@ -31,5 +36,5 @@ def answer_label(answer: str | bool | float | None) -> str | None:
     """`True`, "Yes" and "true" are all `yes`; 3, 3.0 and "3" are all `3`. A blank is no answer."""
     if answer is None:
         return None
-    label = "_".join(split_words(re.sub(r"^(\d+)\.0+$", r"\1", str(answer).strip())))
+    label = as_name(re.sub(r"^(\d+)\.0+$", r"\1", str(answer).strip()))
     return {"true": "yes", "false": "no", "": None}.get(label, label)

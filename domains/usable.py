@@ -66,20 +66,19 @@ class UsableImages:
         scaled = {
             name: centres[name] * torch.tensor(seen) / torch.tensor(self.sizes[name]) for name in resized
         }
-        lead = sum(
-            _contrast_at(self.pixels(name), scaled[name]) - _contrast_at(self.pixels(name), centres[name])
-            for name in resized[:_PROBED_IMAGES]
-        )
+        lead = 0.0
+        for name in resized[:_PROBED_IMAGES]:
+            if_scaled, as_given = _contrast_at(self.pixels(name), torch.stack([scaled[name], centres[name]]))
+            lead += if_scaled - as_given
         return centres | scaled if lead >= 0 else centres
 
 
-def _contrast_at(image: UInt8[Tensor, "3 height width"], points: Float[Tensor, "points 2"]) -> float:
-    """How much the surroundings of the points stand out from the ground, which is each row's median."""
+def _contrast_at(
+    image: UInt8[Tensor, "3 height width"], points: Float[Tensor, "sets points 2"]
+) -> list[float]:
+    """For each set, how much its points' surroundings stand out from the ground: each row's median."""
     pixels = image.float()
     contrast = (pixels - pixels.median(-1, keepdim=True).values).abs().sum(0).clamp(max=_CLEAR_CONTRAST)
+    blurred = avg_pool2d(contrast[None, None], 24, 4, 10)
     places = points / torch.tensor(image.shape[:0:-1]) * 2 - 1
-    return float(
-        grid_sample(
-            avg_pool2d(contrast[None, None], 24, 4, 10), places[None, None], align_corners=False
-        ).sum()
-    )
+    return grid_sample(blurred, places[None], align_corners=False)[0, 0].sum(-1).tolist()
