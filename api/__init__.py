@@ -5,24 +5,27 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cbns import guides, priors
+    from cbns.cbns_method import CBNS
     from cbns.domains.clevr import CLEVR
     from cbns.domains.grid_generator import generate
     from cbns.domains.loading import load
     from cbns.domains.shapes import SHAPES
     from cbns.executors.domain import Domain, Free, Grid
     from cbns.executors.errors import InputError
-    from cbns.method import CBNS
+    from cbns.prob_nmn import NMN, ProbNMN
     from cbns.results import Result
 
 __version__ = "0.1.0"
 __all__ = [
     "CBNS",
     "CLEVR",
+    "NMN",
     "SHAPES",
     "Domain",
     "Free",
     "Grid",
     "InputError",
+    "ProbNMN",
     "Result",
     "generate",
     "guides",
@@ -32,7 +35,9 @@ __all__ = [
 
 # Imported on first use, so that `cbns --help` does not wait for torch.
 _HOMES = {
-    "CBNS": "method",
+    "CBNS": "cbns_method",
+    "NMN": "prob_nmn",
+    "ProbNMN": "prob_nmn",
     "CLEVR": "domains.clevr",
     "SHAPES": "domains.shapes",
     "Domain": "executors.domain",

@@ -19,6 +19,8 @@ _PREDICTIONS_START = b'{"question_index"'
 _PRIORS = {"log-uniform": "LogUniform", "normal": "Normal"}
 _GUIDES = {"variational-dropout": "VariationalDropout", "mean-field": "MeanField"}
 
+_METHODS = {"cbns": "CBNS", "prob-nmn": "ProbNMN", "nmn": "NMN"}
+
 _data = click.argument("data", type=_PATH)
 _split = click.option("--split", required=True, metavar="NAME", help="Such as val.")
 _questions = click.option(
@@ -37,6 +39,10 @@ _device = click.option("--device", metavar="NAME", help="cpu, cuda or cuda:N.  [
 _json = click.option("--json", "as_json", is_flag=True, help="Print one JSON object.")
 
 
+def _one_of(*names: str) -> click.Choice:
+    return click.Choice(names, case_sensitive=False)
+
+
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
 @click.version_option(cbns.__version__, prog_name="cbns")
 def commands() -> None:
@@ -47,12 +53,12 @@ def commands() -> None:
 
 
 @commands.command()
-@click.option("--out", type=_PATH, metavar="DIR", help="Keep the data and the run here.")
+@click.option("--out", type=_PATH, metavar="DIR", help="Keep the data and the runs here.")
 @click.option("--force", is_flag=True, help="Replace what an earlier demo left in DIR.")
 @_seed
 @_device
 def demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
-    """Generate SHAPES, train on it, and show some answers."""
+    """Generate SHAPES, train CBNS and Prob-NMN on it, and show some answers."""
     from cbns.demo import demo as paragraphs
 
     for paragraph in paragraphs(out, seed, force, device):
@@ -60,7 +66,7 @@ def demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
 
 
 @commands.command()
-@click.argument("name", type=click.Choice(["shapes"], case_sensitive=False))
+@click.argument("name", type=_one_of("shapes"))
 @click.option("--out", type=_PATH, required=True, metavar="DIR", help="The folder to write.")
 @click.option("--images", type=_COUNT, default=8192, help="In train; val and test get an eighth as many.")
 @click.option("--force", is_flag=True, help="Write into a folder that is not empty.")
@@ -74,20 +80,45 @@ def generate(name: str, out: Path, images: int, force: bool, seed: int) -> None:
 
 
 @commands.command()
-@click.argument("method", type=click.Choice(["cbns"], case_sensitive=False))
+@click.argument("method", type=_one_of(*_METHODS))
 @_data
 @click.option("--out", type=_PATH, required=True, metavar="RUN", help="The folder for the run.")
 @click.option("--split", default="train", metavar="NAME", help="The split to learn from.")
 @_questions
 @click.option("--programs", type=_COUNT, help="How many questions' programs to learn from.  [default: all]")
-@click.option("--prior", type=click.Choice(list(_PRIORS), case_sensitive=False), default="log-uniform")
-@click.option(
-    "--guide", type=click.Choice(list(_GUIDES), case_sensitive=False), default="variational-dropout"
-)
+@click.option("--prior", type=_one_of(*_PRIORS), help="On weights.  [default: log-uniform; for an NMN, none]")
+@click.option("--guide", type=_one_of(*_GUIDES), help="[default: variational-dropout; for an NMN, none]")
 @click.option("--kl-weight", default=1.0, help="Below 0.001, the fit counts as a point estimate.")
-@click.option("--backbone", metavar="NAME", help="Start perception from timm/resnet18.a1_in1k or the like.")
-@click.option("--parser-steps", type=_COUNT, help="[default: by the data]")
-@click.option("--perception-steps", type=_COUNT, help="[default: by the data]")
+@click.option("--backbone", metavar="NAME", help="A pretrained ResNet, such as timm/resnet18.a1_in1k.")
+@click.option("--parser-steps", type=_COUNT, help="For an NMN, of question coding.  [default: by the data]")
+@click.option(
+    "--perception-steps", type=_COUNT, help="For an NMN, of module training.  [default: by the data]"
+)
+@click.option("--joint-steps", type=_COUNT, help="NMNs only.  [default: by the data]")
+@click.option(
+    "--stage",
+    metavar="STAGE",
+    help="NMNs: run only 1 or question-coding, 2 or module-training, 3 or joint-training.",
+)
+@click.option(
+    "--preset", type=_one_of("default", "paper"), default="default", help="NMNs: sizes and settings."
+)
+@click.option("--beta", default=0.1, help="Prob-NMN: the weight of the program's KL.")
+@click.option(
+    "--program-prior", type=_one_of("syntactic", "empirical"), default="syntactic", help="Prob-NMN."
+)
+@click.option(
+    "--modules", type=_one_of("token", "operation"), default="token", help="NMNs: one module for each."
+)
+@click.option("--supervision-weight", type=float, help="NMNs: the paper's alpha.  [default: by the preset]")
+@click.option("--answer-weight", type=float, help="NMNs: the paper's gamma.  [default: by the preset]")
+@click.option(
+    "--baseline", type=_one_of("leave-one-out", "moving-average"), help="NMNs.  [default: by the preset]"
+)
+@click.option("--samples", type=_COUNT, help="NMNs: programs drawn for a question.  [default: by the preset]")
+@click.option(
+    "--length-normalised/--no-length-normalised", default=None, help="NMNs.  [default: by the preset]"
+)
 @click.option("--resume", is_flag=True, help="Go on with RUN, with its options. Name the same data again.")
 @click.option("--force", is_flag=True, help="Replace the run that is in RUN.")
 @_seed
@@ -102,27 +133,31 @@ def train(
     force: bool,
     **options: Any,
 ) -> None:
-    """Fit a model to DATA, and save it as it goes."""
-    from msgspec.structs import asdict
+    """Fit a model to DATA, and save it as it goes. The NMNs are prob-nmn and nmn."""
+    from inspect import signature
 
     from cbns import runs
-    from cbns.options import Custom, FitOptions
 
-    options["prior"] = getattr(cbns.priors, _PRIORS[options["prior"]])()
-    options["guide"] = getattr(cbns.guides, _GUIDES[options["guide"]])()
+    kind, source = getattr(cbns, _METHODS[method]), click.get_current_context().get_parameter_source
+    given = {name: value for name, value in options.items() if source(name) is not ParameterSource.DEFAULT}
+    making, fitting = signature(kind).parameters, signature(kind.fit).parameters
+    for name in given:
+        if name not in making and name not in fitting:
+            raise InputError(f"--{name.replace('_', '-')} is not an option of the method {method}")
+    for name, family, names in (("prior", cbns.priors, _PRIORS), ("guide", cbns.guides, _GUIDES)):
+        if name in given:
+            given[name] = getattr(family, names[given[name]])()
+    if "stage" in given:
+        from cbns.modular_method import goes_on
+
+        resume = resume or goes_on(given["stage"])
     if resume and runs.holds_run(out):
-        run, source = runs.read_record(out), click.get_current_context().get_parameter_source
-        stored = asdict(run.options) | (asdict(run.training.options) if run.training else {})
-        options |= {
-            name: value
-            for name, value in stored.items()
-            if source(name) is ParameterSource.DEFAULT and not isinstance(value, Custom)
-        }
+        given = runs.read_record(out).arguments() | given
     dataset = cbns.load(data, questions=questions)
-    fitting = {name: options.pop(name) for name in FitOptions.__struct_fields__}
-    model = cbns.CBNS(dataset.domain, **options)
+    model = kind(dataset.domain, **{name: value for name, value in given.items() if name in making})
     try:
-        model.fit(dataset[split], **fitting, out=out, resume=resume, force=force)
+        own = {name: value for name, value in given.items() if name in fitting}
+        model.fit(dataset[split], **own, out=out, resume=resume, force=force)
     except KeyboardInterrupt:
         if model.supervision and runs.holds_run(out):
             click.echo(f"The work so far is in {out}. Go on with --resume.", err=True)
@@ -144,7 +179,7 @@ def predict(
     data: Path, split: str, run: Path, out: Path, questions: Path | None, device: str | None, **options: Any
 ) -> None:
     """Answer every question of a split, one line each, in order."""
-    model, asked = cbns.CBNS.load(run, device=device), cbns.load(data, questions=questions)[split]
+    model, asked = _open(run, device), cbns.load(data, questions=questions)[split]
     predictions, unanswered = model.stream(asked, **options), 0
     _spare_inputs(out, data, run, Path(asked.source))
     out.parent.mkdir(parents=True, exist_ok=True)
@@ -176,7 +211,7 @@ def evaluate(
     **options: Any,
 ) -> None:
     """Score answers, programs, scenes and confidences on a split."""
-    model = cbns.CBNS.load(run, device=device)
+    model = _open(run, device)
     scores = model.evaluate(cbns.load(data, questions=questions)[split], **options)
     click.echo(json.dumps(scores.to_dict()) if as_json else repr(scores))
 
@@ -195,8 +230,31 @@ def ask(
     """Answer one question about one image, and show each step."""
     from cbns.readable import readable
 
-    prediction = cbns.CBNS.load(run, device=device).ask(image, " ".join(question), **options)
+    prediction = _open(run, device).ask(image, " ".join(question), **options)
     click.echo(json.dumps(prediction.to_dict()) if as_json else readable(prediction))
+
+
+@commands.command()
+@click.argument("image", type=_PATH)
+@click.argument("answers", nargs=-1, metavar="[ANSWER]...")
+@_model
+@click.option("--draws", type=_COUNT, default=2000, help="Programs to draw from the prior.")
+@click.option("--top", type=_COUNT, default=5, help="Programs to show for each answer.")
+@_json
+@_seed
+@_device
+def coherence(
+    image: Path, answers: tuple[str, ...], run: Path, as_json: bool, device: str | None, **options: Any
+) -> None:
+    """Show what Prob-NMN would ask of an image to get each answer: by default, yes and no."""
+    found = cbns.ProbNMN.load(run, device=device).sensitivity(image, answers or ("yes", "no"), **options)
+    click.echo(json.dumps({name: own.to_dict() for name, own in found.items()}) if as_json else repr(found))
+
+
+def _open(run: Path, device: str | None) -> Any:
+    from cbns.runs import read_record
+
+    return getattr(cbns, _METHODS[read_record(run.expanduser()).method]).load(run, device=device)
 
 
 def _spare_inputs(out: Path, *inputs: Path) -> None:

@@ -1,21 +1,24 @@
 """Scores a model's predictions against a split's answers, programs and scenes."""
 
 from collections import defaultdict
-from collections.abc import Hashable
 from typing import Any
 
 import msgspec
 import numpy as np
 
 from cbns.domains.dataset import Question, Split
-from cbns.executors.domain import Domain, Grid
+from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
 from cbns.inference import metrics
+from cbns.inference.baselines import Baselines
+from cbns.inference.cbns_predictive import CBNSPredictive
 from cbns.inference.confidence import answer_counts, answer_probabilities
 from cbns.inference.metrics import FEWEST_ERRORS, Estimate
+from cbns.inference.modular_predictive import ModularPredictive
 from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.prediction import Prediction
+from cbns.inference.question_coding import Coding, coding_scores
 from cbns.inference.scene_accuracy import SceneAccuracy, scene_accuracy
 
 _TYPES = {"query": "query_attribute", "equal": "compare_attribute"} | dict.fromkeys(
@@ -37,6 +40,8 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     accuracy_by_type: dict[str, Estimate]
     program_exact_match: Estimate | None
     objects: SceneAccuracy | None
+    coding: Coding | None
+    baselines: dict[str, Estimate]  # their accuracy on the same questions, if the run holds them
     log_score: Estimate
     brier: Estimate
     brier_of_constant: float  # of the best constant confidence, which is the accuracy
@@ -50,6 +55,13 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     def __repr__(self) -> str:
         shares = {"accuracy": self.accuracy, **{f"  {kind}": e for kind, e in self.accuracy_by_type.items()}}
         shares |= {"program exact match": self.program_exact_match} if self.program_exact_match else {}
+        shares |= {f"{name.replace('_', '-')} baseline": e for name, e in self.baselines.items()}
+        if self.coding:
+            coded = {
+                "likeliest program right": self.coding.programs,
+                "question reconstructed": self.coding.reconstruction,
+            }
+            shares |= {name: estimate for name, estimate in coded.items() if estimate}
         if self.objects:
             shares["objects found"] = self.objects.found
             shares |= {f"  with the right {name}": e for name, e in self.objects.attributes.items()}
@@ -78,30 +90,38 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
         return "\n".join(lines)
 
 
-def evaluate(predictive: PosteriorPredictive, split: Split, gold_scenes: bool) -> Evaluation:
+def evaluate(
+    predictive: PosteriorPredictive, split: Split, gold_scenes: bool, baselines: Baselines | None
+) -> Evaluation:
     answered = split[[row for row, question in enumerate(split) if question.answer is not None]]
     if not answered:
         raise InputError(f"{split.source}: the split has no answers to score against; use predict")
     split.check_programs()
     columns: dict[str, list[Any]] = defaultdict(list)
-    clusters: dict[Hashable, int] = {}
-    images, first_fault = set(), None
+    scored, first_fault = [], None
     for question, prediction in zip(answered, predictive.predict(answered, gold_scenes), strict=True):
         if prediction.answer is None:
             first_fault = first_fault or prediction.reason
             continue
-        images.add(question.image)
-        shared = question.words if isinstance(split.domain.layout, Grid) else question.image
-        columns["cluster"].append(clusters.setdefault(shared, len(clusters)))
+        scored.append(question)
         for name, value in _scores(split.domain, question, prediction).items():
             columns[name].append(value)
     if not columns:
         raise InputError(f"none of the {len(answered):,} questions could be used. The first: {first_fault}")
 
     scores = {name: np.array(column) for name, column in columns.items()}
-    correct, cluster, programmed = scores["correct"], scores["cluster"], scores["has_program"]
+    correct, cluster, programmed = (
+        scores["correct"],
+        metrics.clusters_of(split.domain, scored),
+        scores["has_program"],
+    )
     judged, errors = (correct, scores["confidence"], cluster), int((~correct).sum())
     types = {str(kind): scores["type"] == kind for kind in np.unique(scores["type"])}
+    guesses = baselines.answers(split.domain, scored) if baselines else {}
+    truth, images = (
+        np.array([question.answer for question in scored]),
+        {question.image for question in scored},
+    )
     return Evaluation(
         questions=len(split),
         scored=len(correct),
@@ -117,7 +137,11 @@ def evaluate(predictive: PosteriorPredictive, split: Split, gold_scenes: bool) -
         program_exact_match=(
             metrics.proportion(scores["exact"][programmed], cluster[programmed]) if programmed.any() else None
         ),
-        objects=None if gold_scenes else scene_accuracy(predictive, answered, images),
+        objects=scene_accuracy(predictive, answered, images)
+        if isinstance(predictive, CBNSPredictive) and not gold_scenes
+        else None,
+        coding=coding_scores(predictive, split) if isinstance(predictive, ModularPredictive) else None,
+        baselines={name: metrics.proportion(truth == own, cluster) for name, own in guesses.items()},
         log_score=metrics.mean(scores["log_score"], cluster),
         brier=metrics.brier(*judged),
         brier_of_constant=float(correct.var()),

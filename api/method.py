@@ -1,10 +1,12 @@
-"""CBNS, composed from its model, its guide and the shared training and prediction."""
+"""The verbs that every method has, and the keeping of its run."""
 
+import inspect
 import logging
 import os
-from collections.abc import Iterator
-from functools import partial
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping
 from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
 
 import torch
 from msgspec.structs import asdict, replace
@@ -18,54 +20,50 @@ from cbns.domains.text import question_words
 from cbns.evaluation import Evaluation, evaluate
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
-from cbns.guides.cbns_guide import CBNSGuide, WeightGuide
-from cbns.guides.weights import VariationalDropout
+from cbns.guides.random_layers import WeightGuide
+from cbns.guides.weights import PointWeights
+from cbns.inference.baselines import Baselines
 from cbns.inference.devices import choose_device
 from cbns.inference.lessons import Lessons, Supervision
 from cbns.inference.posterior_predictive import BEAM_WIDTH, PosteriorPredictive
 from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import seeded
-from cbns.inference.training import Progress, Stage, train
-from cbns.inference.user_batches import whole_batch
-from cbns.models.backbones import load_backbone
-from cbns.models.cbns_model import CBNSModel, WeightPrior
-from cbns.models.parser import Parser
-from cbns.models.perception import Perception
-from cbns.models.priors import LogUniform
+from cbns.inference.training import Progress, Stage
+from cbns.models.priors import flat_prior
+from cbns.models.question_answering import WeightPrior
 from cbns.models.vocabulary import Vocabulary
-from cbns.options import Custom, FitOptions, ModelOptions, require_same
+from cbns.options import Custom, FitOptions, ModelOptions, ModularOptions, require_same
 from cbns.results import Result
 
 Folder = str | os.PathLike[str]
-_OPTIMIZER = "optimizer."
+_OPTIMIZER, _BASELINES = "optimizer.", "baselines."
 _WIDEST_BEAM = 1000
 
 _log = logging.getLogger("cbns")
 
 
-class CBNS:
-    """Confidence-based neural-symbolic question answering (Bao et al. 2023).
-
-    `prior` and `guide` are for one random layer in the parser and one in perception. `kl_weight` multiplies
-    their KL; below 0.001, the fit counts as a point estimate. `backbone` names a ResNet-18 to start
-    perception from, such as "timm/resnet18.a1_in1k". `device` is by default the GPU, if there is one.
-    """
+class Method(ABC):
+    name: ClassVar[Literal["cbns", "prob-nmn", "nmn"]]
 
     def __init__(
         self,
         domain: Domain,
-        *,
-        prior: WeightPrior | None = None,
-        guide: WeightGuide | None = None,
-        kl_weight: float = 1.0,
-        backbone: str | None = None,
-        device: str | torch.device | None = None,
+        prior: WeightPrior | None,
+        guide: WeightGuide | None,
+        kl_weight: float,
+        backbone: str | None,
+        device: str | torch.device | None,
     ) -> None:
+        """With no prior and no guide, the weights are point estimates."""
         if not isinstance(domain, Domain):
-            raise InputError(f"CBNS takes a domain, such as data.domain, not {type(domain).__name__}")
+            raise InputError(
+                f"{type(self).__name__} takes a domain, such as data.domain, not {type(domain).__name__}"
+            )
         self.domain, self.device = domain, choose_device(device)
-        self._prior, self._guide_family = prior or LogUniform(), guide or VariationalDropout()
-        self._options = ModelOptions.of(self._prior, self._guide_family, kl_weight, backbone)
+        self._prior, self._guide_family = prior or flat_prior, guide or PointWeights
+        self._options = ModelOptions.of(prior, guide, kl_weight, backbone)
+        self._modular: ModularOptions | None = None
+        self._baselines: Baselines | None = None
         self._networks = nn.ModuleDict()  # the model and the guide, once there is a vocabulary
         self._training: runs.Training | None = None
         self._optimizer: dict[str, Tensor] = {}  # of an unfinished stage
@@ -76,70 +74,8 @@ class CBNS:
         self._predictive().model(batch)
 
     def guide(self, batch: Batch) -> dict[str, Tensor]:
-        """Its Pyro guide, which draws the weights."""
+        """Its Pyro guide."""
         return self._predictive().guide(batch)
-
-    def batch(self, split: Split, *, observe: bool = True, gold_scenes: bool = False) -> Batch:
-        """The argument of `model` and `guide`. Use `observe=True` for `SVI`, and False for `Predictive`.
-
-        A model that has not been fitted takes its vocabulary from the first split that it is given.
-        """
-        self._check(split)
-        if not self._networks:
-            self._build(Vocabulary(word for question in split for word in question.words), seed=0, fresh=True)
-        return whole_batch(self._predictive(), split, observe, gold_scenes).to(self.device)
-
-    def fit(
-        self,
-        split: Split,
-        *,
-        programs: int | None = None,
-        seed: int = 0,
-        parser_steps: int | None = None,
-        perception_steps: int | None = None,
-        out: Folder | None = None,
-        resume: bool = False,
-        force: bool = False,
-    ) -> "CBNS":
-        """Train from the start: the parser on `programs` of the split's programs, and then perception.
-
-        With `out`, the run is saved there as training goes. `resume` goes on from that run, or without
-        `out` from where this model was interrupted, and ends with the weights of an unbroken fit.
-        """
-        self._check(split)
-        options = FitOptions(programs, seed, parser_steps, perception_steps)
-        folder = None if out is None else Path(out).expanduser()
-        if resume and folder and runs.holds_run(folder):
-            self._restore(folder, runs.read_record(folder), options)
-        elif folder:
-            runs.claim(folder, force)
-            if resume and not self._training:
-                _log.warning(f"{folder} holds no run to resume, so training starts from the beginning.")
-        if self._options.point_estimate:
-            _log.warning("The KL weight is too small to matter: this is a point estimate, not a posterior.")
-        lessons = Lessons(split, options.programs, options.seed)
-        if (
-            resume
-            and self._training
-            and (folder is None or runs.holds_run(folder) or not self._training.finished)
-        ):
-            require_same(self._origin, self._training.options, options)
-            if self._training.supervision.fingerprint != lessons.supervision.fingerprint:
-                raise InputError(f"{self._origin}: it was started on other data than {split.source}")
-        else:
-            self._build(lessons.vocabulary, options.seed, fresh=True)
-            self._training, self._optimizer = runs.Training(options, lessons.supervision), {}
-
-        predictive = self._predictive(seed=options.seed)
-        for part in lessons.parts:
-            layer = self._training.random_layers.get(f"{part}.weight")
-            if layer is None or layer.steps_done < layer.steps:
-                stage = lessons.stage(part, getattr(options, f"{part}_steps"), predictive)
-                self._training = replace(self._training, supervision=lessons.supervision)
-                start = Progress(layer.steps_done, self._optimizer) if layer else Progress()
-                checkpoint = partial(self._checkpoint, folder, stage, part == lessons.parts[-1])
-                train(predictive.model, predictive.guide, stage, options.seed, start, checkpoint)
-        return self
 
     @property
     def supervision(self) -> Supervision | None:
@@ -162,7 +98,7 @@ class CBNS:
         self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False
     ) -> Evaluation:
         """Score the answers, their confidences, the programs and the scenes, with 95% intervals."""
-        return evaluate(self._ready_for(split, draws, seed, gold_scenes), split, gold_scenes)
+        return evaluate(self._ready_for(split, draws, seed, gold_scenes), split, gold_scenes, self._baselines)
 
     def ask(self, image: ImageSource, question: str, *, draws: int = 100, seed: int = 0) -> Prediction:
         """`image` is a file, a Pillow image, an RGB array, or a tensor with its channels first."""
@@ -175,7 +111,7 @@ class CBNS:
         return prediction
 
     def parse(self, question: str, *, width: int = BEAM_WIDTH, seed: int = 0) -> list[tuple[str, float]]:
-        """The likeliest well-typed programs, with their posterior predictive probabilities."""
+        """The likeliest programs, with their posterior predictive probabilities."""
         if not 1 <= width <= _WIDEST_BEAM:
             raise InputError(f"width must be from 1 to {_WIDEST_BEAM:,}, not {width}")
         [beam] = self._predictive(seed=seed).parse([question_words(question)], width)
@@ -194,42 +130,98 @@ class CBNS:
         prior: WeightPrior | None = None,
         guide: WeightGuide | None = None,
         device: str | torch.device | None = None,
-    ) -> "CBNS":
+    ) -> Self:
         """`prior` and `guide` are needed only for a run that was made with your own."""
-        folder = Path(path).expanduser()
-        run = runs.read_record(folder)
-        options = asdict(run.options)
-        for name, own in {"prior": prior, "guide": guide}.items():
-            options[name] = own or options[name]
-            if isinstance(options[name], Custom):
-                raise InputError(f"{folder}: made with the {name} {options[name].called}; pass it as {name}=")
-        model = cls(run.domain, **options, device=device)
-        model._restore(folder, run)
-        return model
+        return cls._load(path, device, prior=prior, guide=guide)
 
     def __repr__(self) -> str:
         state = (
             "not fitted" if not self._training else "fitted" if self._training.finished else "partly fitted"
         )
-        return f"<CBNS for {self.domain.name}, {self._options.prior}, {self._options.guide}, {state}>"
+        weights = f"{self._options.prior}, {self._options.guide}" if self._options.guide else "point weights"
+        return f"<{type(self).__name__} for {self.domain.name}, {weights}, {state}>"
 
-    def _build(self, vocabulary: Vocabulary, seed: int, fresh: bool) -> None:
-        cpu, backbone = torch.device("cpu"), self._options.backbone
-        with seeded(cpu, seed, "initial weights"):
-            perception = Perception(self.domain, resnet=bool(backbone))
-            parser = Parser(self.domain, vocabulary)
-            model = CBNSModel(self.domain, parser, perception, self._prior, self._options.kl_weight)
-            guide = CBNSGuide(model, self._guide_family)
-        if backbone and fresh:
-            load_backbone(backbone, perception)
-        self._networks = nn.ModuleDict({"model": model, "guide": guide}).to(self.device).eval()
+    @abstractmethod
+    def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:
+        """The "model", the "guide" and anything else with a state. `stored` weights will replace theirs."""
 
-    def _predictive(self, draws: int = 100, seed: int = 0) -> PosteriorPredictive:
+    @abstractmethod
+    def _predictive(self, draws: int = 100, seed: int = 0) -> PosteriorPredictive: ...
+
+    @abstractmethod
+    def _require_ready(self, split: Split, gold_scenes: bool) -> None: ...
+
+    @abstractmethod
+    def _note(self, training: runs.Training, stage: Stage, done: int) -> runs.Training:
+        """The record, with so many of a stage's steps done."""
+
+    def _unused_options(self, training: runs.Training | None) -> set[str]:
+        """Those that have had no effect yet, and so may change when training goes on."""
+        return set()
+
+    @classmethod
+    def _load(cls, path: Folder, device: str | torch.device | None, **own: object) -> Self:
+        folder = Path(path).expanduser()
+        run = runs.read_record(folder)
+        cls._same_method(run, folder)
+        stored = asdict(run.options) | (asdict(run.modular) if run.modular else {})
+        options = {name: stored[name] for name in inspect.signature(cls).parameters if name in stored}
+        options |= {name: given for name, given in own.items() if given is not None}
+        for name, value in options.items():
+            if isinstance(value, Custom):
+                raise InputError(f"{folder}: made with the {name} {value.called}; pass it as {name}=")
+        model = cls(run.domain, **options, device=device)
+        model._restore(folder, run)
+        return model
+
+    @classmethod
+    def _same_method(cls, run: runs.Run, folder: Path) -> None:
+        if run.method != cls.name:
+            raise InputError(f"{folder}: this is a run of the method {run.method}, not {cls.name}")
+
+    def _open(self, options: FitOptions, out: Folder | None, resume: bool, force: bool) -> Path | None:
+        """Before any work is done: take up the run that is in `out`, or claim the folder for a new one."""
+        folder = None if out is None else Path(out).expanduser()
+        if resume and folder and runs.holds_run(folder):
+            self._restore(folder, runs.read_record(folder), options)
+        elif folder:
+            runs.claim(folder, force)
+            if resume and not self._training:
+                _log.warning(f"{folder} holds no run to resume, so training starts from the beginning.")
+        if self._options.guide and self._options.point_estimate:
+            _log.warning("The KL weight is too small to matter: this is a point estimate, not a posterior.")
+        return folder
+
+    def _begin(self, lessons: Lessons, options: FitOptions, folder: Path | None, resume: bool) -> None:
+        if (
+            resume
+            and self._training
+            and (folder is None or runs.holds_run(folder) or not self._training.finished)
+        ):
+            require_same(self._origin, self._training.options, options, self._unused_options(self._training))
+            if self._training.supervision.fingerprint != lessons.supervision.fingerprint:
+                raise InputError(f"{self._origin}: it was started on other data than {lessons.split.source}")
+            self._training = replace(self._training, options=options)
+        else:
+            self._build(lessons.vocabulary, options.seed)
+            self._training, self._optimizer = runs.Training(options, lessons.supervision), {}
+            self._baselines = Baselines.fit(lessons.split)
+
+    def _build(self, vocabulary: Vocabulary, seed: int, stored: Mapping[str, Tensor] | None = None) -> None:
+        with seeded(torch.device("cpu"), seed, "initial weights"):
+            self._networks = nn.ModuleDict(self._compose(vocabulary, stored)).to(self.device).eval()
+
+    def _build_for(self, split: Split) -> None:
+        self._check(split)
         if not self._networks:
-            raise InputError("the model has no weights yet; call fit, or open a run with CBNS.load")
-        model, guide = self._networks.values()
-        assert isinstance(model, CBNSModel) and isinstance(guide, CBNSGuide)
-        return PosteriorPredictive(model, guide, int(draws), int(seed))
+            self._build(Vocabulary(word for question in split for word in question.words), seed=0)
+
+    def _model_and_guide(self) -> tuple[Any, Any]:
+        if not self._networks:
+            raise InputError(
+                f"the model has no weights yet; call fit, or open a run with {type(self).__name__}.load"
+            )
+        return self._networks["model"], self._networks["guide"]
 
     def _check(self, split: Split) -> None:
         if not isinstance(split, Split):
@@ -247,50 +239,69 @@ class CBNS:
 
     def _ready_for(self, split: Split, draws: int, seed: int, gold_scenes: bool) -> PosteriorPredictive:
         self._check(split)
-        if self._training and not self._training.finished:
-            raise InputError(f"{self._origin}: training was not finished; go on with --resume")
-        if gold_scenes and not split.scenes:
-            raise InputError(f"{split.source}: the split has no scenes, so --gold-scenes cannot be used")
-        if not gold_scenes and self.supervision and self.supervision.perception is None:
-            raise InputError(f"{self._origin} was trained without images, so it needs --gold-scenes")
+        self._require_ready(split, gold_scenes)
         return self._predictive(draws, seed)
+
+    def _unfinished(self) -> InputError:
+        return InputError(f"{self._origin}: training was not finished; go on with --resume")
 
     def _checkpoint(self, folder: Path | None, stage: Stage, last_stage: bool, progress: Progress) -> None:
         assert self._training is not None
         done = progress.step == stage.steps
-        shape = getattr(self._predictive().model, stage.part).head.weight_shape
-        layer = runs.RandomLayer(
-            shape, stage.examples, stage.steps, progress.step, self._options.point_estimate
+        self._training = replace(
+            self._note(self._training, stage, progress.step), finished=done and last_stage
         )
-        layers = self._training.random_layers | {f"{stage.part}.weight": layer}
-        self._training = replace(self._training, random_layers=layers, finished=done and last_stage)
         self._optimizer = {} if done else progress.optimizer
         if folder:
             self._write(folder)
 
+    def _note_layer(
+        self, training: runs.Training, part: str, examples: int, steps: int, done: int
+    ) -> runs.Training:
+        shape = self._predictive().model.head(part).weight_shape
+        layer = runs.RandomLayer(shape, examples, steps, done, self._options.point_estimate)
+        return replace(training, random_layers=training.random_layers | {f"{part}.weight": layer})
+
     def _write(self, folder: Path) -> None:
         vocabulary = self._predictive().model.parser.vocabulary.words
         run = runs.Run(
-            domain=self.domain, options=self._options, vocabulary=vocabulary, training=self._training
+            method=self.name,
+            domain=self.domain,
+            options=self._options,
+            modular=self._modular,
+            vocabulary=vocabulary,
+            training=self._training,
         )
-        optimizer = {_OPTIMIZER + name: tensor for name, tensor in self._optimizer.items()}
-        runs.write_run(folder, run, self._networks.state_dict() | optimizer)
+        groups = {
+            _OPTIMIZER: self._optimizer,
+            _BASELINES: self._baselines._asdict() if self._baselines else {},
+        }
+        others = {prefix + name: tensor for prefix, own in groups.items() for name, tensor in own.items()}
+        runs.write_run(folder, run, self._networks.state_dict() | others)
 
     def _restore(self, folder: Path, run: runs.Run, to_resume: FitOptions | None = None) -> None:
+        self._same_method(run, folder)
         self._same_domain(run.domain, folder)
+        unused = self._unused_options(run.training)
         require_same(folder, run.options, self._options)
+        if run.modular and self._modular:
+            require_same(folder, run.modular, self._modular, unused)
         if to_resume and not run.training:
             raise InputError(f"{folder}: this run was not made by fit, so it cannot be resumed")
         if to_resume and run.training:
-            require_same(folder, run.training.options, to_resume)
+            require_same(folder, run.training.options, to_resume, unused)
         tensors = runs.read_weights(folder, run)
-        self._build(Vocabulary(run.vocabulary), seed=0, fresh=False)
-        names = [name for name in tensors if name.startswith(_OPTIMIZER)]
-        self._optimizer = {name.removeprefix(_OPTIMIZER): tensors.pop(name) for name in names}
+        self._optimizer, baselines = _take(tensors, _OPTIMIZER), _take(tensors, _BASELINES)
+        self._build(Vocabulary(run.vocabulary), seed=0, stored=tensors)
         try:
             self._networks.load_state_dict(tensors)
         except RuntimeError:
             raise InputError(
                 f"{folder}: the weights do not fit the model that {runs.RECORD} describes"
             ) from None
+        self._baselines = Baselines(**baselines) if baselines else None
         self._training, self._origin = run.training, str(folder)
+
+
+def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}

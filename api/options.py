@@ -1,15 +1,21 @@
 """The options that a model was made and fitted with, checked, and in the form that a run stores."""
 
 import math
+from collections.abc import Collection, Sequence
 from numbers import Real
+from typing import Literal, get_args
 
 import msgspec
 from msgspec.structs import asdict, force_setattr
 
-from cbns.executors.errors import InputError
+from cbns.executors.errors import InputError, unknown
 from cbns.guides.weights import Guide
+from cbns.inference.objectives import Baseline
+from cbns.inference.recipes import Preset
+from cbns.models.module_banks import ModuleKind
 from cbns.models.priors import Prior
 
+MAX_SAMPLES = 100
 _LEAST_BAYESIAN_KL_WEIGHT = 1e-3
 
 
@@ -20,26 +26,59 @@ class Custom(msgspec.Struct, frozen=True, tag_field="name", tag="custom"):
 
 
 class ModelOptions(msgspec.Struct, frozen=True):
-    prior: Prior | Custom
-    guide: Guide | Custom
+    prior: Prior | Custom | None  # None, with no guide, for point weights
+    guide: Guide | Custom | None
     kl_weight: float
     backbone: str | None
 
     @property
     def point_estimate(self) -> bool:
         """Whether the KL is too light to matter, so that any noise left in the weights is no posterior."""
-        return self.kl_weight < _LEAST_BAYESIAN_KL_WEIGHT
+        return self.guide is None or self.kl_weight < _LEAST_BAYESIAN_KL_WEIGHT
 
     @classmethod
     def of(cls, prior: object, guide: object, kl_weight: float, backbone: object) -> "ModelOptions":
         if not 0 < kl_weight < math.inf:
             raise InputError(f"kl_weight must be above 0, not {kl_weight}")
         return cls(
-            prior if isinstance(prior, Prior) else _custom("prior", prior),
-            guide if isinstance(guide, Guide) else _custom("guide", guide),
+            prior if isinstance(prior, Prior | None) else _custom("prior", prior),
+            guide if isinstance(guide, Guide | None) else _custom("guide", guide),
             float(kl_weight),
             str(backbone) if backbone else None,
         )
+
+
+class ModularOptions(msgspec.Struct, frozen=True, kw_only=True):
+    """What Prob-NMN and the NMN have beside `ModelOptions`."""
+
+    preset: Preset
+    modules: ModuleKind
+    program_prior: Literal["syntactic", "empirical"] | Custom
+    beta: float
+    supervision_weight: float
+    answer_weight: float
+    baseline: Baseline
+    samples: int
+    length_normalised: bool
+
+    def __post_init__(self) -> None:
+        for name in ("beta", "supervision_weight", "answer_weight"):
+            value, may_be_zero = getattr(self, name), name == "beta"
+            if not isinstance(value, Real) or not 0 <= float(value) < math.inf or not (value or may_be_zero):
+                raise InputError(f"{name} must be {'0 or more' if may_be_zero else 'above 0'}, not {value!r}")
+            force_setattr(self, name, float(value))
+        require_known("kind of module", self.modules, get_args(ModuleKind))
+        require_known("baseline", self.baseline, get_args(Baseline))
+        if not isinstance(self.program_prior, Custom):
+            require_known("program prior", self.program_prior, ("syntactic", "empirical"))
+        least = 2 if self.baseline == "leave-one-out" else 1
+        if self.samples not in range(least, MAX_SAMPLES + 1):
+            raise InputError(
+                f"with the {self.baseline} baseline, samples must be a whole number "
+                f"from {least} to {MAX_SAMPLES}, not {self.samples!r}"
+            )
+        force_setattr(self, "samples", int(self.samples))
+        force_setattr(self, "length_normalised", bool(self.length_normalised))
 
 
 class FitOptions(msgspec.Struct, frozen=True):
@@ -47,6 +86,7 @@ class FitOptions(msgspec.Struct, frozen=True):
     seed: int
     parser_steps: int | None
     perception_steps: int | None
+    joint_steps: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
@@ -58,9 +98,16 @@ class FitOptions(msgspec.Struct, frozen=True):
             force_setattr(self, name, math.floor(value))  # NumPy's numbers cannot be stored
 
 
-def require_same(place: object, stored: msgspec.Struct, given: msgspec.Struct) -> None:
+def require_known(kind: str, name: object, known: Sequence[str]) -> None:
+    if not isinstance(name, str) or name not in known:
+        raise unknown(kind, str(name), known)
+
+
+def require_same(
+    place: object, stored: msgspec.Struct, given: msgspec.Struct, free: Collection[str] = ()
+) -> None:
     for name, value in asdict(stored).items():
-        if value != getattr(given, name):
+        if name not in free and value != getattr(given, name):
             raise InputError(f"{place}: it was made with {name}={value}, not {getattr(given, name)}")
 
 

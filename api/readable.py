@@ -7,7 +7,7 @@ _MOST_NAMED = 3
 
 def readable(prediction: Prediction) -> str:
     names = {
-        thing.slot: f"{' '.join(thing.attributes.values())}{_at(thing.centre)}"
+        thing.slot: f"{' '.join(thing.attributes.values()) or 'the place'}{_at(thing.centre)}"
         for thing in prediction.objects
     }
     width = max((len(step.operation) for step in prediction.steps), default=0)

@@ -9,11 +9,11 @@ import os
 import re
 from importlib.metadata import version
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 import msgspec
 import safetensors.torch
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 from safetensors import SafetensorError
 from torch import Tensor
 
@@ -21,9 +21,9 @@ from cbns.domains.files import read_json
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.inference.lessons import Supervision
-from cbns.options import FitOptions, ModelOptions
+from cbns.options import Custom, FitOptions, ModelOptions, ModularOptions
 
-FORMAT = 1
+FORMAT = 2  # a record of format 1 is one of format 2 with some fields left out
 RECORD = "run.json"
 _WEIGHTS = r"weights-[0-9a-f]{16}\.safetensors"
 
@@ -36,24 +36,37 @@ class RandomLayer(msgspec.Struct, frozen=True):
     point_estimate: bool  # the KL was too light to matter
 
 
+class StageProgress(msgspec.Struct, frozen=True):
+    steps: int
+    steps_done: int
+
+
 class Training(msgspec.Struct, frozen=True):
     options: FitOptions
     supervision: Supervision
     random_layers: dict[str, RandomLayer] = {}  # by site
     finished: bool = False
+    stages: dict[str, StageProgress] = {}  # of Prob-NMN and the NMN; each of CBNS's is one random layer's
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    method: Literal["cbns"] = "cbns"
+    method: Literal["cbns", "prob-nmn", "nmn"] = "cbns"
     domain: Domain
     # The weights follow the order of the attributes and relations, which a JSON editor need not keep.
     domain_order: tuple[str, ...] = ()
     options: ModelOptions
+    modular: ModularOptions | None = None
     vocabulary: tuple[str, ...]
     training: Training | None  # None if the weights were not fitted by `fit`
     libraries: dict[str, str] = {}
     weights: Annotated[str, msgspec.Meta(pattern=f"^{_WEIGHTS}$")] | None = None
+
+    def arguments(self) -> dict[str, Any]:
+        """Of the constructor and of `fit`, but for the user's own code."""
+        groups = (self.options, self.modular, self.training and self.training.options)
+        stored = {name: value for group in groups if group for name, value in asdict(group).items()}
+        return {name: value for name, value in stored.items() if not isinstance(value, Custom)}
 
 
 class _Header(msgspec.Struct):
@@ -99,6 +112,8 @@ def read_record(folder: Path) -> Run:
     if (found := read_json(path, _Header).format) > FORMAT:
         raise InputError(f"{path}: format {found} is newer than this release reads ({FORMAT}); upgrade cbns")
     run = read_json(path, Run)
+    if (run.modular is None) != (run.method == "cbns"):
+        raise InputError(f"{path}: the options are not those of the method {run.method}")
     fields: dict[str, dict] = {"attributes": run.domain.attributes, "relations": run.domain.relations}
     ordered = {field: {n: own[n] for n in run.domain_order if n in own} for field, own in fields.items()}
     if ordered != fields:

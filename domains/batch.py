@@ -62,6 +62,7 @@ class Batch:
     image_of: Int[Tensor, "questions"] | None = None
     images: UInt8[Tensor, "images 3 height width"] | None = None
     objects: Objects | None = None
+    pairs: "Batch | None" = None  # for Prob-NMN: more questions, whose programs are observed
     # For cropped or mirrored images: the scale and the shift that take a point back to the whole image.
     view: Float[Tensor, "images 2 2"] | None = None
     # The sizes of the data that this is a minibatch of, which scale the likelihood.
@@ -79,5 +80,7 @@ class Batch:
         return 0 if self.objects is None else len(self.objects.exists)
 
     def to(self, device: torch.device) -> "Batch":
-        movable = {name: value for name, value in vars(self).items() if isinstance(value, Tensor | Objects)}
+        movable = {
+            name: value for name, value in vars(self).items() if isinstance(value, Tensor | Objects | Batch)
+        }
         return replace(self, **{name: value.to(device) for name, value in movable.items()})  # type: ignore[arg-type]

@@ -10,15 +10,34 @@ from cbns.executors.errors import InputError
 DEAD, DONE, START = 0, 1, 2
 
 
-class Grammar(nn.Module):
-    """Allows a token only if the program can still end in one answer within `max_steps`."""
+class Automaton(nn.Module):
+    """Says which tokens may come next in a sequence of at most `max_steps`."""
 
     successor: Int[Tensor, "states tokens"]
     steps_to_finish: Int[Tensor, "states"]
 
-    def __init__(self, domain: Domain) -> None:
+    def __init__(self, successor: list[list[int]], steps_to_finish: list[int], max_steps: int) -> None:
         super().__init__()
-        self.max_steps = domain.max_steps
+        self.max_steps = max_steps
+        self.register_buffer("successor", torch.tensor(successor), persistent=False)
+        self.register_buffer("steps_to_finish", torch.tensor(steps_to_finish), persistent=False)
+
+    def allowed(self, state: Int[Tensor, "*rows"], step: int | Tensor) -> Bool[Tensor, "*rows tokens"]:
+        """Which tokens may stand at `step`, counted from 0."""
+        return self.steps_to_finish[self.successor[state]] < self.max_steps - step
+
+    def states(self, programs: Int[Tensor, "rows steps"]) -> Int[Tensor, "rows steps"]:
+        """The state before each step."""
+        states = [programs.new_full(programs.shape[:1], START)]
+        for token in programs.unbind(-1)[:-1]:
+            states.append(self.successor[states[-1], token])
+        return torch.stack(states, -1)
+
+
+class Grammar(Automaton):
+    """Allows a token only if the program can still end in one answer within `max_steps`."""
+
+    def __init__(self, domain: Domain) -> None:
         distance = _completable_stacks(domain)
         if () not in distance:
             raise InputError(f"the operations of {domain.name!r} make no program within max_steps")
@@ -34,19 +53,25 @@ class Grammar(nn.Module):
                 if kept >= 0 and stack[kept:] == token.inputs:
                     successor[state[stack]][number] = state.get((*stack[:kept], token.output), DEAD)
         steps_to_finish = [domain.max_steps + 1, 0, *(distance[stack] for stack in stacks)]
-        self.register_buffer("successor", torch.tensor(successor), persistent=False)
-        self.register_buffer("steps_to_finish", torch.tensor(steps_to_finish), persistent=False)
+        super().__init__(successor, steps_to_finish, domain.max_steps)
 
-    def allowed(self, state: Int[Tensor, "*rows"], step: int | Tensor) -> Bool[Tensor, "*rows tokens"]:
-        """Which tokens may stand at `step`, counted from 0."""
-        return self.steps_to_finish[self.successor[state]] < self.max_steps - step
+    def simulate(self, count: int) -> Int[Tensor, "programs steps"]:
+        """Programs in which each token is drawn evenly from those that may come next."""
+        state, tokens = self.successor.new_full((count,), START), []
+        for step in range(self.max_steps):
+            tokens.append(torch.multinomial(self.allowed(state, step).float(), 1)[:, 0])
+            state = self.successor[state, tokens[-1]]
+        return torch.stack(tokens, -1)
 
-    def states(self, programs: Int[Tensor, "rows steps"]) -> Int[Tensor, "rows steps"]:
-        """The state before each step."""
-        states = [programs.new_full(programs.shape[:1], START)]
-        for token in programs.unbind(-1)[:-1]:
-            states.append(self.successor[states[-1], token])
-        return torch.stack(states, -1)
+
+class AnyOrder(Automaton):
+    """Allows any sequence of at least one token. One that does not end is cut at `max_steps`."""
+
+    def __init__(self, tokens: int, max_steps: int) -> None:
+        """`tokens` includes END."""
+        going_on = [START + 1] * (tokens - 1)
+        successor = [[DEAD] * tokens, [DONE] + [DEAD] * (tokens - 1), [DEAD, *going_on], [DONE, *going_on]]
+        super().__init__(successor, [max_steps + 1, 0, 0, 0], max_steps)
 
 
 def _completable_stacks(domain: Domain) -> dict[tuple[str, ...], int]:

@@ -102,12 +102,16 @@ class Program(tuple[Token, ...]):
             )
         return texts
 
-    def __str__(self) -> str:
+    @property
+    def well_typed(self) -> bool:
         try:
             self.check()
         except InputError:
-            return " ".join(token.text for token in self)
-        return self.chains()[-1]
+            return False
+        return True
+
+    def __str__(self) -> str:
+        return self.chains()[-1] if self.well_typed else " ".join(token.text for token in self)
 
     def __repr__(self) -> str:
         return f"<Program {self}>"

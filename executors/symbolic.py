@@ -13,12 +13,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cbns.executors.answers import FIRST_COUNT, AnswerOperations, Value
 from cbns.executors.domain import Domain
 from cbns.executors.scenes import Scene
 from cbns.executors.walk import Call, Operation, Partial, Walk, walk
 
-Value = Float[Tensor, "calls width"]
-_FIRST_COUNT = 2  # answers start with no and yes
 _TINY = 1e-12
 
 
@@ -40,7 +39,7 @@ def execute(
     return replace(outcome, result=outcome.result[..., : len(domain.answers)])
 
 
-class _Operations:
+class _Operations(AnswerOperations):
     def __init__(self, domain: Domain, scene: Scene, programs: torch.Size, scene_of: Tensor | None) -> None:
         self.domain = domain
         self.slots = scene.exists.shape[-1]
@@ -62,7 +61,7 @@ class _Operations:
         self.values_of = torch.tensor(owners, device=device, dtype=scene.exists.dtype)
 
     def by_name(self) -> dict[str, Operation]:
-        return {
+        return super().by_name() | {
             "scene": self.scene,
             "find": lambda call: self.filter(call, self.scene(call)),
             "filter": self.filter,
@@ -76,10 +75,6 @@ class _Operations:
             "exist": self.exist,
             "is": lambda call, first, second: self.exist(call, first * second),
             "query": self.query,
-            "equal": self.equal,
-            "equal_integer": self.equal,
-            "less_than": self.less_than,
-            "greater_than": lambda call, first, second: self.less_than(call, second, first),
         }
 
     def scene(self, call: Call) -> Value:
@@ -116,7 +111,7 @@ class _Operations:
         for member in members[:, : self.slots].T.contiguous():
             one_more = counts * member
             counts = pad(counts - one_more, (0, 0, 0, 1)) + pad(one_more, (0, 0, 1, 0))
-        return self._padded(counts.T, _FIRST_COUNT)
+        return self._padded(counts.T, FIRST_COUNT)
 
     def exist(self, call: Call, members: Value) -> Value:
         return self._boolean(1 - (1 - members[:, : self.slots]).prod(-1))
@@ -125,20 +120,8 @@ class _Operations:
         values = (anchor[:, None, : self.slots] @ self._attribute(call))[:, 0]
         return self._padded(values, len(self.domain.answers) - len(self.domain.values))
 
-    def equal(self, call: Call, first: Value, second: Value) -> Value:
-        return self._boolean((first * second).sum(-1))
-
-    def less_than(self, call: Call, first: Value, second: Value) -> Value:
-        return self._boolean(((first.cumsum(-1) - first) * second).sum(-1))
-
     def _read(self, field: str, call: Call, *index: Tensor | slice) -> Tensor:
         return self.fields[field][self.numbers[field][call.rows], *index]
 
     def _attribute(self, call: Call) -> Float[Tensor, "calls slots values"]:
         return self._read("attributes", call) * self.values_of[call.argument, None]
-
-    def _boolean(self, yes: Float[Tensor, "calls"]) -> Value:
-        return self._padded(torch.stack([1 - yes, yes], -1).clamp(0, 1))
-
-    def _padded(self, value: Float[Tensor, "calls used"], start: int = 0) -> Value:
-        return pad(value, (start, self.width - start - value.shape[-1]))

@@ -68,3 +68,14 @@ class _MeanFieldWeights(nn.Module):
 
     def forward(self) -> dist.TorchDistribution:
         return dist.Normal(self.loc, (_NOISE_GAIN * self.raw_noise).exp()).to_event(2)
+
+
+class PointWeights(nn.Module):
+    """No posterior at all. Under `flat_prior` it is fitted by maximum likelihood."""
+
+    def __init__(self, initial: Tensor) -> None:
+        super().__init__()
+        self.loc = nn.Parameter(initial.clone())
+
+    def forward(self) -> dist.TorchDistribution:
+        return dist.Delta(self.loc, event_dim=2)

@@ -1,4 +1,4 @@
-"""Typed beam search for the likeliest programs under the posterior predictive."""
+"""Beam search for the likeliest programs, or questions, under the posterior predictive."""
 
 import math
 
@@ -8,33 +8,33 @@ from torch import Tensor
 
 from cbns.executors.domain import END
 from cbns.executors.grammar import DEAD, DONE, START
-from cbns.models.parser import Parser
+from cbns.models.transducer import Transducer
 
 
 @torch.no_grad()
 def beam_search(
-    parser: Parser,
+    network: Transducer,
     words: Int[Tensor, "questions words"],
     weights: Float[Tensor, "draws hidden inputs"],
     width: int,
 ) -> tuple[Int[Tensor, "questions width steps"], Float[Tensor, "questions width"]]:
-    """Well-typed programs and their log probabilities, best first. A spare place has minus infinity.
+    """Allowed sequences and their log probabilities, best first. A spare place has minus infinity.
 
     One beam serves all draws. Each candidate is scored under every draw and ranked by its mean probability,
     where the paper's Algorithm 1 averages unlike programs that happen to share a rank.
     """
-    grammar, questions, draws = parser.grammar, len(words), len(weights)
+    grammar, questions, draws = network.grammar, len(words), len(weights)
     question = torch.arange(questions, device=words.device)
-    memory, state = parser.encode(words)
+    memory, state = network.encode(words)
     memory, state = memory.rows(question.repeat_interleave(width)), state.repeat_interleave(width, 0)
     programs = words.new_full((questions * width, grammar.max_steps), END)
     token, stack = programs[:, 0].clone(), words.new_full((questions * width,), DEAD)
     stack[::width] = START
     log_probs = weights.new_zeros(draws, questions * width)
     for step in range(grammar.max_steps):
-        features, state = parser.decode(memory, state, token[:, None], stack[:, None])
+        features, state = network.decode(memory, state, token[:, None], stack[:, None])
         forbidden = ~grammar.allowed(stack, step)
-        logits = parser.head(features[:, 0], weights[:, None]).masked_fill(forbidden, -1e9)
+        logits = network.head(features[:, 0], weights[:, None]).masked_fill(forbidden, -1e9)
         longer = log_probs[..., None] + logits.log_softmax(-1).masked_fill(forbidden, -torch.inf)
         scores, best = (longer.logsumexp(0) - math.log(draws)).view(questions, -1).topk(width)
         parent = (question[:, None] * width + best // logits.shape[-1]).flatten()

@@ -5,19 +5,12 @@ from typing import Literal
 
 import msgspec
 
-from cbns.domains.dataset import Split
+from cbns.domains.dataset import SceneLabels, Split
 from cbns.domains.usable import UsableImages
-from cbns.executors.domain import Grid
-from cbns.executors.errors import InputError
 from cbns.inference.lexicon import Pair
-from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.randomness import seed_of
-from cbns.inference.stages import answered_perception_stage, labelled_perception_stage, parser_stage
 from cbns.inference.supervision import choose_programs
-from cbns.inference.training import Stage
 from cbns.models.vocabulary import Vocabulary
-
-_SURE_PARSE = 0.9  # perception learns from a question without a program if the parser is this sure of it
 
 _log = logging.getLogger("cbns")
 
@@ -32,6 +25,7 @@ class Supervision(msgspec.Struct, frozen=True):
     questions_without_image: int
     questions_unused: int  # by perception, for want of an image, labels, an answer or a sure parse
     fingerprint: str
+    unaligned_programs: int = 0  # read by an empirical program prior, without their questions
 
     @property
     def programs(self) -> int:
@@ -39,10 +33,12 @@ class Supervision(msgspec.Struct, frozen=True):
 
     def __repr__(self) -> str:
         seen = f"{self.perception} on {self.images:,} images" if self.perception else "nothing"
+        extra = f" As extra supervision, the program prior read {self.unaligned_programs:,} programs."
+        extra = extra if self.unaligned_programs else ""
         return (
             f"The parser learned from {self.programs:,} programs, and perception from {seen}. "
             f"Perception could not use {self.questions_unused:,} of {self.questions:,} questions, of which "
-            f"{self.questions_without_image:,} have a missing or broken image."
+            f"{self.questions_without_image:,} have a missing or broken image.{extra}"
         )
 
 
@@ -54,7 +50,7 @@ class Lessons:
         self.pairs = [Pair(split[row].words, program) for row in rows if (program := split[row].program)]
         self.vocabulary = Vocabulary(word for pair in self.pairs for word in pair.words)
         self.images = UsableImages(split)
-        self.scenes = self.images.labels()
+        self.scenes = self._scene_labels()
         self.answered = [q for q in split if q.image in self.images and q.answer in self.domain.answers]
         used = [q for q in split if q.image in self.scenes] or self.answered
         contents = (
@@ -77,33 +73,8 @@ class Lessons:
         )
         self._warn()
 
-    @property
-    def parts(self) -> list[str]:
-        return ["parser", "perception"] if self.supervision.perception else ["parser"]
-
-    def stage(self, part: str, steps: int | None, predictive: PosteriorPredictive) -> Stage:
-        """Ask for perception's stage once the parser is trained. It may narrow `supervision`."""
-        if part == "parser":
-            return parser_stage(self.domain, self.vocabulary, self.pairs, steps)
-        if self.scenes:
-            return labelled_perception_stage(self.domain, self.images, self.scenes, steps)
-        programs = dict(self.pairs)
-        others = [words for words in dict.fromkeys(q.words for q in self.answered) if words not in programs]
-        for words, beam in zip(others, predictive.parse(others), strict=True):
-            if beam[0][1] >= _SURE_PARSE and not self.vocabulary.unresolved(words):
-                programs[words] = beam[0][0]
-        questions = [question for question in self.answered if question.words in programs]
-        if not questions:
-            raise InputError(f"{self.split.source}: no question with an image and an answer could be parsed")
-        if unparsed := len(self.answered) - len(questions):
-            _log.warning(f"Perception leaves out {unparsed:,} questions that the parser is not sure of.")
-        self.supervision = msgspec.structs.replace(
-            self.supervision,
-            images=len({question.image for question in questions}),
-            questions_unused=len(self.split) - len(questions),
-        )
-        encoded = self.domain.encode(programs[question.words] for question in questions)
-        return answered_perception_stage(self.domain, self.images, questions, encoded, steps)
+    def _scene_labels(self) -> dict[str, SceneLabels]:
+        return {}
 
     def _warn(self) -> None:
         given = self.supervision
@@ -112,12 +83,4 @@ class Lessons:
                 f"{given.questions_without_image:,} of {given.questions:,} questions have no usable image, "
                 "so only the parser can learn from them. "
                 f"The first: {next(iter(self.images.faults.values()))}"
-            )
-        if given.perception is None:
-            _log.warning(
-                "No image has a scene or an answer. Only the parser is trained, for use on gold scenes."
-            )
-        elif given.perception == "answers" and not isinstance(self.domain.layout, Grid):
-            _log.warning(
-                "No scene has attributes and pixel_coords. Answers alone teach a detector very little."
             )

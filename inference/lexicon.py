@@ -39,4 +39,9 @@ def induce_lexicon(pairs: Sequence[Pair]) -> dict[str, str]:
         ]
         if candidates and min(candidates)[0] < _CHANCE:
             lexicon[word] = min(candidates)[-1]
+        elif count > 1:
+            # Few pairs cannot rule chance out, but a word may still occur in just the pairs of one concept.
+            twins = [name for name, both in together[word].items() if both == count == concept_counts[name]]
+            if len(twins) == 1 and count < len(pairs):
+                lexicon[word] = twins[0]
     return lexicon

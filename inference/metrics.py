@@ -3,7 +3,7 @@
 Questions about one image are not independent, so every interval takes the questions' clusters.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Iterable
 
 import msgspec
 import numpy as np
@@ -11,6 +11,9 @@ from jaxtyping import Bool, Float, Int
 from scipy.stats import norm
 from sklearn.calibration import calibration_curve
 from sklearn.metrics import brier_score_loss, roc_auc_score
+
+from cbns.domains.dataset import Question
+from cbns.executors.domain import Domain, Grid
 
 BINS = 10
 FEWEST_ERRORS = 30  # behind a conclusive AUROC or calibration error
@@ -27,6 +30,13 @@ class Estimate(msgspec.Struct, frozen=True):
     low: float
     high: float
     count: int
+
+
+def clusters_of(domain: Domain, questions: Iterable[Question]) -> Clusters:
+    """By image. On a grid, where one question is asked of many images, by question."""
+    numbers: dict[Hashable, int] = {}
+    shared = (q.words if isinstance(domain.layout, Grid) else q.image for q in questions)
+    return np.array([numbers.setdefault(key, len(numbers)) for key in shared])
 
 
 def proportion(correct: Correct, clusters: Clusters) -> Estimate:

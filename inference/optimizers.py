@@ -14,18 +14,24 @@ class Optimizer:
     """Only point-estimated matrices and kernels decay. The random layer has its prior instead."""
 
     def __init__(
-        self, network: nn.Module, posterior: nn.Module, learning_rate: float, weight_decay: float
+        self,
+        network: nn.Module,
+        posterior: nn.Module,
+        learning_rate: float,
+        weight_decay: float,
+        plain_adam: bool = False,
     ) -> None:
-        own = list(network.parameters())
+        own = [parameter for parameter in network.parameters() if parameter.requires_grad]
+        matrices = (2, 4) if plain_adam else (2,)
         self.parameters = [*own, *posterior.parameters()]
         self._learning_rate = learning_rate
-        self._kernels = [parameter for parameter in own if parameter.dim() == 4]
+        self._kernels = [parameter for parameter in own if parameter.dim() == 4 and not plain_adam]
         self._velocities = [torch.zeros_like(kernel) for kernel in self._kernels]
         groups = [
-            {"params": [p for p in own if p.dim() == 2], "weight_decay": weight_decay},
+            {"params": [p for p in own if p.dim() in matrices], "weight_decay": weight_decay},
             {"params": [*(p for p in own if p.dim() < 2), *posterior.parameters()], "weight_decay": 0.0},
         ]
-        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.99), foreach=True)
+        self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.999 if plain_adam else 0.99), foreach=True)
         self._clear()
 
     @torch.no_grad()

@@ -1,46 +1,50 @@
 """Answers questions by running the model under draws from the guide, one bounded batch at a time."""
 
+from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
 import pyro
 import torch
-from jaxtyping import Float, Int
-from pyro import poutine
+from jaxtyping import Float
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from cbns.domains.batch import Batch
 from cbns.domains.dataset import Question, Split
 from cbns.domains.text import Words
-from cbns.executors.domain import Grid
 from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
-from cbns.guides.cbns_guide import CBNSGuide
+from cbns.guides.random_layers import RandomLayers
 from cbns.inference.beam_search import beam_search
-from cbns.inference.confidence import LOW_P_VALID, answer_counts, answer_probabilities, confidence
+from cbns.inference.confidence import LOW_P_VALID, answer_probabilities, confidence
 from cbns.inference.evidence import Evidence, in_batches
 from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import KeyedNoise, seeded
-from cbns.inference.reasons import Reasons, Sites, typical_draws
-from cbns.models.cbns_model import CBNSModel
+from cbns.inference.reasons import Reasons
+from cbns.models.question_answering import QuestionAnswering
 
 MAX_DRAWS = 100_000
 BEAM_WIDTH = 3
-_DRAWS_AT_ONCE = 200
+DRAWS_AT_ONCE = 200
 _RUNS_AT_ONCE = 20_000  # draws times questions
 _BEAM_DRAWS, _BEAM_QUESTIONS = 16, 256
+_TRACE = 0.01  # of a draw: an answer with less is not listed
+
+Model = TypeVar("Model", bound=QuestionAnswering)
 
 
 @dataclass(frozen=True)
-class PosteriorPredictive:
-    model: CBNSModel
-    guide: CBNSGuide
+class PosteriorPredictive(ABC, Generic[Model]):
+    model: Model
+    guide: RandomLayers
     draws: int = 100
     seed: int = 0
+    _misfit: ClassVar[str]  # what it means that few draws are valid
 
     def __post_init__(self) -> None:
         if not 1 <= self.draws <= MAX_DRAWS:
@@ -53,9 +57,8 @@ class PosteriorPredictive:
     def predict(self, split: Split, gold_scenes: bool) -> Iterator[Prediction]:
         """One prediction for each question, in order."""
         with tqdm(total=len(split), desc="predicting", unit="question", delay=2, mininterval=1) as progress:
-            for evidence in in_batches(
-                split, gold_scenes, _RUNS_AT_ONCE // max(min(self.draws, _DRAWS_AT_ONCE), 50)
-            ):
+            size = max(self.runs_at_once // max(min(self.draws, DRAWS_AT_ONCE), 50), 1)
+            for evidence in in_batches(split, gold_scenes, size):
                 answered = iter(self._answered(evidence) if evidence.usable else ())
                 unusable = [question for question in evidence.questions if question.image in evidence.faults]
                 parses = iter(self.parse([question.words for question in unusable]))
@@ -83,32 +86,13 @@ class PosteriorPredictive:
         return [found[question] for question in questions]
 
     @torch.no_grad()
-    def sites(self, evidence: Evidence, batch: Batch, chunk: int = 0) -> Sites:
-        """One chunk of the draws, with the axes (draws, rows, ...)."""
-        keys: dict[str, Sequence[object]] = {
-            "questions": [question.words for question in evidence.usable],
-            "images": evidence.fingerprints(),
-        }
-        noise = KeyedNoise(
-            {p: [(self.seed, chunk, key) for key in own] for p, own in keys.items()}, self.device
-        )
-        with self._draws(chunk), noise:
-            weights = poutine.trace(self.guide).get_trace(batch)
-            trace = poutine.trace(poutine.replay(self.model, trace=weights)).get_trace(batch)
-        return {
-            name: site["value"].expand(site["fn"].shape())
-            for name, site in poutine.util.prune_subsample_sites(trace).nodes.items()
-            if site["type"] == "sample" and name not in weights
-        }
-
-    @torch.no_grad()
     def weight_sizes(self, gold_scenes: bool) -> dict[str, Float[np.ndarray, "draws"]]:
         """By site, the root mean square of each draw that `predict` uses."""
         nothing = torch.empty(0, device=self.device)
         sizes = defaultdict(list)
         for chunk in self._chunks:
             with self._draws(chunk):
-                for site, weight in self.guide(
+                for site, weight in self.guide.draw_weights(
                     Batch(words=nothing, images=None if gold_scenes else nothing)
                 ).items():
                     sizes[site].append(weight.flatten(1).square().mean(1).sqrt())
@@ -116,90 +100,77 @@ class PosteriorPredictive:
 
     @property
     def _chunks(self) -> range:
-        return range(-(-self.draws // _DRAWS_AT_ONCE))
+        return range(-(-self.draws // DRAWS_AT_ONCE))
 
     @contextmanager
     def _draws(self, chunk: int) -> Iterator[None]:
         """Seeded by the chunk alone, so that every batch meets the same weights."""
-        draws = min(self.draws - chunk * _DRAWS_AT_ONCE, _DRAWS_AT_ONCE)
+        draws = min(self.draws - chunk * DRAWS_AT_ONCE, DRAWS_AT_ONCE)
         with seeded(self.device, self.seed, chunk), pyro.plate("draws", draws, dim=-2, device=self.device):
             yield
 
+    @property
+    def runs_at_once(self) -> int:
+        return _RUNS_AT_ONCE
+
+    def _batch(self, evidence: Evidence) -> Batch:
+        words = self.model.parser.vocabulary.encode([question.words for question in evidence.usable])
+        return replace(evidence.batch(self.model.domain), words=words).to(self.device)
+
+    def _noise(self, keys: Mapping[str, Sequence[object]], chunk: int) -> KeyedNoise:
+        return KeyedNoise(
+            {p: [(self.seed, chunk, key) for key in own] for p, own in keys.items()}, self.device
+        )
+
+    @abstractmethod
     def _answered(self, evidence: Evidence) -> list[Prediction]:
-        domain, questions = self.model.domain, evidence.usable
-        words = self.model.parser.vocabulary.encode([question.words for question in questions])
-        batch = replace(evidence.batch(domain), words=words).to(self.device)
-        assert batch.image_of is not None
-        first = self.sites(evidence, batch)
-        outcomes = [
-            _outcomes(self.sites(evidence, batch, chunk) if chunk else first) for chunk in self._chunks
-        ]
-        answers, guesses = torch.cat(outcomes, 1)
+        """One for each usable question."""
 
-        invalid = len(domain.answers)
-        draws = answers.T.cpu().numpy().astype(np.min_scalar_type(invalid))
-        counts = np.stack([answer_counts(row, invalid) for row in draws])
-        # Where no draw ran, or valid draws tie, the failed draws' guesses decide.
-        best = (
-            counts * (self.draws + 1) + [answer_counts(row, invalid) for row in guesses.T.cpu().numpy()]
-        ).argmax(-1)
-        to_show = np.where(counts.sum(-1) / self.draws < LOW_P_VALID, invalid, best)
-        eligible = answers == torch.from_numpy(to_show).to(self.device)
+    def _doubts(self) -> list[str]:
+        """Reasons to abstain on every question."""
+        return []
 
-        reasons: dict[int, Reasons] = {}
-        chunk_of = (eligible.byte().argmax(0) // _DRAWS_AT_ONCE).tolist()
-        for chunk in sorted(set(chunk_of)):
-            sites = self.sites(evidence, batch, chunk) if chunk else first
-            among = eligible.split(_DRAWS_AT_ONCE)[chunk]
-            typical = typical_draws(
-                domain, sites, batch.image_of, among, self._centres(evidence, batch, sites)
-            )
-            reasons |= {row: typical[row] for row, own in enumerate(chunk_of) if own == chunk}
-        return [self._prediction(q, draws[row], best[row], reasons[row]) for row, q in enumerate(questions)]
-
-    def _prediction(self, question: Question, draws: np.ndarray, best: int, reasons: Reasons) -> Prediction:
-        answers = self.model.domain.answers
-        counts = answer_counts(draws, len(answers))
-        probabilities, p_valid = answer_probabilities(counts).tolist(), int(counts.sum()) / self.draws
-        doubts = []
+    def _prediction(
+        self, question: Question, draws: np.ndarray, counts: np.ndarray, best: int, reasons: Reasons
+    ) -> Prediction:
+        """`counts` says how many of the valid draws gave each answer, or are expected to."""
+        answers, doubts = self.model.domain.answers, self._doubts()
+        probabilities, p_valid = answer_probabilities(counts).tolist(), round(counts.sum()) / self.draws
         if unresolved := self.model.parser.vocabulary.unresolved(question.words):
             doubts.append(f"the parser does not know {', '.join(map(repr, unresolved))}")
+        guessing = bool(doubts)
         if p_valid < LOW_P_VALID:
-            doubts.append(f"the question does not fit the image ({reasons.failure()})")
+            doubts.append(f"{self._misfit} ({reasons.failure()})")
         return Prediction(
             question_index=question.index,
             question=question.text,
             image=question.image,
             answer=answers[best],
-            confidence=confidence(probabilities[best], p_valid, bool(unresolved)),
+            confidence=confidence(probabilities[best], p_valid, guessing),
             p_valid=p_valid,
             abstain=bool(doubts),
             reason="; ".join(doubts) or None,
             program=str(reasons.program),
             probabilities={
-                answers[i]: probabilities[i] for i in np.argsort(-counts, stable=True) if counts[i]
+                answers[i]: probabilities[i] for i in np.argsort(-counts, stable=True) if counts[i] > _TRACE
             },
             steps=reasons.steps,
             objects=reasons.objects,
             draws=draws,
         )
 
-    def _centres(self, evidence: Evidence, batch: Batch, sites: Sites) -> Float[Tensor, "images slots 2"]:
-        if batch.objects is not None:
-            return batch.objects.centres
-        layout = self.model.domain.layout
-        if isinstance(layout, Grid):
-            cells = torch.cartesian_prod(torch.arange(layout.rows), torch.arange(layout.columns)).flip(-1)
-            seen = (cells + 0.5) * layout.cell_pixels
-        else:
-            seen = sites["scene.centre"].mean(0).cpu()
+    def _centres(
+        self, evidence: Evidence, seen: Float[Tensor, "... slots 2"]
+    ) -> Float[Tensor, "images slots 2"]:
+        """From the pixels that perception sees to those of each image as it was given."""
         sizes = torch.tensor([picture.source_size for picture in evidence.pictures.values()])
-        return (seen * (sizes / torch.tensor(layout.image_size))[:, None]).to(self.device)
+        return seen * (sizes / torch.tensor(self.model.domain.layout.image_size))[:, None]
 
 
-def _outcomes(sites: Sites) -> Int[Tensor, "2 draws questions"]:
-    """Each draw's answer, and what the program gives if it is made to go on after a failure."""
-    return torch.stack([sites["answer"], sites["result"].argmax(-1)]).int()
+def cell_centres(size: tuple[int, int], image_size: tuple[int, int]) -> Float[Tensor, "cells 2"]:
+    """In pixels and in reading order, for a map of `size` rows and columns."""
+    cells = torch.cartesian_prod(*map(torch.arange, size)).flip(-1)
+    return (cells + 0.5) * (torch.tensor(image_size) / torch.tensor(size[::-1]))
 
 
 def _unanswered(question: Question, reason: str, program: Program) -> Prediction:

@@ -12,7 +12,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Independent
 
-from cbns.models.program_distribution import pick_category
+from cbns.models.sequences import pick_category
 
 
 def seed_of(*key: object) -> int:
@@ -49,12 +49,12 @@ class KeyedNoise(Messenger):
             return
         distribution = msg["fn"]
         shape = (distribution.batch_shape[0], *distribution.event_shape)
-        rows = [_stratified(seed_of(msg["name"], key), shape) for key in self.keys[plate]]
+        rows = [stratified(seed_of(msg["name"], key), shape) for key in self.keys[plate]]
         uniform = torch.from_numpy(np.stack(rows, 1)).float().to(self.device).clamp(1e-7, 1 - 1e-7)
         msg["value"] = _quantile(distribution, uniform)
 
 
-def _stratified(seed: int, shape: tuple[int, ...]) -> Float[np.ndarray, "draws ..."]:
+def stratified(seed: int, shape: tuple[int, ...]) -> Float[np.ndarray, "draws ..."]:
     rng = np.random.default_rng(seed)
     strata = (np.arange(shape[0]).reshape(-1, *[1] * len(shape[1:])) + rng.random(shape)) / shape[0]
     return rng.permuted(strata, axis=0, out=strata)

@@ -24,7 +24,7 @@ class Reasons(NamedTuple):
     def failure(self) -> str:
         """Why the last step is invalid."""
         step = len(self.steps)
-        if step < 2 or not isinstance(members := self.steps[-2].result, tuple):
+        if step < 2 or not self.program.well_typed or not isinstance(members := self.steps[-2].result, tuple):
             return f"invalid at step {step}"
         found = f"{len(members)} objects match" if members else "no object matches"
         return f"invalid at step {step}: {found} {self.program.chains()[step - 2]}"

@@ -10,9 +10,9 @@ from scipy.optimize import linear_sum_assignment
 
 from cbns.domains.dataset import Split
 from cbns.domains.usable import UsableImages
+from cbns.inference.cbns_predictive import CBNSPredictive
 from cbns.inference.evidence import in_batches
 from cbns.inference.metrics import Estimate, proportion
-from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.reasons import Sites
 
 _MATCH_PIXELS = 16.0  # about the radius of a small CLEVR object
@@ -26,9 +26,7 @@ class SceneAccuracy(msgspec.Struct, frozen=True):
     false_objects: int
 
 
-def scene_accuracy(
-    predictive: PosteriorPredictive, split: Split, images: Collection[str]
-) -> SceneAccuracy | None:
+def scene_accuracy(predictive: CBNSPredictive, split: Split, images: Collection[str]) -> SceneAccuracy | None:
     """`None` if none of `images` has a labelled object."""
     one_each = {q.image: q for q in split if q.image in images and q.image in split.scenes}
     split = replace(split, questions=list(one_each.values()))
@@ -55,7 +53,7 @@ def scene_accuracy(
 
 
 def _scene_draws(
-    predictive: PosteriorPredictive, split: Split, names: Collection[str]
+    predictive: CBNSPredictive, split: Split, names: Collection[str]
 ) -> Iterator[tuple[str, Sites]]:
     labelled = replace(split, questions=[question for question in split if question.image in names])
     for evidence in in_batches(labelled, gold_scenes=False, size=len(labelled)):

@@ -27,15 +27,20 @@ def parser_stage(domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], 
 
     def batch(rng: np.random.Generator) -> Batch:
         words, programs = zip(
-            *(augment(pairs[row], rng) for row in _rows(rng, len(pairs), _PAIRS)), strict=True
+            *(augment(pairs[row], rng) for row in random_rows(rng, len(pairs), _PAIRS)), strict=True
         )
         return Batch(
             words=vocabulary.encode(words), programs=domain.encode(programs), total_questions=len(pairs)
         )
 
-    # Longer programs take longer to learn.
-    usual = min(round(150 * np.mean([len(pair.program) for pair in pairs])), 200 + 20 * len(pairs))
-    return Stage("parser", steps or usual, len(pairs), batch, learning_rate=5e-3, weight_decay=0.05)
+    return Stage(
+        "parser", steps or usual_parser_steps(pairs), len(pairs), batch, learning_rate=5e-3, weight_decay=0.05
+    )
+
+
+def usual_parser_steps(pairs: Sequence[Pair]) -> int:
+    """Longer programs take longer to learn."""
+    return min(round(150 * np.mean([len(pair.program) for pair in pairs])), 200 + 20 * len(pairs))
 
 
 def labelled_perception_stage(
@@ -45,7 +50,7 @@ def labelled_perception_stage(
 
     def batch(rng: np.random.Generator) -> Batch:
         pixels, labels = zip(
-            *(occlude(names[row], rng) for row in _rows(rng, len(names), _CROPS)), strict=True
+            *(occlude(names[row], rng) for row in random_rows(rng, len(names), _CROPS)), strict=True
         )
         return replace(random_crops(pixels, Objects.of(domain, labels), rng), total_images=len(names))
 
@@ -64,7 +69,7 @@ def answered_perception_stage(
     size = 64 if isinstance(domain.layout, Grid) else 4
 
     def batch(rng: np.random.Generator) -> Batch:
-        rows = _rows(rng, len(questions), size)
+        rows = random_rows(rng, len(questions), size)
         return Batch(
             programs=programs[rows],
             answers=answers[rows],
@@ -76,5 +81,5 @@ def answered_perception_stage(
     return Stage("perception", steps or 600, len(questions), batch, learning_rate=4e-3, weight_decay=0.05)
 
 
-def _rows(rng: np.random.Generator, total: int, size: int) -> list[int]:
+def random_rows(rng: np.random.Generator, total: int, size: int) -> list[int]:
     return rng.choice(total, min(size, total), replace=False).tolist()

@@ -10,7 +10,6 @@ from dataclasses import dataclass, field
 
 import numpy as np
 import torch
-from pyro.infer import TraceMeanField_ELBO
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -25,14 +24,22 @@ _MAX_GRADIENT_NORM = 5.0  # of the loss for one example
 
 @dataclass(frozen=True)
 class Stage:
-    """Trains one part, which is a submodule of that name in both the model and the guide."""
-
-    part: str
+    name: str
     steps: int
     examples: int  # the N that scales the likelihood against the KL, counted before augmentation
     batch: Callable[[np.random.Generator], Batch]
     learning_rate: float
     weight_decay: float
+    plain_adam: bool = False  # as papers use it: for every parameter, at one rate throughout
+
+
+@dataclass(frozen=True)
+class Learner:
+    """What a stage changes, and the loss that it lowers."""
+
+    network: nn.Module
+    posterior: nn.Module  # the guide's parameters for the network's random layers
+    loss: Callable[[Batch], Tensor]
 
 
 @dataclass(frozen=True)
@@ -44,29 +51,24 @@ class Progress:
 
 
 def train(
-    model: nn.Module,
-    guide: nn.Module,
-    stage: Stage,
-    seed: int,
-    start: Progress,
-    checkpoint: Callable[[Progress], None],
+    learner: Learner, stage: Stage, seed: int, start: Progress, checkpoint: Callable[[Progress], None]
 ) -> None:
     """Calls `checkpoint` now and then, at the end, and before Ctrl-C takes effect."""
-    network, posterior = model.get_submodule(stage.part), guide.get_submodule(stage.part)
-    device = next(network.parameters()).device
-    optimizer = Optimizer(network, posterior, stage.learning_rate, stage.weight_decay)
-    optimizer.load(start.optimizer)
-    elbo, saved_at = TraceMeanField_ELBO(), time.monotonic()
+    device, saved_at = next(learner.network.parameters()).device, time.monotonic()
     bar = tqdm(
-        desc=f"training {stage.part}", total=stage.steps, initial=start.step, unit="step", mininterval=1
+        desc=f"training {stage.name}", total=stage.steps, initial=start.step, unit="step", mininterval=1
     )
-    with bar, _training(network), _deferred_interrupt() as interrupted:
+    with bar, _training(learner.network), _deferred_interrupt() as interrupted:
+        optimizer = Optimizer(
+            learner.network, learner.posterior, stage.learning_rate, stage.weight_decay, stage.plain_adam
+        )
+        optimizer.load(start.optimizer)
         for step in range(start.step, stage.steps):
-            with seeded(device, seed, stage.part, step) as rng:
-                loss = elbo.differentiable_loss(model, guide, stage.batch(rng).to(device)) / stage.examples
+            with seeded(device, seed, stage.name, step) as rng:
+                loss = learner.loss(stage.batch(rng).to(device)) / stage.examples
             loss.backward()
             nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM, error_if_nonfinite=True)
-            optimizer.step(_schedule((step + 0.5) / stage.steps))
+            optimizer.step(1 if stage.plain_adam else _schedule((step + 0.5) / stage.steps))
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
             bar.update()
             stop = interrupted.is_set()

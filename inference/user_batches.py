@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 import torch
+from jaxtyping import Int
+from torch import Tensor
 
 from cbns.domains.batch import Batch, Objects
 from cbns.domains.dataset import UNLABELLED, Split
@@ -14,7 +16,7 @@ from cbns.inference.posterior_predictive import PosteriorPredictive
 MAX_BATCH_PIXELS = 40_000_000
 
 
-def whole_batch(predictive: PosteriorPredictive, split: Split, observe: bool, gold_scenes: bool) -> Batch:
+def _unobserved(predictive: PosteriorPredictive, split: Split, gold_scenes: bool) -> tuple[Batch, Evidence]:
     domain, evidence = split.domain, Evidence()
     width, height = domain.layout.image_size
     if not gold_scenes and len({question.image for question in split}) * width * height > MAX_BATCH_PIXELS:
@@ -26,7 +28,31 @@ def whole_batch(predictive: PosteriorPredictive, split: Split, observe: bool, go
     if evidence.faults:
         raise InputError(next(iter(evidence.faults.values())))
     words = predictive.model.parser.vocabulary.encode([question.words for question in split])
-    batch = replace(evidence.batch(domain), words=words)
+    return replace(evidence.batch(domain), words=words), evidence
+
+
+def _answers(split: Split) -> Int[Tensor, "questions"]:
+    known = split.domain.answers
+    return torch.tensor([known.index(q.answer) if q.answer in known else UNLABELLED for q in split])
+
+
+def modular_batch(predictive: PosteriorPredictive, split: Split, observe: bool, programs: bool) -> Batch:
+    """The questions whose programs are observed go into `pairs`."""
+
+    def batch(some: Split) -> Batch:
+        asked = _unobserved(predictive, some, gold_scenes=False)[0] if some else Batch()
+        return replace(asked, answers=_answers(some)) if observe and some else asked
+
+    labelled = [observe and programs and question.read_program is not None for question in split]
+    if not any(labelled):
+        return batch(split)
+    given = split.domain.encode(program for question in split if (program := question.program))
+    pairs = replace(batch(split[labelled]), programs=given)
+    return replace(batch(split[[not own for own in labelled]]), pairs=pairs)
+
+
+def whole_batch(predictive: PosteriorPredictive, split: Split, observe: bool, gold_scenes: bool) -> Batch:
+    domain, (batch, evidence) = split.domain, _unobserved(predictive, split, gold_scenes)
     if not observe:
         return batch
 
@@ -35,12 +61,11 @@ def whole_batch(predictive: PosteriorPredictive, split: Split, observe: bool, go
     guesses = iter(
         predictive.parse([q.words for q, program in zip(split, given, strict=True) if not program])
     )
-    answers = [domain.answers.index(q.answer) if q.answer in domain.answers else UNLABELLED for q in split]
     batch = replace(
         batch,
         programs=domain.encode(program or next(guesses)[0][0] for program in given),
         labelled=torch.tensor([program is not None for program in given]),
-        answers=torch.tensor(answers),
+        answers=_answers(split),
     )
     labels = {} if gold_scenes else UsableImages(split, keep=False).labels()
     if labels and labels.keys() == evidence.pictures.keys():

@@ -1,5 +1,7 @@
-"""Pretrained weights for the ResNet-18 trunks, from a model hub."""
+"""Pretrained ResNets, from a model hub or a file."""
 
+from collections import OrderedDict
+from collections.abc import Mapping
 from pathlib import Path
 
 from torch import Tensor, nn
@@ -13,7 +15,7 @@ _PLACE_IN_TRUNK = {"conv1": "fine.0", "bn1": "fine.1", "layer1": "fine.4", "laye
 def load_backbone(name: str, network: nn.Module) -> None:
     """Start each trunk of `network` from a hub model, such as `timm/resnet18.a1_in1k`, or a local file."""
     weights = {}
-    for key, tensor in _read(name).items():
+    for key, tensor in read_backbone(name).items():
         layer, _, rest = key.partition(".")
         if layer in _PLACE_IN_TRUNK:
             weights[f"{_PLACE_IN_TRUNK[layer]}.{rest}"] = tensor
@@ -25,7 +27,21 @@ def load_backbone(name: str, network: nn.Module) -> None:
         raise InputError(f"{name}: the backbone is not a ResNet-18") from None
 
 
-def _read(name: str) -> dict[str, Tensor]:
+def third_stage(name: str, weights: Mapping[str, Tensor]) -> tuple[nn.Module, int]:
+    """The ResNet of any depth that has these weights, up to its third stage, and that stage's channels."""
+    from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet  # slow to import
+
+    block = Bottleneck if "layer1.0.conv3.weight" in weights else BasicBlock
+    depths = [len({key.split(".")[1] for key in weights if key.startswith(f"layer{n}.")}) for n in (1, 2, 3)]
+    resnet = nn.Sequential(OrderedDict(list(ResNet(block, [*depths, 1]).named_children())[:7]))
+    try:
+        resnet.load_state_dict({key: weights[key] for key in resnet.state_dict() if key in weights})
+    except RuntimeError:
+        raise InputError(f"{name}: the backbone is not a ResNet in torchvision's layout") from None
+    return resnet, 256 * block.expansion
+
+
+def read_backbone(name: str) -> dict[str, Tensor]:
     from huggingface_hub import hf_hub_download
     from safetensors import SafetensorError
     from safetensors.torch import load_file

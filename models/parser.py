@@ -1,92 +1,18 @@
-"""The question parser's network: a sequence-to-sequence model with attention."""
-
-from typing import NamedTuple
-
-import torch
-from jaxtyping import Bool, Float, Int
-from torch import Tensor, nn
+"""The question parser: a transducer from a vocabulary's words to a domain's programs."""
 
 from cbns.executors.domain import Domain
-from cbns.executors.grammar import Grammar
-from cbns.models.random_head import RandomHead
-from cbns.models.vocabulary import PAD, UNKNOWN, Vocabulary
-
-_EMBEDDING, _ENCODER, _DECODER, _RANDOM = 64, 64, 128, 96
-_SHARPNESS = 0.25  # of attention; softer scores learn the alignment sooner
-_DROPOUT, _WORD_DROPOUT = 0.1, 0.02
-
-# The two LSTMs' hidden and cell states, side by side.
-State = Float[Tensor, "rows state"]
+from cbns.executors.grammar import AnyOrder, Automaton, Grammar
+from cbns.models.transducer import Sizes, Transducer
+from cbns.models.vocabulary import Vocabulary
 
 
-class Memory(NamedTuple):
-    """Encoded questions."""
-
-    keys: Float[Tensor, "rows words decoder"]
-    values: Float[Tensor, "rows words decoder"]
-    padding: Bool[Tensor, "rows words"]
-    gist: Float[Tensor, "rows 1 embedding"]  # for words such as "fewer", which matter only at the last step
-
-    def rows(self, index: Int[Tensor, "chosen"]) -> "Memory":
-        return Memory(*(field[index] for field in self))
-
-
-class Parser(nn.Module):
-    """The decoder attends twice. Its second LSTM reads what the first attended to, so it can keep its place
-    in the question, and yet a given program is scored without a Python loop over its steps."""
-
-    def __init__(self, domain: Domain, vocabulary: Vocabulary) -> None:
-        super().__init__()
+class Parser(Transducer):
+    def __init__(
+        self, domain: Domain, vocabulary: Vocabulary, sizes: Sizes | None = None, typed: bool = True
+    ) -> None:
+        super().__init__(len(vocabulary), program_grammar(domain, typed), sizes or Sizes())
         self.vocabulary = vocabulary
-        self.grammar = Grammar(domain)
-        tokens = 1 + len(domain.tokens)
-        self.embed_word = nn.Embedding(len(vocabulary), _EMBEDDING)
-        self.read_forward = nn.LSTM(_EMBEDDING, _ENCODER, batch_first=True)
-        self.read_backward = nn.LSTM(_EMBEDDING, _ENCODER, batch_first=True)
-        self.to_memory = nn.Linear(2 * _ENCODER + _EMBEDDING, 2 * _DECODER)
-        self.to_gist = nn.Linear(2 * _ENCODER + _EMBEDDING, _EMBEDDING)
-        self.to_state = nn.Linear(2 * _ENCODER, 4 * _DECODER)
-        self.embed_token = nn.Embedding(tokens, _EMBEDDING)
-        self.embed_stack = nn.Embedding(len(self.grammar.successor), _EMBEDDING)
-        nn.init.zeros_(self.embed_stack.weight)  # so that a stack never met in training adds no noise
-        self.decoders = nn.ModuleList(
-            nn.LSTM(inputs, _DECODER, batch_first=True) for inputs in (_EMBEDDING, _EMBEDDING + _DECODER)
-        )
-        self.dropout = nn.Dropout(_DROPOUT)
-        self.head = RandomHead(2 * _DECODER + _EMBEDDING, _RANDOM, tokens)
 
-    def encode(self, words: Int[Tensor, "rows words"]) -> tuple[Memory, State]:
-        padding = words == PAD
-        if self.training:
-            words = words.masked_fill(torch.rand(words.shape, device=words.device) < _WORD_DROPOUT, UNKNOWN)
-        embedded = self.dropout(self.embed_word(words))
-        # Reversing each row in place is several times faster on a CPU than packing the sequences.
-        row = torch.arange(len(words), device=words.device)[:, None]
-        last = (~padding).sum(-1, keepdim=True) - 1
-        mirrored = (last - torch.arange(words.shape[1], device=words.device)).clamp(min=0)
-        forward = self.read_forward(embedded)[0]
-        backward = self.read_backward(embedded[row, mirrored])[0][row, mirrored]
-        read = self.dropout(torch.cat([forward, backward, embedded], -1))
-        keys, values = self.to_memory(read).chunk(2, -1)
-        gist = self.to_gist(read).masked_fill(padding[..., None], -torch.inf).amax(1, keepdim=True)
-        summary = torch.cat([forward[row, last][:, 0], backward[:, 0]], -1)
-        return Memory(_SHARPNESS * keys, values, padding, gist), self.to_state(summary).tanh()
 
-    def decode(
-        self,
-        memory: Memory,
-        state: State,
-        previous: Int[Tensor, "rows steps"],
-        stack: Int[Tensor, "rows steps"],
-    ) -> tuple[Float[Tensor, "rows steps features"], State]:
-        """The head's input at each step, given the token before it and the grammar's state."""
-        inputs = embedded = self.dropout(self.embed_token(previous) + self.embed_stack(stack))
-        states = []
-        for decoder, own in zip(self.decoders, state[None].chunk(2, -1), strict=True):
-            query, after = decoder(inputs, tuple(half.contiguous() for half in own.chunk(2, -1)))
-            scores = (query @ memory.keys.mT).masked_fill(memory.padding[:, None], -torch.inf)
-            context = scores.softmax(-1) @ memory.values
-            inputs = torch.cat([embedded, context], -1)
-            states += after
-        features = torch.cat([query, context, memory.gist.expand(-1, query.shape[1], -1)], -1)
-        return self.dropout(features), torch.cat(states, -1)[0]
+def program_grammar(domain: Domain, typed: bool) -> Automaton:
+    return Grammar(domain) if typed else AnyOrder(1 + len(domain.tokens), domain.max_steps)

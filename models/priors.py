@@ -83,3 +83,8 @@ class Normal(_Prior, frozen=True, tag="normal"):
 
 
 Prior = LogUniform | Normal
+
+
+def flat_prior(like: Float[Tensor, "outputs inputs"]) -> dist.TorchDistribution:
+    """For point estimates. Its density is constant; its samples are a stand-in."""
+    return Normal()(like).mask(False)

@@ -39,6 +39,11 @@ class Vocabulary:
         width = max(map(len, rows))
         return torch.tensor([row + [PAD] * (width - len(row)) for row in rows])
 
+    def decode(self, ids: Iterable[int]) -> Words:
+        return tuple(
+            "…" if number == UNKNOWN else self.words[number - UNKNOWN - 1] for number in ids if number != PAD
+        )
+
     def _resolve(self, word: str) -> list[int]:
         if word in self._ids:
             return [self._ids[word]]

@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 from pathlib import Path
 
 import flat_clevr
@@ -9,6 +10,7 @@ from hypothesis import HealthCheck, settings
 
 import cbns
 from cbns.cli import main
+from cbns.inference.optimizers import Optimizer
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
@@ -58,6 +60,20 @@ def shapes_model(shapes_run):
 
 
 @pytest.fixture(scope="session")
+def prob_nmn_run(shapes, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("prob_nmn_run")
+    cbns.ProbNMN(shapes.domain, device="cpu").fit(
+        shapes["train"], programs=42, parser_steps=250, joint_steps=20, out=folder
+    )
+    return folder
+
+
+@pytest.fixture
+def prob_nmn(prob_nmn_run):
+    return cbns.ProbNMN.load(prob_nmn_run, device="cpu")
+
+
+@pytest.fixture(scope="session")
 def clevr_original(tmp_path_factory):
     folder = tmp_path_factory.mktemp("clevr")
     flat_clevr.write(folder, "train", 24)
@@ -88,6 +104,23 @@ def clevr_run(clevr, tmp_path_factory):
 @pytest.fixture
 def clevr_model(clevr_run):
     return cbns.CBNS.load(clevr_run, device="cpu")
+
+
+@pytest.fixture
+def interrupt_at(monkeypatch):
+    """Presses Ctrl-C during the given update, counted from 1."""
+
+    def arm(update):
+        step, updates = Optimizer.step, iter(range(1, 1000))
+
+        def interrupted(self, pace):
+            if next(updates) == update:
+                signal.raise_signal(signal.SIGINT)
+            step(self, pace)
+
+        monkeypatch.setattr(Optimizer, "step", interrupted)
+
+    return arm
 
 
 @pytest.fixture

@@ -41,7 +41,10 @@ def test_generate_train_and_evaluate(cli, tmp_path):
 
 def test_the_demo_trains_and_shows_answers(cli, tmp_path):
     printed = cli("demo", "--out", tmp_path)
-    assert float(printed.partition("accuracy")[2].partition("%")[0]) > 97
+    header, scores = printed.partition(" questions  ")[2].splitlines()[:2]
+    accuracy = dict(zip(header.split(), (float(cell[:-1]) for cell in scores.split()[1:]), strict=True))
+    assert min(accuracy["CBNS"], accuracy["Prob-NMN"]) > 97
+    assert max(accuracy["majority"], accuracy["question-only"]) < 85
     assert "program     is(find[" in printed and "does not know 'purple'" in printed
 
 

@@ -1,4 +1,3 @@
-import signal
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +9,7 @@ import cbns
 from cbns import InputError, runs
 from cbns.domains.images import ImageArray
 from cbns.inference import optimizers
-from cbns.inference.lessons import Lessons
+from cbns.inference.cbns_lessons import CBNSLessons
 
 SHORT = {"programs": 12, "parser_steps": 6, "perception_steps": 6}
 
@@ -20,22 +19,11 @@ def weights(folder):
     return runs.read_record(folder).weights
 
 
-def interrupt_at(monkeypatch, update):
-    step, updates = optimizers.Optimizer.step, iter(range(1, 1000))
-
-    def interrupted(self, pace):
-        if next(updates) == update:
-            signal.raise_signal(signal.SIGINT)
-        step(self, pace)
-
-    monkeypatch.setattr(optimizers.Optimizer, "step", interrupted)
-
-
 @pytest.mark.parametrize(("name", "update"), [("shapes", 3), ("shapes", 6), ("shapes", 9), ("clevr", 9)])
-def test_a_resumed_run_ends_as_an_unbroken_one(request, monkeypatch, tmp_path, name, update):
+def test_a_resumed_run_ends_as_an_unbroken_one(request, interrupt_at, tmp_path, name, update):
     train = request.getfixturevalue(name)["train"]
     cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "whole")
-    interrupt_at(monkeypatch, update)
+    interrupt_at(update)
     with pytest.raises(KeyboardInterrupt):
         cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "broken")
     layers = runs.read_record(tmp_path / "broken").training.random_layers
@@ -46,9 +34,9 @@ def test_a_resumed_run_ends_as_an_unbroken_one(request, monkeypatch, tmp_path, n
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
 
 
-def test_a_model_in_memory_resumes_too(shapes, monkeypatch, tmp_path):
+def test_a_model_in_memory_resumes_too(shapes, interrupt_at, tmp_path):
     cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], **SHORT, out=tmp_path / "whole")
-    interrupt_at(monkeypatch, 8)
+    interrupt_at(8)
     model = cbns.CBNS(shapes.domain, device="cpu")
     with pytest.raises(KeyboardInterrupt):
         model.fit(shapes["train"], **SHORT)
@@ -87,7 +75,7 @@ def test_a_fit_that_the_prior_cannot_touch_is_called_a_point_estimate(shapes, tm
 
 
 def test_the_likelihood_is_scaled_to_the_programs_before_augmentation(shapes_model, shapes):
-    batch = Lessons(shapes["train"], 42, 0).stage("parser", None, None).batch(np.random.default_rng(0))
+    batch = CBNSLessons(shapes["train"], 42, 0).stage("parser", None, None).batch(np.random.default_rng(0))
     nodes = poutine.trace(shapes_model.model).get_trace(batch).nodes
     assert (nodes["program"]["scale"] * batch.questions, nodes["parser.weight"]["scale"]) == (42, 1)
 

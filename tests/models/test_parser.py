@@ -6,7 +6,7 @@ import torch
 from cbns import Domain, Grid
 from cbns.inference.beam_search import beam_search
 from cbns.models.parser import Parser
-from cbns.models.program_distribution import ProgramDistribution
+from cbns.models.sequences import SequenceDistribution
 from cbns.models.vocabulary import Vocabulary
 
 TINY = Domain("tiny", {"tone": ("dark", "pale")}, {"up": (0, 1)}, ("find", "shift", "is"), Grid(2, 2), 4)
@@ -25,7 +25,7 @@ def parser():
 
 
 def probabilities(parser, weight, words=WORDS):
-    return ProgramDistribution(parser, words, weight).log_prob(SEQUENCES[:, None]).exp()
+    return SequenceDistribution(parser, words, weight).log_prob(SEQUENCES[:, None]).exp()
 
 
 def test_all_mass_is_on_the_well_typed_programs(parser):
@@ -36,7 +36,7 @@ def test_all_mass_is_on_the_well_typed_programs(parser):
 
 def test_samples_follow_the_probabilities(parser):
     weight = 8 * parser.head.initial_weight()
-    drawn = ProgramDistribution(parser, WORDS, weight).sample((3000,))
+    drawn = SequenceDistribution(parser, WORDS, weight).sample((3000,))
     shares = (drawn == SEQUENCES[:, None, None]).all(-1).float().mean(1)
     torch.testing.assert_close(shares, probabilities(parser, weight), atol=0.03, rtol=0)
 

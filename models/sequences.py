@@ -1,4 +1,4 @@
-"""p(program | question, weight), as one Pyro distribution over whole token sequences."""
+"""What a transducer writes, as one Pyro distribution over whole sequences of tokens."""
 
 import copy
 from typing import Any
@@ -12,26 +12,29 @@ from torch.nn.functional import pad
 
 from cbns.executors.domain import END
 from cbns.executors.grammar import DONE, START
-from cbns.models.parser import Parser
+from cbns.models.transducer import Transducer
 
 
-class ProgramDistribution(dist.TorchDistribution):
-    """The grammar masks each step, in `sample` and in `log_prob`, so all mass is on well-typed programs."""
+class SequenceDistribution(dist.TorchDistribution):
+    """The grammar masks each step, in `sample` and in `log_prob`, so all mass is on what it allows.
+
+    For a parser, `words` are questions and a value is a program. For a reconstructor, the reverse.
+    """
 
     arg_constraints: dict[str, Any] = {}  # noqa: RUF012
     support = constraints.independent(constraints.nonnegative_integer, 1)
 
     def __init__(
         self,
-        parser: Parser,
-        words: Int[Tensor, "questions words"],
+        network: Transducer,
+        words: Int[Tensor, "... questions words"],
         weight: Float[Tensor, "*draws hidden inputs"],
     ) -> None:
-        self.parser, self.words, self.weight = parser, words, weight
-        batch_shape = torch.Size([*weight.shape[:-3], len(words)])
-        super().__init__(batch_shape, torch.Size([parser.grammar.max_steps]), validate_args=False)
+        self.network, self.words, self.weight = network, words, weight
+        batch_shape = torch.broadcast_shapes((*weight.shape[:-3], 1), words.shape[:-1])
+        super().__init__(batch_shape, torch.Size([network.grammar.max_steps]), validate_args=False)
 
-    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "ProgramDistribution":
+    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "SequenceDistribution":
         expanded = copy.copy(self)
         expanded._batch_shape = torch.Size(batch_shape)
         return expanded
@@ -40,15 +43,18 @@ class ProgramDistribution(dist.TorchDistribution):
         shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)
         steps = min(int((value != END).flatten(0, -2).any(0).cumsum(0).argmax()) + 2, value.shape[-1])
         programs = value.expand(*shape, -1)[..., :steps].reshape(-1, steps)
-        stack = self.parser.grammar.states(programs)
-        memory, state = self.parser.encode(self.words)
-        if len(programs) > len(self.words):
-            question = torch.arange(len(programs), device=programs.device) % len(self.words)
-            memory, state = memory.rows(question), state[question]
-        features, _ = self.parser.decode(memory, state, pad(programs[:, :-1], (1, 0), value=END), stack)
+        stack = self.network.grammar.states(programs)
+        words, source = self._sources(shape)
+        memory, state = self.network.encode(words)
+        first, same = self._distinct(torch.cat([source[:, None], programs], -1))
+        previous = pad(programs[first, :-1], (1, 0), value=END)
+        features = self.network.decode(
+            memory.rows(source[first]), state[source[first]], previous, stack[first]
+        )[0]
+        features = features[same]
         weight = self._weights(shape)
-        logits = self.parser.head.paired(features.view(len(weight), -1, features.shape[-1]), weight)
-        allowed = self.parser.grammar.allowed(stack, torch.arange(steps, device=programs.device)[:, None])
+        logits = self.network.head.paired(features.view(len(weight), -1, features.shape[-1]), weight)
+        allowed = self.network.grammar.allowed(stack, torch.arange(steps, device=programs.device)[:, None])
         # A finite mask, because no token at all is allowed after a wrong one.
         log_probs = logits.view(allowed.shape).masked_fill(~allowed, -1e9).log_softmax(-1)
         chosen = log_probs.masked_fill(~allowed, -torch.inf).gather(-1, programs[..., None])
@@ -60,20 +66,22 @@ class ProgramDistribution(dist.TorchDistribution):
     @torch.no_grad()
     def icdf(self, value: Float[Tensor, "... questions steps"]) -> Int[Tensor, "... questions steps"]:
         """Ancestral sampling from uniform noise. Draws that agree so far share one run of the decoder."""
-        grammar = self.parser.grammar
+        grammar = self.network.grammar
         weight = self._weights(value.shape[:-1])
         noise = value.reshape(len(weight), *value.shape[-2:])
         programs = torch.full_like(noise, END, dtype=torch.long)
-        memory, state = self.parser.encode(self.words)
-        unfinished = question = torch.arange(len(self.words), device=noise.device)
+        words, source = self._sources(value.shape[:-1])
+        memory, state = self.network.encode(words)
+        question = torch.arange(len(words), device=noise.device)
+        unfinished = torch.arange(noise.shape[1], device=noise.device)
         previous, stack = torch.full_like(question, END), torch.full_like(question, START)
-        prefix = question.expand(len(weight), -1)  # by draw and unfinished question
+        prefix = source.view(len(weight), -1)  # by draw and unfinished question
         tokens = grammar.successor.shape[1]
         for step in range(grammar.max_steps):
-            features, state = self.parser.decode(
+            features, state = self.network.decode(
                 memory.rows(question), state, previous[:, None], stack[:, None]
             )
-            logits = self.parser.head.paired(features[prefix, 0], weight)
+            logits = self.network.head.paired(features[prefix, 0], weight)
             probs = logits.masked_fill_(~grammar.allowed(stack, step)[prefix], -torch.inf).softmax(-1)
             token = pick_category(probs, noise[:, unfinished, step])
             programs[:, unfinished, step] = token
@@ -90,9 +98,26 @@ class ProgramDistribution(dist.TorchDistribution):
             )
         return programs.view(value.shape)
 
+    def _sources(self, batch_shape: torch.Size) -> tuple[Int[Tensor, "distinct words"], Int[Tensor, "rows"]]:
+        words = self.words.flatten(0, -2)
+        first, same = self._distinct(words)
+        return words[first], same.view(self.words.shape[:-1]).expand(batch_shape).flatten()
+
+    def _distinct(self, rows: Int[Tensor, "rows ids"]) -> tuple[Int[Tensor, "distinct"], Int[Tensor, "rows"]]:
+        """Samples often agree, and the network need run only once for equal rows."""
+        each = torch.arange(len(rows), device=rows.device)
+        return (each, each) if self.network.noisy else distinct_rows(rows)
+
     def _weights(self, batch_shape: torch.Size) -> Float[Tensor, "draws hidden inputs"]:
         shape = self.weight.shape[-2:]
         return self.weight.expand(*batch_shape[:-1], 1, *shape).reshape(-1, *shape)
+
+
+def distinct_rows(rows: Int[Tensor, "rows ids"]) -> tuple[Int[Tensor, "distinct"], Int[Tensor, "rows"]]:
+    """The first row of each kind, and each row's kind."""
+    kinds, kind = rows.unique(dim=0, return_inverse=True)
+    each = torch.arange(len(rows), device=rows.device)
+    return each.new_zeros(len(kinds)).scatter_reduce(0, kind, each, "amin", include_self=False), kind
 
 
 def pick_category(

@@ -1,0 +1,125 @@
+"""CBNS, composed from its model, its guide and the shared training and prediction."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+from msgspec.structs import replace
+from pyro.infer import TraceMeanField_ELBO
+from torch import Tensor, nn
+
+from cbns import runs
+from cbns.domains.batch import Batch
+from cbns.domains.dataset import Split
+from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError
+from cbns.guides.random_layers import RandomLayers, WeightGuide
+from cbns.guides.weights import VariationalDropout
+from cbns.inference.cbns_lessons import CBNSLessons
+from cbns.inference.cbns_predictive import CBNSPredictive
+from cbns.inference.training import Learner, Progress, Stage, train
+from cbns.inference.user_batches import whole_batch
+from cbns.method import Folder, Method
+from cbns.models.backbones import load_backbone
+from cbns.models.cbns_model import CBNSModel
+from cbns.models.parser import Parser
+from cbns.models.perception import Perception
+from cbns.models.priors import LogUniform
+from cbns.models.question_answering import WeightPrior
+from cbns.models.vocabulary import Vocabulary
+from cbns.options import FitOptions
+
+
+class CBNS(Method):
+    """Confidence-based neural-symbolic question answering (Bao et al. 2023).
+
+    `prior` and `guide` are for one random layer in the parser and one in perception. `kl_weight` multiplies
+    their KL; below 0.001, the fit counts as a point estimate. `backbone` names a ResNet-18 to start
+    perception from, such as "timm/resnet18.a1_in1k". `device` is by default the GPU, if there is one.
+    """
+
+    name = "cbns"
+
+    def __init__(
+        self,
+        domain: Domain,
+        *,
+        prior: WeightPrior | None = None,
+        guide: WeightGuide | None = None,
+        kl_weight: float = 1.0,
+        backbone: str | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        super().__init__(
+            domain, prior or LogUniform(), guide or VariationalDropout(), kl_weight, backbone, device
+        )
+
+    def batch(self, split: Split, *, observe: bool = True, gold_scenes: bool = False) -> Batch:
+        """The argument of `model` and `guide`. Use `observe=True` for `SVI`, and False for `Predictive`.
+
+        A model that has not been fitted takes its vocabulary from the first split that it is given.
+        """
+        self._build_for(split)
+        return whole_batch(self._predictive(), split, observe, gold_scenes).to(self.device)
+
+    def fit(
+        self,
+        split: Split,
+        *,
+        programs: int | None = None,
+        seed: int = 0,
+        parser_steps: int | None = None,
+        perception_steps: int | None = None,
+        out: Folder | None = None,
+        resume: bool = False,
+        force: bool = False,
+    ) -> "CBNS":
+        """Train from the start: the parser on `programs` of the split's programs, and then perception.
+
+        With `out`, the run is saved there as training goes. `resume` goes on from that run, or without
+        `out` from where this model was interrupted, and ends with the weights of an unbroken fit.
+        """
+        self._check(split)
+        options = FitOptions(programs, seed, parser_steps, perception_steps)
+        folder = self._open(options, out, resume, force)
+        lessons = CBNSLessons(split, options.programs, options.seed)
+        self._begin(lessons, options, folder, resume)
+
+        predictive = self._predictive(seed=options.seed)
+        model, guide = predictive.model, predictive.guide
+        loss = partial(TraceMeanField_ELBO().differentiable_loss, model, guide)
+        for part in lessons.parts:
+            assert self._training is not None
+            layer = self._training.random_layers.get(f"{part}.weight")
+            if layer is None or layer.steps_done < layer.steps:
+                stage = lessons.stage(part, getattr(options, f"{part}_steps"), predictive)
+                self._training = replace(self._training, supervision=lessons.supervision)
+                start = Progress(layer.steps_done, self._optimizer) if layer else Progress()
+                checkpoint = partial(self._checkpoint, folder, stage, part == lessons.parts[-1])
+                learner = Learner(model.get_submodule(part), guide.get_submodule(part), loss)
+                train(learner, stage, options.seed, start, checkpoint)
+        return self
+
+    def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:
+        backbone = self._options.backbone
+        perception = Perception(self.domain, resnet=bool(backbone))
+        parser = Parser(self.domain, vocabulary)
+        model = CBNSModel(self.domain, parser, perception, self._prior, self._options.kl_weight)
+        guide = RandomLayers(model, self._guide_family)
+        if backbone and stored is None:
+            load_backbone(backbone, perception)
+        return {"model": model, "guide": guide}
+
+    def _predictive(self, draws: int = 100, seed: int = 0) -> CBNSPredictive:
+        return CBNSPredictive(*self._model_and_guide(), int(draws), int(seed))
+
+    def _require_ready(self, split: Split, gold_scenes: bool) -> None:
+        if self._training and not self._training.finished:
+            raise self._unfinished()
+        if gold_scenes and not split.scenes:
+            raise InputError(f"{split.source}: the split has no scenes, so --gold-scenes cannot be used")
+        if not gold_scenes and self.supervision and self.supervision.perception is None:
+            raise InputError(f"{self._origin} was trained without images, so it needs --gold-scenes")
+
+    def _note(self, training: runs.Training, stage: Stage, done: int) -> runs.Training:
+        return self._note_layer(training, stage.name, stage.examples, stage.steps, done)

@@ -1,0 +1,243 @@
+"""What Prob-NMN and the NMN share: their networks, and their three stages in the one training loop."""
+
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+from typing import Any, ClassVar, Self
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor, nn
+
+from cbns import runs
+from cbns.domains.batch import Batch
+from cbns.domains.dataset import Split
+from cbns.domains.text import split_words
+from cbns.executors.domain import Domain, Grid
+from cbns.executors.errors import InputError, unknown
+from cbns.guides.prob_nmn_guide import ProbNMNGuide
+from cbns.guides.random_layers import WeightGuide
+from cbns.guides.weights import VariationalDropout
+from cbns.inference.modular_learners import learner_for
+from cbns.inference.modular_lessons import CODING, JOINT, MODULES, PRIOR, STAGES, ModularLessons
+from cbns.inference.modular_predictive import ModularPredictive
+from cbns.inference.objectives import ScoreFunctionELBO
+from cbns.inference.recipes import PRESETS, recipe_for
+from cbns.inference.training import Progress, Stage, train
+from cbns.inference.user_batches import modular_batch
+from cbns.method import Folder, Method
+from cbns.models.backbones import read_backbone, third_stage
+from cbns.models.feature_maps import BackboneFeatures, CellFeatures, LearnedFeatures
+from cbns.models.feature_maps import _half_size as half_size
+from cbns.models.module_network import Features, ModuleNetwork
+from cbns.models.parser import Parser
+from cbns.models.priors import LogUniform
+from cbns.models.prob_nmn_model import ProbNMNModel, TermWeights
+from cbns.models.program_priors import OwnProgramPrior, ProgramLSTM
+from cbns.models.question_answering import WeightPrior
+from cbns.models.reconstructor import Reconstructor
+from cbns.models.vocabulary import Vocabulary
+from cbns.options import Custom, FitOptions, ModularOptions, require_known
+
+_STORED_BACKBONE = "model.perception.features.resnet."
+_BY_PRESET = ("supervision_weight", "answer_weight", "baseline", "samples", "length_normalised")
+_FIRST_USED_IN = {"perception_steps": MODULES, "joint_steps": JOINT, "answer_weight": JOINT}
+
+_log = logging.getLogger("cbns")
+
+
+class ModularMethod(Method):
+    _generative: ClassVar[bool]  # whether it has a program prior and a reconstructor
+    _modular: ModularOptions
+
+    def __init__(
+        self,
+        domain: Domain,
+        prior: WeightPrior | None,
+        guide: WeightGuide | None,
+        kl_weight: float,
+        backbone: str | None,
+        device: str | torch.device | None,
+        preset: Any,
+        program_prior: Any,
+        **options: Any,
+    ) -> None:
+        """`options` are those of `ModularOptions`. None follows the preset."""
+        if prior or guide:
+            prior, guide = prior or LogUniform(), guide or VariationalDropout()
+        super().__init__(domain, prior, guide, kl_weight, backbone, device)
+        require_known("preset", preset, PRESETS)
+        self._recipe = recipe_for(domain, preset)
+        if backbone and isinstance(domain.layout, Grid):
+            raise InputError("neural modules on a grid read its cells, and take no backbone")
+        self._options = replace(self._options, backbone=self._options.backbone or self._recipe.backbone)
+        self._own_prior = None if isinstance(program_prior, str) else OwnProgramPrior(domain, program_prior)
+        if options["samples"] is None and options["baseline"] == "leave-one-out":
+            options["samples"] = recipe_for(domain, "default").samples
+        options |= {name: getattr(self._recipe, name) for name in _BY_PRESET if options[name] is None}
+        self._modular = ModularOptions(
+            preset=preset,
+            program_prior=Custom(type(program_prior).__name__) if self._own_prior else program_prior,
+            **options,
+        )
+
+    def batch(self, split: Split, *, observe: bool = True, programs: bool = True) -> Batch:
+        """The argument of `model` and `guide`. Use `observe=True` for `SVI`, and False for `Predictive`.
+
+        With `programs=False` the answers are observed, and every program is latent.
+        """
+        self._build_for(split)
+        return modular_batch(self._predictive(), split, observe, programs).to(self.device)
+
+    def fit(
+        self,
+        split: Split,
+        *,
+        programs: int | None = None,
+        seed: int = 0,
+        stage: str | int | None = None,
+        parser_steps: int | None = None,
+        perception_steps: int | None = None,
+        joint_steps: int | None = None,
+        out: Folder | None = None,
+        resume: bool = False,
+        force: bool = False,
+    ) -> Self:
+        """Question coding on `programs` of the split's programs, module training, and joint training.
+
+        `stage` runs only one of them. A later one goes on from the run in `out`, or else from this model.
+        With `out`, the run is saved there as training goes. `resume` goes on after an interruption.
+        """
+        self._check(split)
+        options = FitOptions(programs, seed, parser_steps, perception_steps, joint_steps)
+        wanted = list(STAGES) if stage is None else [stage_named(stage)]
+        if wanted[0] != CODING:
+            self._require_earlier(wanted[0], out)
+            resume = True
+        folder = self._open(options, out, resume, force)
+        empirical = self._modular.program_prior == "empirical"
+        lessons = ModularLessons(
+            split, options.programs, options.seed, self._recipe, self._modular.samples, empirical
+        )
+        if not lessons.answered:
+            if wanted[0] != CODING:
+                raise InputError(f"{split.source}: {wanted[0]} needs questions with an image and an answer")
+            if JOINT in wanted:
+                _log.warning("No question has an image and an answer, so only question coding is run.")
+            wanted = [CODING]
+        self._begin(lessons, options, folder, resume)
+
+        stages: dict[str, Callable[[], Stage]] = {
+            PRIOR: lessons.prior_stage,
+            CODING: partial(lessons.coding_stage, options.parser_steps, self._generative),
+            MODULES: partial(lessons.module_stage, options.perception_steps),
+            # The published NMN forgets its labelled pairs here. Ours is stronger for keeping them.
+            JOINT: partial(lessons.joint_stage, options.joint_steps, self._generative or self._recipe.aided),
+        }
+        fits_prior = self._generative and not self._own_prior and CODING in wanted
+        for name in [PRIOR, *wanted] if fits_prior else wanted:
+            assert self._training is not None
+            if _done(self._training, name):
+                continue
+            own, begun = stages[name](), self._training.stages.get(name)
+            start = Progress(begun.steps_done, self._optimizer) if begun else Progress()
+            learner = learner_for(name, *self._model_and_guide(), self._networks["objective"])
+            train(learner, own, options.seed, start, partial(self._checkpoint, folder, own, name == JOINT))
+        return self
+
+    def _require_earlier(self, stage: str, out: Folder | None) -> None:
+        training, place = self._training, self._origin
+        if out is not None and runs.holds_run(folder := Path(out).expanduser()):
+            self._same_method(run := runs.read_record(folder), folder)
+            training, place = run.training, str(folder)
+        elif out is not None and (not training or training.finished):
+            training, place = None, str(out)
+        for earlier in STAGES[: STAGES.index(stage)]:
+            if not _done(training, earlier):
+                raise InputError(f"{place}: {stage} needs {earlier} to be finished first")
+        if _done(training, stage):
+            _log.warning(f"{place}: {stage} is finished already, and is not run again.")
+
+    def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:
+        domain, recipe, own = self.domain, self._recipe, self._modular
+        # Built first, so that one seed starts both methods from the same parser and modules.
+        parser = Parser(domain, vocabulary, recipe.sequences, typed=recipe.aided)
+        perception = ModuleNetwork(domain, self._features(stored), recipe.library, own.modules)
+        program_prior = self._own_prior or ProgramLSTM(domain, recipe.program_prior, typed=recipe.aided)
+        reconstructor = Reconstructor(domain, vocabulary, recipe.sequences)
+        on_question = own.supervision_weight if recipe.alpha_on_question else 1
+        terms = TermWeights(
+            own.beta, own.supervision_weight, on_question, own.answer_weight, self._options.kl_weight
+        )
+        model = ProbNMNModel(
+            program_prior, reconstructor if self._generative else None, perception, parser, self._prior, terms
+        )
+        return {
+            "model": model,
+            "guide": ProbNMNGuide(model, self._guide_family),
+            "objective": ScoreFunctionELBO(own.baseline, own.samples, own.length_normalised),
+        }
+
+    def _features(self, stored: Mapping[str, Tensor] | None) -> Features:
+        layout, name, recipe = self.domain.layout, self._options.backbone, self._recipe
+        if isinstance(layout, Grid):
+            return CellFeatures(layout)
+        if not name:
+            return LearnedFeatures(layout)
+        weights = (
+            read_backbone(name)
+            if stored is None
+            else {k.removeprefix(_STORED_BACKBONE): v for k, v in stored.items()}
+        )
+        return BackboneFeatures(
+            *third_stage(name, weights), recipe.channels, recipe.backbone_view or half_size(layout)
+        )
+
+    def _predictive(self, draws: int = 100, seed: int = 0) -> ModularPredictive:
+        trained = self._training is None or _done(self._training, MODULES)
+        return ModularPredictive(
+            *self._model_and_guide(), int(draws), int(seed), not self._options.guide, trained
+        )
+
+    def _require_ready(self, split: Split | None, gold_scenes: bool) -> None:
+        """Between two stages, a run may be used."""
+        if gold_scenes:
+            raise InputError(
+                f"{self._origin}: {self.name} has no symbolic scene, so it cannot use --gold-scenes"
+            )
+        if self._training and not all(
+            _done(self._training, name) for name in (CODING, *self._training.stages)
+        ):
+            raise self._unfinished()
+
+    def _note(self, training: runs.Training, stage: Stage, done: int) -> runs.Training:
+        if self._options.guide and stage.name in (CODING, MODULES):
+            part, examples = (
+                ("parser", training.supervision.programs)
+                if stage.name == CODING
+                else ("perception", stage.examples)
+            )
+            training = self._note_layer(training, part, examples, stage.steps, done)
+        return replace(training, stages=training.stages | {stage.name: runs.StageProgress(stage.steps, done)})
+
+    def _unused_options(self, training: runs.Training | None) -> set[str]:
+        return {name for name, stage in _FIRST_USED_IN.items() if training and stage not in training.stages}
+
+
+def stage_named(given: str | int) -> str:
+    """By its number, or by its name in any spelling."""
+    for number, name in enumerate(STAGES, 1):
+        if split_words(str(given)) in (split_words(name), (str(number),)):
+            return name
+    raise unknown("stage", given, (f"{number} or {name}" for number, name in enumerate(STAGES, 1)))
+
+
+def goes_on(stage: str | int) -> bool:
+    """Whether it builds on an earlier stage."""
+    return stage_named(stage) != CODING
+
+
+def _done(training: runs.Training | None, stage: str) -> bool:
+    progress = training and training.stages.get(stage)
+    return bool(progress and progress.steps_done == progress.steps)

@@ -1,0 +1,55 @@
+"""Programs back to questions, and how well both directions of the code work on a split."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+import torch
+
+from cbns.domains.dataset import Split
+from cbns.domains.text import Words
+from cbns.executors.programs import Program
+from cbns.inference import metrics
+from cbns.inference.beam_search import beam_search
+from cbns.inference.modular_predictive import ModularPredictive
+from cbns.inference.posterior_predictive import BEAM_WIDTH
+from cbns.models.prob_nmn_model import ProbNMNModel
+from cbns.models.reconstructor import as_source
+
+_AT_ONCE = 256
+
+
+class Coding(msgspec.Struct, frozen=True):
+    """Neither needs an image, so both cover the whole split."""
+
+    programs: metrics.Estimate | None  # the likeliest program is the data's own
+    reconstruction: metrics.Estimate | None  # its likeliest question is the one that was asked, word for word
+
+
+def reconstruct(model: ProbNMNModel, programs: Sequence[Program]) -> list[Words]:
+    """Each program's likeliest question."""
+    network, distinct, found = model.reconstructor, list(dict.fromkeys(programs)), dict[Program, Words]()
+    assert network is not None
+    for start in range(0, len(distinct), _AT_ONCE):
+        some = distinct[start : start + _AT_ONCE]
+        source = as_source(model.domain.encode(some).to(network.weight.device))
+        best = beam_search(network, source, network.weight[None], BEAM_WIDTH)[0][:, 0]
+        found |= dict(zip(some, map(model.parser.vocabulary.decode, best.tolist()), strict=True))
+    return [found[program] for program in programs]
+
+
+@torch.no_grad()
+def coding_scores(predictive: ModularPredictive, split: Split) -> Coding:
+    asked = [question.words for question in split]
+    parsed = [beam[0][0] for beam in predictive.parse(asked)]
+    clusters = metrics.clusters_of(split.domain, split)
+    given = [question.program for question in split]
+    labelled = np.array([program is not None for program in given])
+    exact = np.array([ours == theirs for ours, theirs in zip(parsed, given, strict=True)])
+    programs = metrics.proportion(exact[labelled], clusters[labelled]) if labelled.any() else None
+    if predictive.model.reconstructor is None:
+        return Coding(programs, None)
+    again = zip(reconstruct(predictive.model, parsed), asked, strict=True)
+    return Coding(
+        programs, metrics.proportion(np.array([ours == theirs for ours, theirs in again]), clusters)
+    )

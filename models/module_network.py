@@ -1,0 +1,44 @@
+"""p(answer | program, image): neural modules on the image's features, wired as the program says."""
+
+import math
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor, nn
+
+from cbns.executors.domain import Domain
+from cbns.executors.walk import Walk, walk
+from cbns.models.attention_modules import AttentionModules
+from cbns.models.feature_maps import BackboneFeatures, CellFeatures, LearnedFeatures, Pixels
+from cbns.models.module_banks import ModuleKind
+from cbns.models.random_head import RandomHead
+from cbns.models.tbd_modules import TbdModules
+
+Features = CellFeatures | LearnedFeatures | BackboneFeatures
+Library = AttentionModules | TbdModules
+
+
+class ModuleNetwork(nn.Module):
+    def __init__(self, domain: Domain, features: Features, library: type[Library], kind: ModuleKind) -> None:
+        super().__init__()
+        self.domain, self.features = domain, features
+        self.head = RandomHead(features.channels, features.channels, features.channels)
+        self.library = library(domain, kind, features.channels, features.size)
+
+    def forward(
+        self,
+        programs: Int[Tensor, "... questions steps"],
+        images: Pixels,
+        image_of: Int[Tensor, "questions"],
+        weight: Float[Tensor, "*draws hidden inputs"],
+    ) -> Walk:
+        """`result` is over the domain's answers. Only an ill-typed program fails."""
+        maps = self.head(self.features(images).permute(0, 2, 3, 1), weight)
+        map_of = torch.arange(math.prod(maps.shape[:-3]), device=maps.device).view(maps.shape[:-3])[
+            ..., image_of
+        ]
+        batch = torch.broadcast_shapes(programs.shape[:-1], map_of.shape)
+        table = self.library.table(maps.flatten(0, -4), map_of.expand(batch).flatten())
+        outcome = walk(self.domain, programs.expand(*batch, -1), table, maps.new_zeros(self.library.width))
+        return replace(outcome, result=self.library.answers(outcome.result))

@@ -1,0 +1,86 @@
+"""Prob-NMN (Vedantam et al. 2019) as a Pyro model. With no reconstructor and `beta` 0, it is the NMN."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import pyro
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from cbns.domains.batch import Batch
+from cbns.models.module_network import ModuleNetwork
+from cbns.models.parameters import declare_parameters
+from cbns.models.parser import Parser
+from cbns.models.program_priors import OwnProgramPrior, ProgramLSTM
+from cbns.models.question_answering import QuestionAnswering, WeightPrior, observe_answer
+from cbns.models.reconstructor import Reconstructor, as_target
+from cbns.models.sequences import SequenceDistribution
+
+
+@dataclass(frozen=True)
+class TermWeights:
+    beta: float  # on the program's KL
+    supervision: float  # the paper's alpha, on log q(z | x) of a labelled pair
+    labelled_question: float  # on log p(x | z) of a labelled pair: 1, or alpha too
+    answer: float  # the paper's gamma
+    kl: float  # on the random layers' KL
+
+
+class ProbNMNModel(QuestionAnswering):
+    def __init__(
+        self,
+        program_prior: ProgramLSTM | OwnProgramPrior,
+        reconstructor: Reconstructor | None,
+        perception: ModuleNetwork,
+        parser: Parser,
+        prior: WeightPrior,
+        terms: TermWeights,
+    ) -> None:
+        # Each KL is scaled as its layer's likelihood is, so that one example counts once against the prior.
+        kl_weights = {"parser": terms.kl * terms.supervision, "perception": terms.kl * (terms.answer or 1)}
+        super().__init__(perception.domain, prior, kl_weights)
+        self.program_prior, self.reconstructor = program_prior, reconstructor
+        self.perception, self.parser = perception, parser
+        self.terms, self.beta = terms, terms.beta
+
+    def forward(self, batch: Batch) -> None:
+        """p(z) p(x | z) p(a | z, i), for questions whose program z is latent and for labelled pairs."""
+        weights = self.draw_weights(batch)
+        if batch.questions:
+            with self.plate("questions", batch.questions, batch.total_questions):
+                self._generate(batch, weights, question_weight=1)
+        if (pairs := batch.pairs) and pairs.words is not None:
+            with self.plate("pairs", pairs.questions, pairs.total_questions), _Prefixed("labelled."):
+                self._generate(pairs, weights, self.terms.labelled_question)
+                # Lemma 1: on a labelled pair, the bound also holds the guide's log q(z | x).
+                with weighted(self.terms.supervision):
+                    parses = SequenceDistribution(self.parser, pairs.words, weights["parser"])
+                    pyro.sample("parse", parses, obs=pairs.programs)
+
+    def _generate(self, batch: Batch, weights: Mapping[str, Tensor], question_weight: float) -> None:
+        with weighted(self.beta):
+            program = pyro.sample("program", self.program_prior(), obs=batch.programs)
+        if self.reconstructor and batch.words is not None:
+            declare_parameters("reconstructor", self.reconstructor)
+            with weighted(question_weight):
+                pyro.sample("question", self.reconstructor(program), obs=as_target(batch.words))
+        if batch.images is not None:
+            walk = self.perception(program, batch.images, batch.image_of, weights["perception"])
+            with weighted(self.terms.answer):
+                observe_answer(walk, batch.answers)
+
+
+def weighted(weight: float) -> Messenger:
+    """Pyro refuses a scale of 0."""
+    return poutine.scale(scale=weight) if weight else poutine.mask(mask=False)
+
+
+class _Prefixed(Messenger):
+    def __init__(self, prefix: str) -> None:
+        super().__init__()
+        self.prefix = prefix
+
+    def _pyro_sample(self, msg: Any) -> None:
+        msg["name"] = self.prefix + msg["name"]

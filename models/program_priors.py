@@ -1,0 +1,76 @@
+"""p(program): an LSTM that is fitted first and then frozen, or a distribution of the user's own."""
+
+import copy
+import math
+from typing import Any
+
+import pyro.distributions as dist
+import torch
+from jaxtyping import Float, Int
+from pyro.distributions import constraints
+from torch import Tensor, nn
+
+from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError
+from cbns.models.parser import program_grammar
+from cbns.models.sequences import SequenceDistribution
+from cbns.models.transducer import Sizes, Transducer
+
+
+class ProgramLSTM(Transducer):
+    """A transducer that always reads the same word."""
+
+    def __init__(self, domain: Domain, sizes: Sizes, typed: bool) -> None:
+        super().__init__(2, program_grammar(domain, typed), sizes)
+        self.weight = nn.Parameter(self.head.initial_weight())
+
+    def train(self, mode: bool = True) -> "ProgramLSTM":
+        """Outside its own stage it is frozen."""
+        return super().train(mode).requires_grad_(mode)
+
+    def forward(self) -> dist.TorchDistribution:
+        word = torch.ones(1, 1, dtype=torch.long, device=self.weight.device)
+        return SequenceDistribution(self, word, self.weight)
+
+
+class OwnProgramPrior(nn.Module):
+    def __init__(self, domain: Domain, distribution: dist.TorchDistribution) -> None:
+        super().__init__()
+        if not isinstance(distribution, torch.distributions.Distribution):
+            raise InputError(
+                f"the program prior must be syntactic, empirical or a distribution, not {distribution!r}"
+            )
+        if (distribution.batch_shape.numel(), distribution.event_shape) != (1, (domain.max_steps,)):
+            raise InputError(
+                f"a program prior has no batch shape and the event shape ({domain.max_steps},), "
+                f"not {tuple(distribution.batch_shape)} and {tuple(distribution.event_shape)}"
+            )
+        floor = -2 * domain.max_steps * math.log(1 + len(domain.tokens))
+        self.distribution = _Floored(distribution, floor)
+
+    def forward(self) -> dist.TorchDistribution:
+        return self.distribution
+
+
+class _Floored(dist.TorchDistribution):
+    """A program that the prior rules out gets a finite reward, far below that of random tokens."""
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    support = constraints.independent(constraints.nonnegative_integer, 1)
+
+    def __init__(self, base: dist.TorchDistribution, floor: float) -> None:
+        self.base, self.floor = base, floor
+        super().__init__(torch.Size(), base.event_shape, validate_args=False)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "_Floored":
+        expanded = copy.copy(self)
+        expanded._batch_shape = torch.Size(batch_shape)
+        return expanded
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Int[Tensor, "... steps"]:
+        shape = self.shape(torch.Size(sample_shape))
+        return self.base.sample(shape[:-1]).reshape(shape).long()
+
+    def log_prob(self, value: Int[Tensor, "... steps"]) -> Float[Tensor, "..."]:
+        log_prob = self.base.log_prob(value).nan_to_num(self.floor).clamp(min=self.floor)
+        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
