@@ -2,6 +2,9 @@
 
 What a module makes of the image does not depend on its input, so it is computed once for each image, however
 many programs ask. Anything that is not a set or an object is a distribution over the domain's answers.
+
+`find`, `filter`, `query` and `same` all read one network for each value, and an attribute's values compete
+for each cell. So an answer that names a value also teaches its filter, which gets learning started.
 """
 
 from functools import cached_property, partial
@@ -16,8 +19,9 @@ from cbns.executors.domain import Domain, Grid
 from cbns.executors.walk import Call, Operation
 from cbns.models.module_banks import BANKS, ModuleKind, under_every_argument
 
-_HIDDEN, _LIKENESS = 16, 8
+_HIDDEN = 16
 _GAIN = 4.0  # lets a few parameters move as fast as a layer of many
+_KERNEL_GAIN = 24.0  # a relation has a sharp border, which takes large logits
 _TYPICAL_OBJECTS = 6.0
 
 
@@ -35,34 +39,46 @@ class AttentionModules(nn.Module):
         cell = torch.cartesian_prod(*map(torch.arange, size))
         steps, offset_of = (cell[None] - cell[:, None]).flatten(0, 1).unique(dim=0, return_inverse=True)
         on_grid = isinstance(domain.layout, Grid)
-        offsets = one_hot(torch.arange(len(steps))) if on_grid else torch.cat([steps, steps.abs()], -1) / 2
+        offsets = one_hot(torch.arange(len(steps))) if on_grid else _described(steps)
         owners = [[domain.attribute_of[v] == name for v in domain.values] for name in domain.attributes]
         self.register_buffer("offsets", offsets.float(), persistent=False)
         self.register_buffer("offset_of", offset_of.view(self.cells, -1), persistent=False)
         self.register_buffer("values_of", torch.tensor(owners), persistent=False)
 
-        def bank(arguments: int, inputs: int, outputs: int) -> nn.Module:
-            return BANKS[kind](arguments, (inputs,), partial(_perceptron, inputs, outputs))
-
         self.scene = nn.Linear(channels, 1)
         share = min(_TYPICAL_OBJECTS / self.cells, 0.5)
         nn.init.constant_(self.scene.bias, float(torch.tensor(share).logit()))
-        self.filter = bank(len(domain.values), channels, 1)
-        self.relate = bank(len(domain.relations), offsets.shape[1], 1)
-        self.query = bank(len(domain.attributes), channels, len(domain.values))
-        self.same = bank(len(domain.attributes), channels, _LIKENESS)
-        self.elsewhere = _perceptron(offsets.shape[1], 1)
+        self.filter = BANKS[kind](len(domain.values), (channels,), partial(_perceptron, channels))
+        kernel = partial(_flat_kernel, offsets.shape[1])
+        self.relate = BANKS[kind](len(domain.relations), (offsets.shape[1],), kernel)
+        self.elsewhere = kernel()
         self.sharpness = nn.Parameter(torch.zeros(3))  # of `exist`, and of `count` at none and for each more
 
-    def table(self, maps: Float[Tensor, "maps rows columns channels"], map_of: Tensor) -> dict[str, Operation]:
+    def table(
+        self, maps: Float[Tensor, "maps rows columns channels"], map_of: Tensor
+    ) -> dict[str, Operation]:
         return _Table(self, maps.flatten(1, 2), map_of).by_name()
 
     def answers(self, values: Float[Tensor, "... width"]) -> Float[Tensor, "... answers"]:
         return values[..., : len(self.domain.answers)]
 
 
-def _perceptron(inputs: int, outputs: int) -> nn.Module:
-    return nn.Sequential(nn.Linear(inputs, _HIDDEN), nn.LeakyReLU(0.1), nn.Linear(_HIDDEN, outputs))
+def _described(steps: Int[Tensor, "offsets 2"]) -> Float[Tensor, "offsets features"]:
+    """Each offset's length and side along both axes, and its nearness."""
+    nearness = 2 * (-steps.square().sum(-1, keepdim=True) / 4).exp()
+    return torch.cat([steps / 2, steps.abs() / 2, steps.sign(), nearness], -1)
+
+
+def _perceptron(inputs: int) -> nn.Sequential:
+    return nn.Sequential(nn.Linear(inputs, _HIDDEN), nn.LeakyReLU(0.1), nn.Linear(_HIDDEN, 1))
+
+
+def _flat_kernel(inputs: int) -> nn.Sequential:
+    """Starts alike at every offset, since under its gain a random start would be sure and wrong."""
+    network = _perceptron(inputs)
+    for parameter in network[-1].parameters():
+        nn.init.zeros_(parameter)
+    return network
 
 
 class _Table(AnswerOperations):
@@ -74,7 +90,7 @@ class _Table(AnswerOperations):
         return super().by_name() | {
             "scene": self.scene,
             "find": self.find,
-            "filter": lambda call, attention: attention * self.find(call),
+            "filter": self.filter,
             "unique": lambda call, attention: attention,
             "relate": self.relate,
             "shift": self.shift,
@@ -91,7 +107,10 @@ class _Table(AnswerOperations):
         return self._padded(self._objects[self.map_of[call.rows]])
 
     def find(self, call: Call) -> Value:
-        return self._padded(self._matches[self.map_of[call.rows], call.argument])
+        return self.filter(call, self.scene(call))
+
+    def filter(self, call: Call, attention: Value) -> Value:
+        return attention * self._padded(self._matches[self.map_of[call.rows], call.argument])
 
     def relate(self, call: Call, anchor: Value) -> Value:
         return self._moved(call, self._focus(anchor), self._regions) * self.scene(call)
@@ -100,8 +119,8 @@ class _Table(AnswerOperations):
         return self._moved(call, attention[:, : self.cells], self._steps)
 
     def same(self, call: Call, anchor: Value) -> Value:
-        focus, looks = self._focus(anchor), self._looks[self.map_of[call.rows], call.argument]
-        alike = (looks * (focus[:, None] @ looks)).sum(-1)
+        focus, looks = self._focus(anchor), self._values[self.map_of[call.rows], call.argument]
+        alike = (looks * (looks @ focus[..., None])).sum(1)
         return self._padded(alike * (focus @ self._elsewhere)) * self.scene(call)
 
     def count(self, call: Call, attention: Value) -> Value:
@@ -117,7 +136,9 @@ class _Table(AnswerOperations):
         return self._boolean(-(log_none * (_GAIN * self.modules.sharpness[0]).exp()).expm1())
 
     def query(self, call: Call, anchor: Value) -> Value:
-        values = (self._focus(anchor)[:, None] @ self._values[self.map_of[call.rows], call.argument])[:, 0]
+        values = (self._values[self.map_of[call.rows], call.argument] @ self._focus(anchor)[..., None])[
+            ..., 0
+        ]
         return self._padded(values, len(self.modules.domain.answers) - values.shape[-1])
 
     def _focus(self, anchor: Value) -> Float[Tensor, "calls cells"]:
@@ -125,28 +146,26 @@ class _Table(AnswerOperations):
         return weights / weights.sum(-1, keepdim=True)
 
     def _moved(self, call: Call, attention: Tensor, kernels: Float[Tensor, "relations cells cells"]) -> Value:
-        return self._padded((attention @ kernels)[call.argument, torch.arange(len(attention), device=attention.device)])
+        return self._padded(
+            (attention @ kernels)[call.argument, torch.arange(len(attention), device=attention.device)]
+        )
 
     @cached_property
     def _objects(self) -> Float[Tensor, "maps cells"]:
         return self.modules.scene(self.maps)[..., 0].sigmoid()
 
     @cached_property
+    def _values(self) -> Float[Tensor, "maps attributes values cells"]:
+        logits = _GAIN * under_every_argument(self.modules.filter, self.maps, 1)[:, None, ..., 0]
+        return logits.masked_fill(~self.modules.values_of[..., None], -torch.inf).softmax(2)
+
+    @cached_property
     def _matches(self) -> Float[Tensor, "maps values cells"]:
-        return under_every_argument(self.modules.filter, self.maps, 1)[..., 0].sigmoid()
-
-    @cached_property
-    def _values(self) -> Float[Tensor, "maps attributes cells values"]:
-        logits = under_every_argument(self.modules.query, self.maps, 1)
-        return logits.masked_fill(~self.modules.values_of[:, None], -torch.inf).softmax(-1)
-
-    @cached_property
-    def _looks(self) -> Float[Tensor, "maps attributes cells likeness"]:
-        return under_every_argument(self.modules.same, self.maps, 1).softmax(-1)
+        return self._values.sum(1)
 
     @cached_property
     def _kernels(self) -> Float[Tensor, "relations offsets"]:
-        return _GAIN * under_every_argument(self.modules.relate, self.modules.offsets, 0)[..., 0]
+        return _KERNEL_GAIN * under_every_argument(self.modules.relate, self.modules.offsets, 0)[..., 0]
 
     @cached_property
     def _regions(self) -> Float[Tensor, "relations cells cells"]:
@@ -159,4 +178,5 @@ class _Table(AnswerOperations):
     @cached_property
     def _elsewhere(self) -> Float[Tensor, "cells cells"]:
         """`same` leaves out the anchor itself, whose extent is learned."""
-        return (_GAIN * self.modules.elsewhere(self.modules.offsets)[:, 0]).sigmoid()[self.modules.offset_of]
+        logits = _KERNEL_GAIN * self.modules.elsewhere(self.modules.offsets)[:, 0]
+        return logits.sigmoid()[self.modules.offset_of]
