@@ -28,8 +28,7 @@ from cbns.inference.training import Progress, Stage, train
 from cbns.inference.user_batches import modular_batch
 from cbns.method import Folder, Method
 from cbns.models.backbones import read_backbone, third_stage
-from cbns.models.feature_maps import BackboneFeatures, CellFeatures, LearnedFeatures
-from cbns.models.feature_maps import _half_size as half_size
+from cbns.models.feature_maps import BackboneFeatures, CellFeatures, LearnedFeatures, half_size
 from cbns.models.module_network import Features, ModuleNetwork
 from cbns.models.parser import Parser
 from cbns.models.priors import LogUniform

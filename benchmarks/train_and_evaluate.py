@@ -24,14 +24,19 @@ Cell = tuple[str, float | None, str, str]  # the row's name, a value, its format
 @click.command(context_settings={"ignore_unknown_options": True})
 @click.argument("data", type=click.Path(exists=True))
 @click.argument("train_options", nargs=-1, type=click.UNPROCESSED)
+@click.option("--method", default="cbns", help="As `cbns train` names it.")
 @click.option("--seeds", default=3, help="Seeds from 0 to one less than this.")
 @click.option("--gold-scenes", is_flag=True, help="Score on gold scenes too.")
 @click.option("--keep", type=click.Path(path_type=Path), help="Keep the runs in this folder.")
-def main(data: str, train_options: tuple[str, ...], seeds: int, gold_scenes: bool, keep: Path | None) -> None:
+def main(
+    data: str, method: str, train_options: tuple[str, ...], seeds: int, gold_scenes: bool, keep: Path | None
+) -> None:
     """Train on DATA and print a table. Other options, such as --programs, go to `cbns train`."""
     with tempfile.TemporaryDirectory() as scratch:
         runs = [(keep or Path(scratch)) / f"seed-{seed}" for seed in range(seeds)]
-        columns = [list(_cells(data, train_options, seed, run, gold_scenes)) for seed, run in enumerate(runs)]
+        columns = [
+            list(_cells(data, method, train_options, seed, run, gold_scenes)) for seed, run in enumerate(runs)
+        ]
     click.echo(f"{machine()}\n")
     click.echo(f"| | {' | '.join(f'seed {seed}' for seed in range(seeds))} | mean ± sd |")
     click.echo("| --- " * (seeds + 2) + "|")
@@ -45,8 +50,10 @@ def main(data: str, train_options: tuple[str, ...], seeds: int, gold_scenes: boo
         click.echo(f"| {' | '.join([name, *each, spread])} |")
 
 
-def _cells(data: str, options: tuple[str, ...], seed: int, run: Path, gold_scenes: bool) -> Iterator[Cell]:
-    trained = cbns("train", "cbns", data, "--out", run, "--seed", seed, "--device", "cpu", *options)
+def _cells(
+    data: str, method: str, options: tuple[str, ...], seed: int, run: Path, gold_scenes: bool
+) -> Iterator[Cell]:
+    trained = cbns("train", method, data, "--out", run, "--seed", seed, "--device", "cpu", *options)
     yield "training, seconds", trained.seconds, ".0f", ""
     yield "training, peak GB", trained.gigabytes, ".2f", ""
     sources = {"pixels": []} | ({"gold scenes": ["--gold-scenes"]} if gold_scenes else {})
@@ -64,6 +71,8 @@ def _cells(data: str, options: tuple[str, ...], seed: int, run: Path, gold_scene
             yield name, score and score["value"], form, interval + doubt
             if key == "brier":
                 yield "Brier score of a constant", scores["brier_of_constant"], form, ""
+        for name, score in scores["baselines"].items():
+            yield f"{name.replace('_', '-')} baseline", score["value"], ".2%", ""
         if objects := scores["objects"]:
             yield "objects found", objects["found"]["value"], ".2%", ""
             for attribute, score in objects["attributes"].items():

@@ -26,6 +26,7 @@ from cbns.models.vocabulary import PAD, UNKNOWN, Vocabulary
 PRIOR, CODING, MODULES, JOINT = "program-prior", "question-coding", "module-training", "joint-training"
 STAGES = (CODING, MODULES, JOINT)
 _WEIGHT_DECAY = 0.05
+_KERNEL_GAIN = 20  # Muon's rate over Adam's
 
 _log = logging.getLogger("cbns")
 
@@ -94,8 +95,9 @@ class ModularLessons(Lessons):
         examples: int,
         batch: Callable[[np.random.Generator], Batch],
     ) -> Stage:
-        steps, aided = steps or schedule.steps or usual_parser_steps(self.pairs), self.recipe.aided
-        return Stage(name, steps, examples, batch, schedule.learning_rate, _WEIGHT_DECAY * aided, not aided)
+        steps = steps or schedule.steps or usual_parser_steps(self.pairs)
+        optimiser = (_WEIGHT_DECAY, _KERNEL_GAIN * schedule.learning_rate) if self.recipe.aided else (0, None)
+        return Stage(name, steps, examples, batch, schedule.learning_rate, *optimiser)
 
     def _pairs(self, rng: np.random.Generator, schedule: Schedule, others: int) -> Batch:
         total = max(len(self.pairs), others * self.recipe.balanced)

@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor, nn
 
-_KERNEL_RATE, _KERNEL_DECAY, _MOMENTUM = 0.02, 0.2, 0.9
+_KERNEL_DECAY, _MOMENTUM = 0.2, 0.9
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 3
 
 
@@ -19,12 +19,14 @@ class Optimizer:
         posterior: nn.Module,
         learning_rate: float,
         weight_decay: float,
-        plain_adam: bool = False,
+        kernel_rate: float | None,
     ) -> None:
+        """With no `kernel_rate`, this is plain Adam for every parameter."""
+        plain_adam = kernel_rate is None
         own = [parameter for parameter in network.parameters() if parameter.requires_grad]
         matrices = (2, 4) if plain_adam else (2,)
         self.parameters = [*own, *posterior.parameters()]
-        self._learning_rate = learning_rate
+        self._learning_rate, self._kernel_rate = learning_rate, kernel_rate or 0
         self._kernels = [parameter for parameter in own if parameter.dim() == 4 and not plain_adam]
         self._velocities = [torch.zeros_like(kernel) for kernel in self._kernels]
         groups = [
@@ -43,8 +45,10 @@ class Optimizer:
         for kernel, velocity in zip(self._kernels, self._velocities, strict=True):
             if kernel.grad is not None:
                 ahead = kernel.grad.lerp(velocity.lerp_(kernel.grad, 1 - _MOMENTUM), _MOMENTUM)
-                kernel.mul_(1 - pace * _KERNEL_RATE * _KERNEL_DECAY)
-                kernel.sub_(orthogonalised(ahead.flatten(1)).view(kernel.shape), alpha=pace * _KERNEL_RATE)
+                kernel.mul_(1 - pace * self._kernel_rate * _KERNEL_DECAY)
+                kernel.sub_(
+                    orthogonalised(ahead.flatten(1)).view(kernel.shape), alpha=pace * self._kernel_rate
+                )
         self._clear()
 
     def state(self) -> dict[str, Tensor]:

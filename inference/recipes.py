@@ -49,14 +49,15 @@ class Recipe:
 _GRID = Recipe(
     sequences=Sizes(32, 32, 64, 64, dropout=0),
     coding=Schedule(None, 5e-3, 32, 32),
-    modules=Schedule(400, 6e-3, 128),
-    joint=Schedule(150, 1e-3, 64, 32),
+    modules=Schedule(300, 6e-3, 128),
+    joint=Schedule(150, 3e-3, 64, 32),
+    answer_weight=100.0,
 )
 _FREE = Recipe(
     sequences=Sizes(dropout=0),
-    coding=Schedule(None, 5e-3, 8, 32),
-    modules=Schedule(1500, 4e-3, 256, per_image=32),
-    joint=Schedule(100, 2e-4, 64, 32, per_image=8),
+    coding=Schedule(1000, 5e-3, 8, 32),
+    modules=Schedule(800, 2e-3, 320, per_image=40),
+    joint=Schedule(80, 1e-4, 64, 32, per_image=8),
 )
 # The appendix gives no numbers of steps, so these are ours.
 _PAPER_GRID = Recipe(

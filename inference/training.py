@@ -30,7 +30,7 @@ class Stage:
     batch: Callable[[np.random.Generator], Batch]
     learning_rate: float
     weight_decay: float
-    plain_adam: bool = False  # as papers use it: for every parameter, at one rate throughout
+    kernel_rate: float | None = 0.02  # of Muon; None is Adam as papers use it, at one rate throughout
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def train(
     )
     with bar, _training(learner.network), _deferred_interrupt() as interrupted:
         optimizer = Optimizer(
-            learner.network, learner.posterior, stage.learning_rate, stage.weight_decay, stage.plain_adam
+            learner.network, learner.posterior, stage.learning_rate, stage.weight_decay, stage.kernel_rate
         )
         optimizer.load(start.optimizer)
         for step in range(start.step, stage.steps):
@@ -68,7 +68,7 @@ def train(
                 loss = learner.loss(stage.batch(rng).to(device)) / stage.examples
             loss.backward()
             nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM, error_if_nonfinite=True)
-            optimizer.step(1 if stage.plain_adam else _schedule((step + 0.5) / stage.steps))
+            optimizer.step(1 if stage.kernel_rate is None else _schedule((step + 0.5) / stage.steps))
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
             bar.update()
             stop = interrupted.is_set()

@@ -136,9 +136,8 @@ class _Table(AnswerOperations):
         return self._boolean(-(log_none * (_GAIN * self.modules.sharpness[0]).exp()).expm1())
 
     def query(self, call: Call, anchor: Value) -> Value:
-        values = (self._values[self.map_of[call.rows], call.argument] @ self._focus(anchor)[..., None])[
-            ..., 0
-        ]
+        looks = self._values[self.map_of[call.rows], call.argument]
+        values = (looks @ self._focus(anchor)[..., None])[..., 0]
         return self._padded(values, len(self.modules.domain.answers) - values.shape[-1])
 
     def _focus(self, anchor: Value) -> Float[Tensor, "calls cells"]:
@@ -146,9 +145,8 @@ class _Table(AnswerOperations):
         return weights / weights.sum(-1, keepdim=True)
 
     def _moved(self, call: Call, attention: Tensor, kernels: Float[Tensor, "relations cells cells"]) -> Value:
-        return self._padded(
-            (attention @ kernels)[call.argument, torch.arange(len(attention), device=attention.device)]
-        )
+        each = torch.arange(len(attention), device=attention.device)
+        return self._padded((attention @ kernels)[call.argument, each])
 
     @cached_property
     def _objects(self) -> Float[Tensor, "maps cells"]:

@@ -38,7 +38,7 @@ class LearnedFeatures(nn.Module):
 
     def __init__(self, layout: Free) -> None:
         super().__init__()
-        self.seen = _half_size(layout)
+        self.seen = half_size(layout)
         self.channels, self.size = _CHANNELS, _map_size(self.seen, _CELL)
         forms = _CHANNELS - _COLOURS
         self.form = nn.Sequential(
@@ -85,7 +85,7 @@ class BackboneFeatures(nn.Module):
         return self.stem(self.resnet((pixels - mean) / sd))
 
 
-def _half_size(layout: Free) -> tuple[int, int]:
+def half_size(layout: Free) -> tuple[int, int]:
     width, height = layout.image_size
     return max(height // 2, 2 * _STRIDE), max(width // 2, 2 * _STRIDE)
 
