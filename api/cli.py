@@ -138,6 +138,7 @@ def train(
 
     from cbns import runs
 
+    out = out.expanduser()
     kind, source = getattr(cbns, _METHODS[method]), click.get_current_context().get_parameter_source
     given = {name: value for name, value in options.items() if source(name) is not ParameterSource.DEFAULT}
     making, fitting = signature(kind).parameters, signature(kind.fit).parameters
@@ -160,7 +161,8 @@ def train(
         model.fit(dataset[split], **own, out=out, resume=resume, force=force)
     except KeyboardInterrupt:
         if model.supervision and runs.holds_run(out):
-            click.echo(f"The work so far is in {out}. Go on with --resume.", err=True)
+            stage = f" --stage {given['stage']}" if "stage" in given else ""
+            click.echo(f"The work so far is in {out}. Go on with --resume{stage}.", err=True)
         raise
     click.echo(f"{model.supervision}\nSaved the run in {out}.")
 
@@ -197,6 +199,7 @@ def predict(
 @_model
 @_questions
 @_gold_scenes
+@click.option("--coding", is_flag=True, help="NMNs: score only programs and questions. Needs no images.")
 @_json
 @_draws
 @_seed
@@ -206,13 +209,19 @@ def evaluate(
     split: str,
     run: Path,
     questions: Path | None,
+    coding: bool,
     as_json: bool,
     device: str | None,
     **options: Any,
 ) -> None:
     """Score answers, programs, scenes and confidences on a split."""
     model = _open(run, device)
-    scores = model.evaluate(cbns.load(data, questions=questions)[split], **options)
+    if coding and model.name == "cbns":
+        raise InputError("--coding is not an option of the method cbns")
+    asked = cbns.load(data, questions=questions)[split]
+    scores = (
+        model.evaluate_coding(asked, seed=options["seed"]) if coding else model.evaluate(asked, **options)
+    )
     click.echo(json.dumps(scores.to_dict()) if as_json else repr(scores))
 
 

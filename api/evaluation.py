@@ -14,7 +14,7 @@ from cbns.inference import metrics
 from cbns.inference.baselines import Baselines
 from cbns.inference.cbns_predictive import CBNSPredictive
 from cbns.inference.confidence import answer_counts, answer_probabilities
-from cbns.inference.metrics import FEWEST_ERRORS, Estimate
+from cbns.inference.metrics import FEWEST_ERRORS, Estimate, table_line
 from cbns.inference.modular_predictive import ModularPredictive
 from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.prediction import Prediction
@@ -56,12 +56,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
         shares = {"accuracy": self.accuracy, **{f"  {kind}": e for kind, e in self.accuracy_by_type.items()}}
         shares |= {"program exact match": self.program_exact_match} if self.program_exact_match else {}
         shares |= {f"{name.replace('_', '-')} baseline": e for name, e in self.baselines.items()}
-        if self.coding:
-            coded = {
-                "likeliest program right": self.coding.programs,
-                "question reconstructed": self.coding.reconstruction,
-            }
-            shares |= {name: estimate for name, estimate in coded.items() if estimate}
+        shares |= self.coding.named() if self.coding else {}
         if self.objects:
             shares["objects found"] = self.objects.found
             shares |= {f"  with the right {name}": e for name, e in self.objects.attributes.items()}
@@ -78,9 +73,12 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
             *([f"Could not use {self.unusable:,}. The first: {self.first_fault}"] if self.unusable else []),
             *([f"{self.without_answer:,} have no answer to score against."] if self.without_answer else []),
             "",
-            *(_line(name, estimate, "7.2%", f"of {estimate.count:,}") for name, estimate in shares.items()),
+            *(
+                table_line(name, estimate, "7.2%", f"of {estimate.count:,}")
+                for name, estimate in shares.items()
+            ),
             *([f"{'false objects':28}{self.objects.false_objects:7,}"] if self.objects else []),
-            *(_line(name, estimate, "7.4f", remark) for name, (estimate, remark) in scores.items()),
+            *(table_line(name, estimate, "7.4f", remark) for name, (estimate, remark) in scores.items()),
         ]
         if self.inconclusive:
             lines += [
@@ -94,8 +92,9 @@ def evaluate(
     predictive: PosteriorPredictive, split: Split, gold_scenes: bool, baselines: Baselines | None
 ) -> Evaluation:
     answered = split[[row for row, question in enumerate(split) if question.answer is not None]]
+    hint = "; --coding scores the programs alone" if isinstance(predictive, ModularPredictive) else ""
     if not answered:
-        raise InputError(f"{split.source}: the split has no answers to score against; use predict")
+        raise InputError(f"{split.source}: the split has no answers to score against; use predict{hint}")
     split.check_programs()
     columns: dict[str, list[Any]] = defaultdict(list)
     scored, first_fault = [], None
@@ -107,7 +106,9 @@ def evaluate(
         for name, value in _scores(split.domain, question, prediction).items():
             columns[name].append(value)
     if not columns:
-        raise InputError(f"none of the {len(answered):,} questions could be used. The first: {first_fault}")
+        raise InputError(
+            f"none of the {len(answered):,} questions could be used. The first: {first_fault}{hint}"
+        )
 
     scores = {name: np.array(column) for name, column in columns.items()}
     correct, cluster, programmed = (
@@ -176,10 +177,3 @@ def _question_type(domain: Domain, program: Program | None, answer: str) -> str:
     if program[-1].operation == "is":
         return f"relations_{sum(token.argument in domain.relations for token in program)}"
     return _TYPES.get(program[-1].operation, program[-1].operation)
-
-
-def _line(name: str, estimate: Estimate | None, form: str, remark: str) -> str:
-    if estimate is None:
-        return f"{name:28}undefined without both right and wrong answers"
-    interval = f"[{estimate.low:{form}}, {estimate.high:{form}}]"
-    return f"{name:28}{estimate.value:{form}}  {interval}  {remark}".rstrip()

@@ -4,10 +4,10 @@ import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import torch
-from msgspec.structs import replace
+from msgspec.structs import astuple, replace
 from torch import Tensor, nn
 
 from cbns import runs
@@ -19,10 +19,12 @@ from cbns.executors.errors import InputError, unknown
 from cbns.guides.prob_nmn_guide import ProbNMNGuide
 from cbns.guides.random_layers import WeightGuide
 from cbns.guides.weights import VariationalDropout
+from cbns.inference.lessons import Supervision
 from cbns.inference.modular_learners import learner_for
 from cbns.inference.modular_lessons import CODING, JOINT, MODULES, PRIOR, STAGES, ModularLessons
 from cbns.inference.modular_predictive import ModularPredictive
 from cbns.inference.objectives import ScoreFunctionELBO
+from cbns.inference.question_coding import Coding, coding_scores
 from cbns.inference.recipes import PRESETS, recipe_for
 from cbns.inference.training import Progress, Stage, train
 from cbns.inference.user_batches import modular_batch
@@ -65,6 +67,8 @@ class ModularMethod(Method):
         """`options` are those of `ModularOptions`. None follows the preset."""
         if prior or guide:
             prior, guide = prior or LogUniform(), guide or VariationalDropout()
+        elif kl_weight != 1:
+            raise InputError("kl_weight needs a prior or a guide on the weights; the program's KL has beta")
         super().__init__(domain, prior, guide, kl_weight, backbone, device)
         require_known("preset", preset, PRESETS)
         self._recipe = recipe_for(domain, preset)
@@ -94,7 +98,7 @@ class ModularMethod(Method):
         split: Split,
         *,
         programs: int | None = None,
-        seed: int = 0,
+        seed: int | None = None,
         stage: str | int | None = None,
         parser_steps: int | None = None,
         perception_steps: int | None = None,
@@ -105,15 +109,20 @@ class ModularMethod(Method):
     ) -> Self:
         """Question coding on `programs` of the split's programs, module training, and joint training.
 
-        `stage` runs only one of them. A later one goes on from the run in `out`, or else from this model.
-        With `out`, the run is saved there as training goes. `resume` goes on after an interruption.
+        `stage` runs only one of them. With `out`, the run is saved there as training goes. A later stage, or
+        `resume`, goes on from that run, or else from this model, with its options. `seed` is otherwise 0.
         """
         self._check(split)
-        options = FitOptions(programs, seed, parser_steps, perception_steps, joint_steps)
         wanted = list(STAGES) if stage is None else [stage_named(stage)]
+        resume = resume or wanted[0] != CODING
+        earlier, place = self._earlier_training(out) if resume else (None, "")
         if wanted[0] != CODING:
-            self._require_earlier(wanted[0], out)
-            resume = True
+            _require_turn(wanted[0], earlier, place, force)
+        stored = astuple(earlier.options) if earlier else (None, 0, None, None, None)
+        given = (programs, seed, parser_steps, perception_steps, joint_steps)
+        options = FitOptions(
+            *(cast(int, old if new is None else new) for old, new in zip(stored, given, strict=True))
+        )
         folder = self._open(options, out, resume, force)
         empirical = self._modular.program_prior == "empirical"
         lessons = ModularLessons(
@@ -145,18 +154,27 @@ class ModularMethod(Method):
             train(learner, own, options.seed, start, partial(self._checkpoint, folder, own, name == JOINT))
         return self
 
-    def _require_earlier(self, stage: str, out: Folder | None) -> None:
-        training, place = self._training, self._origin
+    @property
+    def supervision(self) -> Supervision | None:
+        given = super().supervision
+        if given and self._training and MODULES not in self._training.stages:
+            return replace(given, perception=None, images=0, questions_unused=0)
+        return given
+
+    def evaluate_coding(self, split: Split, *, seed: int = 0) -> Coding:
+        """Score the programs and the reconstructed questions alone. It needs no images and no answers."""
+        self._check(split)
+        self._require_ready(split, gold_scenes=False)
+        return coding_scores(self._predictive(seed=seed), split)
+
+    def _earlier_training(self, out: Folder | None) -> tuple[runs.Training | None, str]:
+        """What there is to go on from, and where it is."""
         if out is not None and runs.holds_run(folder := Path(out).expanduser()):
             self._same_method(run := runs.read_record(folder), folder)
-            training, place = run.training, str(folder)
-        elif out is not None and (not training or training.finished):
-            training, place = None, str(out)
-        for earlier in STAGES[: STAGES.index(stage)]:
-            if not _done(training, earlier):
-                raise InputError(f"{place}: {stage} needs {earlier} to be finished first")
-        if _done(training, stage):
-            _log.warning(f"{place}: {stage} is finished already, and is not run again.")
+            return run.training, str(folder)
+        if out is not None and (not self._training or self._training.finished):
+            return None, str(out)
+        return self._training, self._origin
 
     def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:
         domain, recipe, own = self.domain, self._recipe, self._modular
@@ -235,6 +253,16 @@ def stage_named(given: str | int) -> str:
 def goes_on(stage: str | int) -> bool:
     """Whether it builds on an earlier stage."""
     return stage_named(stage) != CODING
+
+
+def _require_turn(stage: str, training: runs.Training | None, place: str, force: bool) -> None:
+    for earlier in STAGES[: STAGES.index(stage)]:
+        if not _done(training, earlier):
+            raise InputError(f"{place}: {stage} needs {earlier} to be finished first")
+    if _done(training, stage):
+        if force:
+            raise InputError(f"{place}: {stage} cannot be undone; run it on a copy made before it began")
+        _log.warning(f"{place}: {stage} is finished already, and is not run again.")
 
 
 def _done(training: runs.Training | None, stage: str) -> bool:

@@ -64,7 +64,7 @@ _load = cache(cbns.load)
 @click.option("--seeds", default=5, help="Seeds from 0 to one less than this.")
 @click.option("--jobs", default=2, help="Runs at once.")
 @click.option("--only", multiple=True, help="Only the rows of this method.")
-@click.option("--keep", type=click.Path(path_type=Path), help="Keep runs and scores here, and reuse them.")
+@click.option("--keep", type=click.Path(path_type=Path), help="Keep runs here. Their scores are reused.")
 def main(table: str, data: str, seeds: int, jobs: int, only: tuple[str, ...], keep: Path | None) -> None:
     """Train every row of TABLE on DATA, and print the mean and standard deviation over all seeds."""
     rows = [row for row in _TABLES[table] if not only or row.method in only]
@@ -93,7 +93,7 @@ def _scores(path: str, row: Row, seed: int, folder: Path) -> dict[str, Any]:
             model.fit(data["train"], programs=row.programs, seed=seed, **part)
             seconds += time.perf_counter() - start
             if "stage" in part:
-                coded = model.evaluate(data["val"], draws=1).to_dict()["coding"]
+                coded = model.evaluate_coding(data["val"]).to_dict()
         model.save(run, force=True)
         scores = model.evaluate(data["val"]).to_dict()
         record.write_text(json.dumps(scores | {"coded": coded, "seconds": seconds}))

@@ -22,6 +22,6 @@ class ProbNMNGuide(RandomLayers):
         if batch.words is not None and batch.programs is None:
             declare_parameters("parser", model.parser)
             parses = SequenceDistribution(model.parser, batch.words, beside_rows(draws["parser.weight"]))
-            with model.plate("questions", batch.questions, batch.total_questions), weighted(model.beta):
+            with model.plate("questions", batch.questions, batch.total_questions), weighted(model.terms.beta):
                 draws["program"] = pyro.sample("program", parses)
         return draws

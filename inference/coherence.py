@@ -15,6 +15,7 @@ from cbns.inference.modular_predictive import ModularPredictive
 from cbns.inference.posterior_predictive import DRAWS_AT_ONCE
 from cbns.inference.question_coding import reconstruct
 from cbns.inference.randomness import seeded
+from cbns.models.program_priors import OwnProgramPrior
 
 
 class SampledProgram(NamedTuple):
@@ -64,9 +65,14 @@ def sample_programs(
             ids = prior.expand((size, 1)).sample()
             outcome = predictive.outcomes(batch, ids, predictive.guide.perception().sample((size, 1)))[:, 0]
             programs += map(domain.decode, ids[:, 0].cpu())
-            outcomes.append(torch.cat([outcome, prior.log_prob(ids).exp()], -1).double().cpu())
+            outcomes.append(torch.cat([outcome, prior.log_prob(ids)], -1).double().cpu())
             given += torch.multinomial(outcome, 1)[:, 0].tolist()
     table, times = torch.cat(outcomes), Counter(programs)
+    # A user's prior may spread one program over many rows, which differ after END, so its draws are counted.
+    if isinstance(model.program_prior, OwnProgramPrior):
+        table[:, -1] = torch.tensor([times[program] / draws for program in programs])
+    else:
+        table[:, -1].exp_()
 
     found = Sensitivity()
     for answer in answers:

@@ -33,13 +33,17 @@ class Supervision(msgspec.Struct, frozen=True):
 
     def __repr__(self) -> str:
         seen = f"{self.perception} on {self.images:,} images" if self.perception else "nothing"
-        extra = f" As extra supervision, the program prior read {self.unaligned_programs:,} programs."
-        extra = extra if self.unaligned_programs else ""
-        return (
-            f"The parser learned from {self.programs:,} programs, and perception from {seen}. "
-            f"Perception could not use {self.questions_unused:,} of {self.questions:,} questions, of which "
-            f"{self.questions_without_image:,} have a missing or broken image.{extra}"
-        )
+        sentences = [f"The parser learned from {self.programs:,} programs, and perception from {seen}."]
+        if self.questions_unused:
+            sentences.append(
+                f"Perception could not use {self.questions_unused:,} of {self.questions:,} questions, of "
+                f"which {self.questions_without_image:,} have a missing or broken image."
+            )
+        if self.unaligned_programs:
+            sentences.append(
+                f"As extra supervision, the program prior read {self.unaligned_programs:,} programs."
+            )
+        return " ".join(sentences)
 
 
 class Lessons:

@@ -32,6 +32,13 @@ class Estimate(msgspec.Struct, frozen=True):
     count: int
 
 
+def table_line(name: str, estimate: Estimate | None, form: str, remark: str) -> str:
+    if estimate is None:
+        return f"{name:28}undefined without both right and wrong answers"
+    interval = f"[{estimate.low:{form}}, {estimate.high:{form}}]"
+    return f"{name:28}{estimate.value:{form}}  {interval}  {remark}".rstrip()
+
+
 def clusters_of(domain: Domain, questions: Iterable[Question]) -> Clusters:
     """By image. On a grid, where one question is asked of many images, by question."""
     numbers: dict[Hashable, int] = {}

@@ -1,5 +1,6 @@
 """Answers questions by running the model under draws from the guide, one bounded batch at a time."""
 
+import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -79,9 +80,11 @@ class PosteriorPredictive(ABC, Generic[Model]):
             some = distinct[start : start + _BEAM_QUESTIONS]
             words = self.model.parser.vocabulary.encode(some).to(self.device)
             programs, log_probs = beam_search(self.model.parser, words, weights, width)
-            for question, beam, probs in zip(some, programs.cpu(), log_probs.exp().tolist(), strict=True):
+            for question, beam, scores in zip(some, programs.cpu(), log_probs.tolist(), strict=True):
                 found[question] = [
-                    (self.model.domain.decode(ids), p) for ids, p in zip(beam, probs, strict=True) if p
+                    (self.model.domain.decode(ids), math.exp(score))
+                    for ids, score in zip(beam, scores, strict=True)
+                    if math.isfinite(score)
                 ]
         return [found[question] for question in questions]
 

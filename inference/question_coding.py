@@ -1,6 +1,7 @@
 """Programs back to questions, and how well both directions of the code work on a split."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 import numpy as np
@@ -24,6 +25,17 @@ class Coding(msgspec.Struct, frozen=True):
 
     programs: metrics.Estimate | None  # the likeliest program is the data's own
     reconstruction: metrics.Estimate | None  # its likeliest question is the one that was asked, word for word
+
+    def to_dict(self) -> dict[str, Any]:
+        return msgspec.to_builtins(self)
+
+    def named(self) -> dict[str, metrics.Estimate]:
+        scores = {"likeliest program right": self.programs, "question reconstructed": self.reconstruction}
+        return {name: estimate for name, estimate in scores.items() if estimate}
+
+    def __repr__(self) -> str:
+        lines = (metrics.table_line(name, e, "7.2%", f"of {e.count:,}") for name, e in self.named().items())
+        return "\n".join(lines) or "The split has no programs to score against."
 
 
 def reconstruct(model: ProbNMNModel, programs: Sequence[Program]) -> list[Words]:

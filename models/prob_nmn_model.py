@@ -39,11 +39,11 @@ class ProbNMNModel(QuestionAnswering):
         terms: TermWeights,
     ) -> None:
         # Each KL is scaled as its layer's likelihood is, so that one example counts once against the prior.
-        kl_weights = {"parser": terms.kl * terms.supervision, "perception": terms.kl * (terms.answer or 1)}
+        kl_weights = {"parser": terms.kl * terms.supervision, "perception": terms.kl * terms.answer}
         super().__init__(perception.domain, prior, kl_weights)
         self.program_prior, self.reconstructor = program_prior, reconstructor
         self.perception, self.parser = perception, parser
-        self.terms, self.beta = terms, terms.beta
+        self.terms = terms
 
     def forward(self, batch: Batch) -> None:
         """p(z) p(x | z) p(a | z, i), for questions whose program z is latent and for labelled pairs."""
@@ -60,7 +60,7 @@ class ProbNMNModel(QuestionAnswering):
                     pyro.sample("parse", parses, obs=pairs.programs)
 
     def _generate(self, batch: Batch, weights: Mapping[str, Tensor], question_weight: float) -> None:
-        with weighted(self.beta):
+        with weighted(self.terms.beta):
             program = pyro.sample("program", self.program_prior(), obs=batch.programs)
         if self.reconstructor and batch.words is not None:
             declare_parameters("reconstructor", self.reconstructor)

@@ -1,19 +1,16 @@
 """p(program): an LSTM that is fitted first and then frozen, or a distribution of the user's own."""
 
-import copy
 import math
-from typing import Any
 
 import pyro.distributions as dist
 import torch
 from jaxtyping import Float, Int
-from pyro.distributions import constraints
 from torch import Tensor, nn
 
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.models.parser import program_grammar
-from cbns.models.sequences import SequenceDistribution
+from cbns.models.sequences import OverSequences, SequenceDistribution
 from cbns.models.transducer import Sizes, Transducer
 
 
@@ -34,6 +31,8 @@ class ProgramLSTM(Transducer):
 
 
 class OwnProgramPrior(nn.Module):
+    floor: Float[Tensor, ""]
+
     def __init__(self, domain: Domain, distribution: dist.TorchDistribution) -> None:
         super().__init__()
         if not isinstance(distribution, torch.distributions.Distribution):
@@ -45,32 +44,37 @@ class OwnProgramPrior(nn.Module):
                 f"a program prior has no batch shape and the event shape ({domain.max_steps},), "
                 f"not {tuple(distribution.batch_shape)} and {tuple(distribution.event_shape)}"
             )
+        try:
+            with torch.random.fork_rng([]):
+                self.own_device = distribution.sample().device
+            distribution.log_prob(
+                torch.full(distribution.event_shape, len(domain.tokens), device=self.own_device)
+            )
+        except (ValueError, IndexError, RuntimeError, NotImplementedError) as error:
+            raise InputError(
+                f"a program prior must sample and score ids from 0 (the end) to {len(domain.tokens)}"
+            ) from error
+        self.distribution = distribution
         floor = -2 * domain.max_steps * math.log(1 + len(domain.tokens))
-        self.distribution = _Floored(distribution, floor)
+        self.register_buffer("floor", torch.tensor(floor), persistent=False)
 
     def forward(self) -> dist.TorchDistribution:
-        return self.distribution
+        return _Floored(self.distribution, self.own_device, self.floor)
 
 
-class _Floored(dist.TorchDistribution):
+class _Floored(OverSequences):
     """A program that the prior rules out gets a finite reward, far below that of random tokens."""
 
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
-    support = constraints.independent(constraints.nonnegative_integer, 1)
-
-    def __init__(self, base: dist.TorchDistribution, floor: float) -> None:
-        self.base, self.floor = base, floor
+    def __init__(self, base: dist.TorchDistribution, device: torch.device, floor: Float[Tensor, ""]) -> None:
+        """`base` is on `device`, and results go where `floor` is."""
+        self.base, self.device, self.floor = base, device, floor
         super().__init__(torch.Size(), base.event_shape, validate_args=False)
-
-    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "_Floored":
-        expanded = copy.copy(self)
-        expanded._batch_shape = torch.Size(batch_shape)
-        return expanded
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Int[Tensor, "... steps"]:
         shape = self.shape(torch.Size(sample_shape))
-        return self.base.sample(shape[:-1]).reshape(shape).long()
+        return self.base.sample(shape[:-1]).reshape(shape).to(self.floor.device, torch.long)
 
+    @torch.no_grad()
     def log_prob(self, value: Int[Tensor, "... steps"]) -> Float[Tensor, "..."]:
-        log_prob = self.base.log_prob(value).nan_to_num(self.floor).clamp(min=self.floor)
+        log_prob = self.base.log_prob(value.to(self.device)).to(self.floor).fmax(self.floor)
         return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))

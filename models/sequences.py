@@ -1,7 +1,7 @@
 """What a transducer writes, as one Pyro distribution over whole sequences of tokens."""
 
 import copy
-from typing import Any
+from typing import Any, Self
 
 import pyro.distributions as dist
 import torch
@@ -15,14 +15,23 @@ from cbns.executors.grammar import DONE, START
 from cbns.models.transducer import Transducer
 
 
-class SequenceDistribution(dist.TorchDistribution):
+class OverSequences(dist.TorchDistribution):
+    """A distribution over rows of token ids, whose methods broadcast to its batch shape."""
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    support = constraints.independent(constraints.nonnegative_integer, 1)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> Self:
+        expanded = copy.copy(self)
+        expanded._batch_shape = torch.Size(batch_shape)
+        return expanded
+
+
+class SequenceDistribution(OverSequences):
     """The grammar masks each step, in `sample` and in `log_prob`, so all mass is on what it allows.
 
     For a parser, `words` are questions and a value is a program. For a reconstructor, the reverse.
     """
-
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
-    support = constraints.independent(constraints.nonnegative_integer, 1)
 
     def __init__(
         self,
@@ -33,11 +42,6 @@ class SequenceDistribution(dist.TorchDistribution):
         self.network, self.words, self.weight = network, words, weight
         batch_shape = torch.broadcast_shapes((*weight.shape[:-3], 1), words.shape[:-1])
         super().__init__(batch_shape, torch.Size([network.grammar.max_steps]), validate_args=False)
-
-    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "SequenceDistribution":
-        expanded = copy.copy(self)
-        expanded._batch_shape = torch.Size(batch_shape)
-        return expanded
 
     def log_prob(self, value: Int[Tensor, "... questions steps"]) -> Float[Tensor, "... questions"]:
         shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)

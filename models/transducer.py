@@ -1,6 +1,6 @@
 """The sequence-to-sequence network with attention that parses questions and reconstructs them."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -62,6 +62,13 @@ class Transducer(nn.Module):
         )
         self.dropout = nn.Dropout(dropout)
         self.head = RandomHead(2 * decoder + embedding, head, tokens)
+
+    def train(self, mode: bool = True) -> Self:
+        """cuDNN gives no gradient through an LSTM in evaluation mode, and these act alike in both."""
+        super().train(mode)
+        for lstm in (self.read_forward, self.read_backward, *self.decoders):
+            lstm.train()
+        return self
 
     @property
     def noisy(self) -> bool:

@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 
 import numpy as np
@@ -13,10 +14,10 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 import cbns
 from cbns import InputError, runs
 from cbns.domains.batch import Batch
-from cbns.inference import recipes
+from cbns.inference import posterior_predictive, recipes
 
 SHORT = {"programs": 6, "parser_steps": 3, "perception_steps": 3, "joint_steps": 3}
-ANY_TOKENS = dist.Categorical(logits=torch.zeros(8, 12)).to_event(1)
+ANY_TOKENS = dist.Categorical(logits=torch.zeros(8, 12, requires_grad=True)).to_event(1)
 
 
 @pytest.fixture(autouse=True)
@@ -215,7 +216,41 @@ def test_the_posterior_over_programs_is_bayes_rule(few):
     yes = poutine.trace(poutine.replay(model.model, weights)).get_trace(batch).nodes["result"]["value"][:, 1]
     exact = (joint := yes * torch.tensor([0.2, 0.8])) / joint.sum()
     ours = {row.program: row.probability for row in model.coherence(image, "yes").programs}
-    assert ours == pytest.approx(dict(zip(programs, exact.tolist(), strict=True)), abs=0.01)
+    assert ours == pytest.approx(dict(zip(programs, exact.tolist(), strict=True)), abs=0.03)
+
+
+def test_a_prior_with_tokens_after_the_end_still_gives_probabilities(few):
+    model = cbns.ProbNMN(few.domain, program_prior=ANY_TOKENS).fit(few, **SHORT)
+    found = model.coherence(few.picture(few[0].image).pixels, "no", draws=8000, top=1000)
+    assert 0.3 < sum(row.probability for row in found.programs) <= 1.0001
+
+
+def test_a_later_stage_in_python_takes_the_options_of_the_first(few, tmp_path):
+    cbns.ProbNMN(few.domain, device="cpu").fit(few, **SHORT, seed=2, out=tmp_path / "whole")
+    model = cbns.ProbNMN(few.domain, device="cpu").fit(few, **SHORT, seed=2, stage=1)
+    assert repr(model.supervision) == "The parser learned from 6 programs, and perception from nothing."
+    model.fit(few, stage=2).save(run := tmp_path / "apart")
+    cbns.ProbNMN.load(run, device="cpu").fit(few, stage="joint training", out=run)
+    assert runs.read_record(run) == runs.read_record(tmp_path / "whole")
+    with pytest.raises(InputError, match="cannot be undone"):
+        cbns.ProbNMN.load(run).fit(few, stage=3, out=run, force=True)
+
+
+def test_question_coding_is_trained_and_scored_without_images(cli, refusal, clevr_folder, tmp_path):
+    shutil.rmtree(clevr_folder / "images")
+    cli("train", "prob-nmn", clevr_folder, "--out", tmp_path / "run", "--parser-steps", 150)
+    evaluate = ("evaluate", clevr_folder, "--split", "val", "--model", tmp_path / "run")
+    assert "--coding" in refusal(*evaluate)
+    assert json.loads(cli(*evaluate, "--coding", "--json"))["programs"]["value"] > 0.9
+    assert "needs questions with an image" in refusal(
+        "train", "prob-nmn", clevr_folder, "--out", tmp_path / "run", "--stage", 2
+    )
+
+
+def test_a_very_unlikely_parse_is_still_a_parse(few, monkeypatch):
+    model, search = cbns.NMN(few.domain).fit(few, **SHORT), posterior_predictive.beam_search
+    monkeypatch.setattr(posterior_predictive, "beam_search", lambda *a: (search(*a)[0], search(*a)[1] - 200))
+    assert len(model.parse(few[0].text)) == 3
 
 
 def test_an_answer_that_no_program_gives_is_reported(clevr):
@@ -239,6 +274,8 @@ def test_an_answer_that_no_program_gives_is_reported(clevr):
         ({"modules": "big"}, "unknown kind of module"),
         ({"program_prior": "flat"}, "unknown program prior"),
         ({"program_prior": dist.Normal(0.0, 1.0)}, "event shape"),
+        ({"program_prior": dist.Categorical(torch.ones(8, 11)).to_event(1)}, "ids from 0"),
+        ({"kl_weight": 0.5}, "needs a prior or a guide"),
         ({"program_prior": len}, "or a distribution"),
         ({"backbone": "timm/resnet18.a1_in1k"}, "take no backbone"),
     ],

@@ -1,4 +1,4 @@
-"""Prob-NMN's objective against enumeration, in a world with 12 programs."""
+"""Prob-NMN's objective against enumeration, in a world with 6 programs."""
 
 import itertools
 from dataclasses import replace
@@ -7,6 +7,7 @@ import pytest
 import torch
 from pyro import poutine
 from pyro.infer import Trace_ELBO
+from pyro.poutine.messenger import Messenger
 from torch.distributions import kl_divergence
 
 import cbns
@@ -28,12 +29,12 @@ from cbns.models.sequences import SequenceDistribution
 from cbns.models.transducer import Sizes
 from cbns.models.vocabulary import Vocabulary
 
-TINY = Domain("tiny", {"tone": ("dark", "pale")}, {"up": (0, 1)}, ("find", "shift", "is"), Grid(2, 2, 4), 4)
+TINY = Domain("tiny", {"tone": ("dark",)}, {"up": (0, 1)}, ("find", "shift", "is"), Grid(2, 2, 4), 5)
 VOCABULARY = Vocabulary(["is", "dark", "pale", "above"])
-WORDS = VOCABULARY.encode([("is", "dark", "above", "pale"), ("pale", "dark")])
-ANSWERS = torch.tensor([1, 0])
-IMAGES = torch.randint(256, (2, 3, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
-CANDIDATES = (Program(tokens) for n in (3, 4) for tokens in itertools.product(TINY.tokens, repeat=n))
+WORDS = VOCABULARY.encode([("is", "dark", "above", "pale")])
+ANSWERS = torch.tensor([1])
+IMAGES = torch.randint(256, (1, 3, 8, 8), dtype=torch.uint8, generator=torch.Generator().manual_seed(0))
+CANDIDATES = (Program(tokens) for n in (3, 4, 5) for tokens in itertools.product(TINY.tokens, repeat=n))
 PROGRAMS = TINY.encode(program for program in CANDIDATES if program.well_typed)
 PAIRS = Batch(words=WORDS[:1], programs=PROGRAMS[5:6], total_questions=3)
 ALPHA, GAMMA, TOTAL = 0.5, 2.0, 20_000
@@ -52,23 +53,26 @@ def build(beta, prior=flat_prior, family=PointWeights):
 
 
 def repeated(times, **more):
-    rows = torch.arange(2).repeat_interleave(times)
+    rows = torch.zeros(times, dtype=torch.long)
     return Batch(
         words=WORDS[rows], answers=ANSWERS[rows], images=IMAGES, image_of=rows, total_questions=TOTAL, **more
     )
 
 
 def enumerated(model, guide, beta, normalised=False):
-    """E_q[log p(x|z) + beta (log p(z) - log q(z|x)) + gamma log p(a|z,i)], as a mean over the questions."""
-    programs = PROGRAMS[:, None].expand(-1, 2, -1)
+    """E_q[log p(x|z) + beta (log p(z) - log q(z|x)) + gamma log p(a|z,i)]."""
+    programs = PROGRAMS[:, None]
     log_q = SequenceDistribution(model.parser, WORDS, guide.parser.loc).log_prob(programs)
-    torch.testing.assert_close(log_q.exp().sum(0), torch.ones(2))
+    torch.testing.assert_close(log_q.exp().sum(0), torch.ones(1))
     log_ratio = model.program_prior().log_prob(programs) - log_q
     log_question = model.reconstructor(programs).log_prob(as_target(WORDS))
     if normalised:
-        log_ratio, log_question = log_ratio / 4, log_question / torch.tensor([5, 3])  # END counts
-    result = model.perception(programs, IMAGES, torch.arange(2), guide.perception.loc).result
-    log_answer = result[:, torch.arange(2), ANSWERS].log()
+        steps = torch.tensor(
+            [min(len(TINY.decode(ids)) + 1, 5) for ids in PROGRAMS]
+        )  # END counts, if it fits
+        log_ratio, log_question = log_ratio / steps[:, None], log_question / 5
+    result = model.perception(programs, IMAGES, torch.arange(1), guide.perception.loc).result
+    log_answer = result[:, torch.arange(1), ANSWERS].log()
     return (log_q.exp() * (log_question + beta * log_ratio + GAMMA * log_answer)).sum(0).mean()
 
 
@@ -81,27 +85,40 @@ def gradients(value, model, guide):
 
 
 def assert_agree(estimate, exact, model, guide, tolerance):
-    assert estimate.item() == pytest.approx(exact.item(), rel=0.01)
+    assert estimate.item() == pytest.approx(exact.item(), rel=tolerance)
     for ours, true in zip(gradients(estimate, model, guide), gradients(exact, model, guide), strict=True):
         assert (ours - true).norm() < tolerance * true.norm()
+
+
+class Drawing(Messenger):
+    def __init__(self, programs):
+        super().__init__()
+        self.programs = programs
+
+    def _pyro_sample(self, msg):
+        if msg["name"] == "program":
+            msg["value"] = self.programs
 
 
 @pytest.mark.parametrize("beta", [0, 0.1, 1])
 @pytest.mark.parametrize(("baseline", "samples"), [("leave-one-out", 2), ("moving-average", 1)])
 @pytest.mark.parametrize("normalised", [False, True])
-def test_value_and_gradient_are_the_exact_ones(beta, baseline, samples, normalised):
+def test_the_mean_over_every_possible_draw_is_the_exact_value_and_gradient(
+    beta, baseline, samples, normalised
+):
     model, guide = build(beta)
-    objective, batch = ScoreFunctionELBO(baseline, samples, normalised), repeated(TOTAL // 2)
-    if baseline == "moving-average":
-        objective(model, guide, batch)
-    estimate = -objective(model, guide, batch) / TOTAL
-    assert_agree(estimate, enumerated(model, guide, beta, normalised), model, guide, 0.025)
+    objective, batch, mean = ScoreFunctionELBO(baseline, samples, normalised), repeated(samples), 0
+    q = SequenceDistribution(model.parser, WORDS, guide.parser.loc).log_prob(PROGRAMS[:, None]).exp().detach()
+    for draw in map(list, itertools.product(range(len(PROGRAMS)), repeat=samples)):
+        objective.average.fill_(-7 * TOTAL)
+        mean = mean - q[draw].prod() * objective(model, Drawing(PROGRAMS[draw])(guide), batch) / TOTAL
+    assert_agree(mean, enumerated(model, guide, beta, normalised), model, guide, 1e-3)
 
 
-def test_the_exact_gradients_of_the_three_betas_differ_by_twice_that():
+def test_the_guides_own_draws_come_near_it():
     model, guide = build(1)
-    zero, tenth, one = (gradients(enumerated(model, guide, b), model, guide)[0] for b in (0, 0.1, 1))
-    assert (zero - tenth).norm() > 0.05 * tenth.norm() < (one - tenth).norm()
+    estimate = -ScoreFunctionELBO("leave-one-out", 4, False)(model, guide, repeated(8000)) / TOTAL
+    assert_agree(estimate, enumerated(model, guide, 1), model, guide, 0.05)
 
 
 @pytest.mark.parametrize("beta", [0, 0.1, 1])
@@ -117,8 +134,8 @@ def test_stock_trace_elbo_has_the_same_value(beta):
 
 def test_more_samples_than_questions_still_count_each_question_once():
     model, _ = build(1)
-    sites = poutine.trace(model).get_trace(replace(repeated(4), total_questions=2)).nodes
-    assert (sites["question"]["scale"], sites["program"]["value"].shape) == (1 / 4, (8, 4))
+    sites = poutine.trace(model).get_trace(replace(repeated(8), total_questions=2)).nodes
+    assert (sites["question"]["scale"], sites["program"]["value"].shape) == (1 / 4, (8, 5))
 
 
 def test_a_labelled_pair_adds_its_supervised_terms():

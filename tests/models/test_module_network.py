@@ -54,7 +54,7 @@ def test_a_batch_of_programs_runs_as_each_does_alone(domain, library, kind):
 def test_tokens_share_a_network_only_if_asked(kind, shared):
     network, images, weight = build(cbns.SHAPES, AttentionModules, kind)
     touched = []
-    for name in ("red", "blue"):
+    for name in ("red", "circle"):  # of two attributes, as the values of one compete
         programs = cbns.SHAPES.encode([f"is(find[{name}], find[{name}])"])
         answer = network(programs, images, torch.tensor([0]), weight).result[0, 1]
         found = torch.autograd.grad(answer, list(network.library.filter.parameters()), materialize_grads=True)
