@@ -66,7 +66,8 @@ def train(
         for step in range(start.step, stage.steps):
             with seeded(device, seed, stage.name, step) as rng:
                 loss = learner.loss(stage.batch(rng).to(device)) / stage.examples
-            loss.backward()
+            with _in_fixed_order(device):
+                loss.backward()
             nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM, error_if_nonfinite=True)
             optimizer.step(1 if stage.kernel_rate is None else _schedule((step + 0.5) / stage.steps))
             bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
@@ -81,6 +82,17 @@ def train(
 
 def _schedule(done: float) -> float:
     return min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
+
+
+@contextmanager
+def _in_fixed_order(device: torch.device) -> Iterator[None]:
+    """Otherwise CPU threads add up an indexed tensor's gradient in any order, and a seed does not repeat."""
+    before = torch.get_deterministic_debug_mode()
+    torch.set_deterministic_debug_mode(before or int(device.type == "cpu"))
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
 
 
 @contextmanager
