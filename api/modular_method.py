@@ -114,9 +114,10 @@ class ModularMethod(Method):
         """
         self._check(split)
         wanted = list(STAGES) if stage is None else [stage_named(stage)]
-        resume = resume or wanted[0] != CODING
+        later = goes_on(wanted[0])
+        resume = resume or later
         earlier, place = self._earlier_training(out) if resume else (None, "")
-        if wanted[0] != CODING:
+        if later:
             _require_turn(wanted[0], earlier, place, force)
         stored = astuple(earlier.options) if earlier else (None, 0, None, None, None)
         given = (programs, seed, parser_steps, perception_steps, joint_steps)
@@ -129,7 +130,7 @@ class ModularMethod(Method):
             split, options.programs, options.seed, self._recipe, self._modular.samples, empirical
         )
         if not lessons.answered:
-            if wanted[0] != CODING:
+            if later:
                 raise InputError(f"{split.source}: {wanted[0]} needs questions with an image and an answer")
             if JOINT in wanted:
                 _log.warning("No question has an image and an answer, so only question coding is run.")
@@ -143,7 +144,7 @@ class ModularMethod(Method):
             # The published NMN forgets its labelled pairs here. Ours is stronger for keeping them.
             JOINT: partial(lessons.joint_stage, options.joint_steps, self._generative or self._recipe.aided),
         }
-        fits_prior = self._generative and not self._own_prior and CODING in wanted
+        fits_prior = self._generative and not self._own_prior and not later
         for name in [PRIOR, *wanted] if fits_prior else wanted:
             assert self._training is not None
             if _done(self._training, name):

@@ -30,6 +30,11 @@ def one_hot_attributes(
     return torch.cat(parts, -1).float()
 
 
+def values_by_attribute(domain: Domain) -> list[list[bool]]:
+    """For each attribute, which of `Domain.values` are its own."""
+    return [[domain.attribute_of[value] == name for value in domain.values] for name in domain.attributes]
+
+
 def grid_relations(domain: Domain, device: torch.device) -> Bool[Tensor, "relations slots slots"]:
     """Cells are numbered in reading order."""
     assert isinstance(domain.layout, Grid)

@@ -15,7 +15,7 @@ from torch.nn.functional import pad
 
 from cbns.executors.answers import FIRST_COUNT, AnswerOperations, Value
 from cbns.executors.domain import Domain
-from cbns.executors.scenes import Scene
+from cbns.executors.scenes import Scene, values_by_attribute
 from cbns.executors.walk import Call, Operation, Partial, Walk, walk
 
 _TINY = 1e-12
@@ -57,8 +57,7 @@ class _Operations(AnswerOperations):
         questions = () if scene_of is None else scene_of.shape
         self.batch = torch.broadcast_shapes(programs, questions, *(n.shape for n in numbers.values()))
         self.numbers = {name: number.expand(self.batch).reshape(-1) for name, number in numbers.items()}
-        owners = [[domain.attribute_of[v] == name for v in domain.values] for name in domain.attributes]
-        self.values_of = torch.tensor(owners, device=device, dtype=scene.exists.dtype)
+        self.values_of = torch.tensor(values_by_attribute(domain), device=device, dtype=scene.exists.dtype)
 
     def by_name(self) -> dict[str, Operation]:
         return super().by_name() | {

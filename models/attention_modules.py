@@ -16,6 +16,7 @@ from torch.nn.functional import one_hot
 
 from cbns.executors.answers import FIRST_COUNT, AnswerOperations, Value
 from cbns.executors.domain import Domain, Grid
+from cbns.executors.scenes import values_by_attribute
 from cbns.executors.walk import Call, Operation
 from cbns.models.module_banks import BANKS, ModuleKind, under_every_argument
 
@@ -40,10 +41,9 @@ class AttentionModules(nn.Module):
         steps, offset_of = (cell[None] - cell[:, None]).flatten(0, 1).unique(dim=0, return_inverse=True)
         on_grid = isinstance(domain.layout, Grid)
         offsets = one_hot(torch.arange(len(steps))) if on_grid else _described(steps)
-        owners = [[domain.attribute_of[v] == name for v in domain.values] for name in domain.attributes]
         self.register_buffer("offsets", offsets.float(), persistent=False)
         self.register_buffer("offset_of", offset_of.view(self.cells, -1), persistent=False)
-        self.register_buffer("values_of", torch.tensor(owners), persistent=False)
+        self.register_buffer("values_of", torch.tensor(values_by_attribute(domain)), persistent=False)
 
         self.scene = nn.Linear(channels, 1)
         share = min(_TYPICAL_OBJECTS / self.cells, 0.5)

@@ -11,7 +11,7 @@ ModuleKind = Literal["token", "operation"]
 
 
 class PerToken(nn.Module):
-    """`find[red]` and `find[blue]` share nothing (Johnson et al. 2017)."""
+    """Each argument has a network of its own (Johnson et al. 2017)."""
 
     def __init__(self, arguments: int, inputs: tuple[int, ...], make: Callable[[], nn.Module]) -> None:
         super().__init__()
