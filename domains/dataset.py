@@ -1,8 +1,10 @@
 """Data sets: named splits of questions, with whatever images, answers, programs and scenes they have."""
 
+import random
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from numbers import Real
 from typing import overload
 
 import numpy as np
@@ -70,6 +72,23 @@ class Split(Sequence[Question]):
 
     def picture(self, image: str) -> Picture:
         return self.images.read(image, self.domain.layout.image_size)
+
+    def by_image(self, held_out: int | float, *, seed: int = 0) -> tuple["Split", "Split"]:
+        """The rest, and the questions about `held_out` random images: a number, or a share below 1.
+
+        The same seed holds out the same images. Only images that are present are held out.
+        """
+        present = [name for name in dict.fromkeys(q.image for q in self) if name in self.images]
+        if not isinstance(held_out, Real) or not held_out > 0 or (held_out >= 1 and held_out % 1):
+            raise InputError(f"hold out a whole number of images, or a share below 1, not {held_out!r}")
+        count = int(held_out) if held_out >= 1 else max(round(held_out * len(present)), 1)
+        if count >= len(present):
+            raise InputError(
+                f"{self.source}: holding out {count:,} of its {len(present):,} images would leave none"
+            )
+        chosen = set(random.Random(int(seed)).sample(sorted(present), count))
+        held = np.array([question.image in chosen for question in self])
+        return self[~held], self[held]
 
     def check_programs(self) -> None:
         """Raise `InputError` at the first program that is malformed. Nothing is kept of them."""
