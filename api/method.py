@@ -1,10 +1,12 @@
 """The verbs that every method has, and the keeping of its run."""
 
+import copy
 import inspect
 import logging
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
@@ -24,6 +26,7 @@ from cbns.guides.random_layers import WeightGuide
 from cbns.guides.weights import PointWeights
 from cbns.inference.baselines import Baselines
 from cbns.inference.devices import choose_device
+from cbns.inference.fitted_data import FittedData
 from cbns.inference.lessons import Lessons, Supervision
 from cbns.inference.posterior_predictive import BEAM_WIDTH, PosteriorPredictive
 from cbns.inference.prediction import Prediction
@@ -33,10 +36,11 @@ from cbns.models.priors import flat_prior
 from cbns.models.question_answering import WeightPrior
 from cbns.models.vocabulary import Vocabulary
 from cbns.options import Custom, FitOptions, ModelOptions, ModularOptions, require_same
+from cbns.origin import Origin
 from cbns.results import Result
 
 Folder = str | os.PathLike[str]
-_OPTIMIZER, _BASELINES = "optimizer.", "baselines."
+_OPTIMIZER, _BASELINES, _FITTED = "optimizer.", "baselines.", "fitted."
 _WIDEST_BEAM = 1000
 
 _log = logging.getLogger("cbns")
@@ -64,6 +68,7 @@ class Method(ABC):
         self._options = ModelOptions.of(prior, guide, kl_weight, backbone)
         self._modular: ModularOptions | None = None
         self._baselines: Baselines | None = None
+        self._fitted: FittedData | None = None
         self._networks = nn.ModuleDict()  # the model and the guide, once there is a vocabulary
         self._training: runs.Training | None = None
         self._optimizer: dict[str, Tensor] = {}  # of an unfinished stage
@@ -86,7 +91,9 @@ class Method(ABC):
         """Answer every question from the posterior predictive. `gold_scenes` uses the data's own scenes."""
         predictions = list(self.stream(split, draws=draws, seed=seed, gold_scenes=gold_scenes))
         sizes = self._predictive(draws, seed).weight_sizes(gold_scenes)
-        return Result(self.domain, predictions, [question.answer for question in split], sizes)
+        made_by = (self._record(), self._baselines, self._fitted, self._snapshot())
+        origin = Origin(split, int(draws), int(seed), gold_scenes, *made_by)
+        return Result(self.domain, predictions, [question.answer for question in split], sizes, origin)
 
     def stream(
         self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False
@@ -205,7 +212,7 @@ class Method(ABC):
         else:
             self._build(lessons.vocabulary, options.seed)
             self._training, self._optimizer = runs.Training(options, lessons.supervision), {}
-            self._baselines = Baselines.fit(lessons.split)
+            self._baselines, self._fitted = Baselines.fit(lessons.split), lessons.fitted_data()
 
     def _build(self, vocabulary: Vocabulary, seed: int, stored: Mapping[str, Tensor] | None = None) -> None:
         with seeded(torch.device("cpu"), seed, "initial weights"):
@@ -262,22 +269,36 @@ class Method(ABC):
         layer = runs.RandomLayer(shape, examples, steps, done, self._options.point_estimate)
         return replace(training, random_layers=training.random_layers | {f"{part}.weight": layer})
 
-    def _write(self, folder: Path) -> None:
-        vocabulary = self._predictive().model.parser.vocabulary.words
-        run = runs.Run(
+    def _snapshot(self) -> Callable[[], Self]:
+        """Gives the model as it is now. Only the weights are copied until it is asked for."""
+        twin, vocabulary = copy.copy(self), self._predictive().model.parser.vocabulary
+        state = {name: tensor.clone() for name, tensor in self._networks.state_dict().items()}
+
+        def rebuilt() -> Self:
+            twin._build(vocabulary, seed=0, stored=state)
+            twin._networks.load_state_dict(state)
+            return twin
+
+        return cache(rebuilt)
+
+    def _record(self) -> runs.Run:
+        return runs.Run(
             method=self.name,
             domain=self.domain,
             options=self._options,
             modular=self._modular,
-            vocabulary=vocabulary,
+            vocabulary=self._predictive().model.parser.vocabulary.words,
             training=self._training,
         )
+
+    def _write(self, folder: Path) -> None:
         groups = {
             _OPTIMIZER: self._optimizer,
             _BASELINES: self._baselines._asdict() if self._baselines else {},
+            _FITTED: self._fitted._asdict() if self._fitted else {},
         }
         others = {prefix + name: tensor for prefix, own in groups.items() for name, tensor in own.items()}
-        runs.write_run(folder, run, self._networks.state_dict() | others)
+        runs.write_run(folder, self._record(), self._networks.state_dict() | others)
 
     def _restore(self, folder: Path, run: runs.Run, to_resume: FitOptions | None = None) -> None:
         self._same_method(run, folder)
@@ -292,6 +313,7 @@ class Method(ABC):
             require_same(folder, run.training.options, to_resume, unused)
         tensors = runs.read_weights(folder, run)
         self._optimizer, baselines = _take(tensors, _OPTIMIZER), _take(tensors, _BASELINES)
+        fitted = _take(tensors, _FITTED)
         self._build(Vocabulary(run.vocabulary), seed=0, stored=tensors)
         try:
             self._networks.load_state_dict(tensors)
@@ -300,6 +322,7 @@ class Method(ABC):
                 f"{folder}: the weights do not fit the model that {runs.RECORD} describes"
             ) from None
         self._baselines = Baselines(**baselines) if baselines else None
+        self._fitted = FittedData(**fitted) if fitted else None
         self._training, self._origin = run.training, str(folder)
 
 

@@ -9,7 +9,9 @@ from jaxtyping import Bool, Float, Int
 
 from cbns.domains.dataset import UNLABELLED, row_numbers
 from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError
 from cbns.inference.prediction import INVALID, Prediction, Step
+from cbns.origin import Origin
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,6 +35,17 @@ class Result(Sequence[Prediction]):
     _predictions: Sequence[Prediction]
     _observed: Sequence[str | None]
     _weight_sizes: Mapping[str, Float[np.ndarray, "draws"]]
+    _kept_origin: Origin | None = None
+
+    @property
+    def _origin(self) -> Origin:
+        if self._kept_origin is None:
+            raise InputError("this copy of a result has left its model and data behind; predict again")
+        return self._kept_origin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Only the predictions travel to another process."""
+        return vars(self) | {"_kept_origin": None}
 
     @property
     def answer(self) -> list[str | None]:
@@ -101,7 +114,9 @@ class Result(Sequence[Prediction]):
             return self._predictions[rows]
         chosen = row_numbers(rows, len(self))
         predictions = [self._predictions[row] for row in chosen]
-        return replace(self, _predictions=predictions, _observed=[self._observed[row] for row in chosen])
+        observed = [self._observed[row] for row in chosen]
+        origin = self._kept_origin and replace(self._origin, split=self._origin.split[chosen])
+        return replace(self, _predictions=predictions, _observed=observed, _kept_origin=origin)
 
     def __len__(self) -> int:
         return len(self._predictions)

@@ -23,7 +23,7 @@ from cbns.executors.errors import InputError
 from cbns.inference.lessons import Supervision
 from cbns.options import Custom, FitOptions, ModelOptions, ModularOptions
 
-FORMAT = 2  # a record of format 1 is one of format 2 with some fields left out
+FORMAT = 3  # a record of an earlier format is one of this with some fields left out
 RECORD = "run.json"
 _WEIGHTS = r"weights-[0-9a-f]{16}\.safetensors"
 

@@ -7,6 +7,7 @@ import msgspec
 
 from cbns.domains.dataset import SceneLabels, Split
 from cbns.domains.usable import UsableImages
+from cbns.inference.fitted_data import FittedData
 from cbns.inference.lexicon import Pair
 from cbns.inference.randomness import seed_of
 from cbns.inference.supervision import choose_programs
@@ -76,6 +77,9 @@ class Lessons:
             fingerprint=f"{seed_of(contents):x}",
         )
         self._warn()
+
+    def fitted_data(self) -> FittedData:
+        return FittedData.of(self.images, [] if self.scenes else self.answered)
 
     def _scene_labels(self) -> dict[str, SceneLabels]:
         return {}

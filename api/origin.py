@@ -1,0 +1,22 @@
+"""Where a result came from."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from cbns.domains.dataset import Split
+from cbns.inference.baselines import Baselines
+from cbns.inference.fitted_data import FittedData
+from cbns.runs import Run
+
+
+@dataclass(frozen=True, eq=False)
+class Origin:
+    split: Split  # one question for each prediction
+    draws: int
+    seed: int
+    gold_scenes: bool
+    run: Run
+    baselines: Baselines | None
+    fitted: FittedData | None  # None in runs of format 1 and 2
+    model: Callable[[], Any]  # the `Method` with the weights that it had then, whatever it has learned since

@@ -1,0 +1,43 @@
+"""Which images and answers a model was fitted on, as hashes, so that held-out data can be told from them."""
+
+from collections.abc import Iterable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Int
+from torch import Tensor
+
+from cbns.domains.dataset import Question, Split
+from cbns.domains.usable import UsableImages
+from cbns.inference.randomness import seed_of
+
+
+class FittedData(NamedTuple):
+    """An image counts as the same if both its name and its pixels are."""
+
+    images: Int[Tensor, "images"]
+    answers: Int[Tensor, "questions"]  # those in the likelihood, which scene labels would replace
+
+    @classmethod
+    def of(cls, images: UsableImages, answered: Iterable[Question]) -> "FittedData":
+        return cls(
+            torch.tensor([_image_key(images, name) for name in images.checksums], dtype=torch.long),
+            torch.tensor([_answer_key(images, question) for question in answered], dtype=torch.long),
+        )
+
+    def has_image(self, split: Split) -> Bool[np.ndarray, "questions"]:
+        images = UsableImages(split, keep=False)
+        return np.isin([_image_key(images, question.image) for question in split], self.images.numpy())
+
+    def has_answer(self, split: Split) -> Bool[np.ndarray, "questions"]:
+        images = UsableImages(split, keep=False)
+        return np.isin([_answer_key(images, question) for question in split], self.answers.numpy())
+
+
+def _image_key(images: UsableImages, name: str) -> int:
+    return seed_of(name, images.checksums.get(name))
+
+
+def _answer_key(images: UsableImages, question: Question) -> int:
+    return seed_of(_image_key(images, question.image), question.words, question.answer)
