@@ -22,8 +22,8 @@ from cbns.domains.text import question_words
 from cbns.evaluation import Evaluation, evaluate
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
-from cbns.guides.random_layers import WeightGuide
-from cbns.guides.weights import PointWeights
+from cbns.guides.random_layers import RandomLayers
+from cbns.guides.weights import NUTS
 from cbns.inference.baselines import Baselines
 from cbns.inference.devices import choose_device
 from cbns.inference.fitted_data import FittedData
@@ -32,15 +32,15 @@ from cbns.inference.posterior_predictive import BEAM_WIDTH, PosteriorPredictive
 from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import seeded
 from cbns.inference.training import Progress, Stage
-from cbns.models.priors import flat_prior
-from cbns.models.question_answering import WeightPrior
+from cbns.layer_options import GuideChoice, Layers, PriorChoice, with_own_code
+from cbns.models.question_answering import PARTS, QuestionAnswering
 from cbns.models.vocabulary import Vocabulary
-from cbns.options import Custom, FitOptions, ModelOptions, ModularOptions, require_same
+from cbns.options import Custom, FitOptions, ModularOptions, RefitOptions, require_same
 from cbns.origin import Origin
 from cbns.results import Result
 
 Folder = str | os.PathLike[str]
-_OPTIMIZER, _BASELINES, _FITTED = "optimizer.", "baselines.", "fitted."
+_OPTIMIZER, _BASELINES, _FITTED, _LOSSES = "optimizer.", "baselines.", "fitted.", "losses."
 _WIDEST_BEAM = 1000
 
 _log = logging.getLogger("cbns")
@@ -48,29 +48,33 @@ _log = logging.getLogger("cbns")
 
 class Method(ABC):
     name: ClassVar[Literal["cbns", "prob-nmn", "nmn"]]
+    _random_by_default: ClassVar[bool]
+    _augments = True  # its labelled questions
 
     def __init__(
         self,
         domain: Domain,
-        prior: WeightPrior | None,
-        guide: WeightGuide | None,
+        prior: PriorChoice,
+        guide: GuideChoice,
         kl_weight: float,
         backbone: str | None,
         device: str | torch.device | None,
     ) -> None:
-        """With no prior and no guide, the weights are point estimates."""
         if not isinstance(domain, Domain):
             raise InputError(
                 f"{type(self).__name__} takes a domain, such as data.domain, not {type(domain).__name__}"
             )
         self.domain, self.device = domain, choose_device(device)
-        self._prior, self._guide_family = prior or flat_prior, guide or PointWeights
-        self._options = ModelOptions.of(prior, guide, kl_weight, backbone)
+        self._layers = Layers.of(prior, guide, self._random_by_default)
+        self._layers.require_trainable()
+        self._options = self._layers.options(kl_weight, backbone)
         self._modular: ModularOptions | None = None
         self._baselines: Baselines | None = None
         self._fitted: FittedData | None = None
         self._networks = nn.ModuleDict()  # the model and the guide, once there is a vocabulary
         self._training: runs.Training | None = None
+        self._refit: runs.Refit | None = None
+        self._losses: dict[str, Tensor] = {}  # by stage
         self._optimizer: dict[str, Tensor] = {}  # of an unfinished stage
         self._origin = "the model"
 
@@ -124,6 +128,32 @@ class Method(ABC):
         [beam] = self._predictive(seed=seed).parse([question_words(question)], width)
         return [(str(program), probability) for program, probability in beam]
 
+    def refit(
+        self,
+        split: Split,
+        *,
+        prior: PriorChoice = None,
+        guide: GuideChoice = None,
+        kl_weight: float | None = None,
+        steps: int | None = None,
+        examples: int | None = None,
+        seed: int = 0,
+    ) -> Self:
+        """A new model with this one's feature networks, whose random layers are fitted from the start.
+
+        `split` is the one that `fit` had. What is not given stays as it is. With `examples`, perception
+        learns from only so many questions or labelled images, which makes NUTS affordable.
+        """
+        from cbns.refitting import refitted
+
+        return refitted(self, split, prior, guide, kl_weight, RefitOptions(steps, examples, seed))
+
+    def with_mean_weights(self) -> Self:
+        """A new model whose random layers are fixed at their posterior means."""
+        from cbns.refitting import at_means
+
+        return at_means(self)
+
     def save(self, path: Folder, *, force: bool = False) -> None:
         folder = Path(path).expanduser()
         runs.claim(folder, force)
@@ -134,8 +164,8 @@ class Method(ABC):
         cls,
         path: Folder,
         *,
-        prior: WeightPrior | None = None,
-        guide: WeightGuide | None = None,
+        prior: PriorChoice = None,
+        guide: GuideChoice = None,
         device: str | torch.device | None = None,
     ) -> Self:
         """`prior` and `guide` are needed only for a run that was made with your own."""
@@ -151,6 +181,9 @@ class Method(ABC):
     @abstractmethod
     def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:
         """The "model", the "guide" and anything else with a state. `stored` weights will replace theirs."""
+
+    @abstractmethod
+    def _lessons(self, split: Split, options: FitOptions) -> Lessons: ...
 
     @abstractmethod
     def _predictive(self, draws: int = 100, seed: int = 0) -> PosteriorPredictive: ...
@@ -173,6 +206,7 @@ class Method(ABC):
         cls._same_method(run, folder)
         stored = asdict(run.options) | (asdict(run.modular) if run.modular else {})
         options = {name: stored[name] for name in inspect.signature(cls).parameters if name in stored}
+        own |= {kind: with_own_code(folder, kind, options[kind], own[kind]) for kind in ("prior", "guide")}
         options |= {name: given for name, given in own.items() if given is not None}
         for name, value in options.items():
             if isinstance(value, Custom):
@@ -188,6 +222,8 @@ class Method(ABC):
 
     def _open(self, options: FitOptions, out: Folder | None, resume: bool, force: bool) -> Path | None:
         """Before any work is done: take up the run that is in `out`, or claim the folder for a new one."""
+        if any(isinstance(guide, NUTS) for guide in self._layers.guides.values()):
+            raise InputError("NUTS cannot train the feature networks; fit with another guide, and then refit")
         folder = None if out is None else Path(out).expanduser()
         if resume and folder and runs.holds_run(folder):
             self._restore(folder, runs.read_record(folder), options)
@@ -195,9 +231,12 @@ class Method(ABC):
             runs.claim(folder, force)
             if resume and not self._training:
                 _log.warning(f"{folder} holds no run to resume, so training starts from the beginning.")
-        if self._options.guide and self._options.point_estimate:
-            _log.warning("The KL weight is too small to matter: this is a point estimate, not a posterior.")
+        self._warn_of_light_kl()
         return folder
+
+    def _warn_of_light_kl(self) -> None:
+        if self._options.light_kl and not all(map(self._options.is_point, PARTS)):
+            _log.warning("The KL weight is too small to matter: this is a point estimate, not a posterior.")
 
     def _begin(self, lessons: Lessons, options: FitOptions, folder: Path | None, resume: bool) -> None:
         if (
@@ -212,11 +251,17 @@ class Method(ABC):
         else:
             self._build(lessons.vocabulary, options.seed)
             self._training, self._optimizer = runs.Training(options, lessons.supervision), {}
+            self._refit, self._losses = None, {}
             self._baselines, self._fitted = Baselines.fit(lessons.split), lessons.fitted_data()
 
     def _build(self, vocabulary: Vocabulary, seed: int, stored: Mapping[str, Tensor] | None = None) -> None:
         with seeded(torch.device("cpu"), seed, "initial weights"):
             self._networks = nn.ModuleDict(self._compose(vocabulary, stored)).to(self.device).eval()
+
+    def _guide_for(self, model: QuestionAnswering, kind: type[RandomLayers], checked: bool) -> RandomLayers:
+        if not checked:
+            self._layers.require_trainable({part: model.head(part).weight_shape for part in PARTS})
+        return kind(model, self._layers.families)
 
     def _build_for(self, split: Split) -> None:
         self._check(split)
@@ -249,8 +294,17 @@ class Method(ABC):
         self._require_ready(split, gold_scenes)
         return self._predictive(draws, seed)
 
-    def _unfinished(self) -> InputError:
-        return InputError(f"{self._origin}: training was not finished; go on with --resume")
+    def _require_finished(self) -> None:
+        if self._training and not self._usable(self._training):
+            raise InputError(f"{self._origin}: training was not finished; go on with --resume")
+
+    def _usable(self, training: runs.Training) -> bool:
+        return training.finished
+
+    def _progress(self, stage: str, done: int) -> Progress:
+        return (
+            Progress(done, self._optimizer, self._losses.get(stage, torch.zeros(0))) if done else Progress()
+        )
 
     def _checkpoint(self, folder: Path | None, stage: Stage, last_stage: bool, progress: Progress) -> None:
         assert self._training is not None
@@ -259,6 +313,7 @@ class Method(ABC):
             self._note(self._training, stage, progress.step), finished=done and last_stage
         )
         self._optimizer = {} if done else progress.optimizer
+        self._refit, self._losses = None, self._losses | {stage.name: progress.losses}
         if folder:
             self._write(folder)
 
@@ -266,7 +321,9 @@ class Method(ABC):
         self, training: runs.Training, part: str, examples: int, steps: int, done: int
     ) -> runs.Training:
         shape = self._predictive().model.head(part).weight_shape
-        layer = runs.RandomLayer(shape, examples, steps, done, self._options.point_estimate)
+        layer = runs.RandomLayer(
+            shape, examples, steps, done, self._options.light_kl or self._options.is_point(part)
+        )
         return replace(training, random_layers=training.random_layers | {f"{part}.weight": layer})
 
     def _snapshot(self) -> Callable[[], Self]:
@@ -289,11 +346,13 @@ class Method(ABC):
             modular=self._modular,
             vocabulary=self._predictive().model.parser.vocabulary.words,
             training=self._training,
+            refit=self._refit,
         )
 
     def _write(self, folder: Path) -> None:
         groups = {
             _OPTIMIZER: self._optimizer,
+            _LOSSES: self._losses,
             _BASELINES: self._baselines._asdict() if self._baselines else {},
             _FITTED: self._fitted._asdict() if self._fitted else {},
         }
@@ -313,7 +372,7 @@ class Method(ABC):
             require_same(folder, run.training.options, to_resume, unused)
         tensors = runs.read_weights(folder, run)
         self._optimizer, baselines = _take(tensors, _OPTIMIZER), _take(tensors, _BASELINES)
-        fitted = _take(tensors, _FITTED)
+        fitted, self._losses = _take(tensors, _FITTED), _take(tensors, _LOSSES)
         self._build(Vocabulary(run.vocabulary), seed=0, stored=tensors)
         try:
             self._networks.load_state_dict(tensors)
@@ -323,7 +382,7 @@ class Method(ABC):
             ) from None
         self._baselines = Baselines(**baselines) if baselines else None
         self._fitted = FittedData(**fitted) if fitted else None
-        self._training, self._origin = run.training, str(folder)
+        self._training, self._refit, self._origin = run.training, run.refit, str(folder)
 
 
 def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

@@ -17,8 +17,6 @@ from cbns.domains.text import split_words
 from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError, unknown
 from cbns.guides.prob_nmn_guide import ProbNMNGuide
-from cbns.guides.random_layers import WeightGuide
-from cbns.guides.weights import VariationalDropout
 from cbns.inference.lessons import Supervision
 from cbns.inference.modular_learners import learner_for
 from cbns.inference.modular_lessons import CODING, JOINT, MODULES, PRIOR, STAGES, ModularLessons
@@ -26,17 +24,16 @@ from cbns.inference.modular_predictive import ModularPredictive
 from cbns.inference.objectives import ScoreFunctionELBO
 from cbns.inference.question_coding import Coding, coding_scores
 from cbns.inference.recipes import PRESETS, recipe_for
-from cbns.inference.training import Progress, Stage, train
+from cbns.inference.training import Stage, train
 from cbns.inference.user_batches import modular_batch
+from cbns.layer_options import GuideChoice, PriorChoice
 from cbns.method import Folder, Method
 from cbns.models.backbones import read_backbone, third_stage
 from cbns.models.feature_maps import BackboneFeatures, CellFeatures, LearnedFeatures, half_size
 from cbns.models.module_network import Features, ModuleNetwork
 from cbns.models.parser import Parser
-from cbns.models.priors import LogUniform
 from cbns.models.prob_nmn_model import ProbNMNModel, TermWeights
 from cbns.models.program_priors import OwnProgramPrior, ProgramLSTM
-from cbns.models.question_answering import WeightPrior
 from cbns.models.reconstructor import Reconstructor
 from cbns.models.vocabulary import Vocabulary
 from cbns.options import Custom, FitOptions, ModularOptions, require_known
@@ -51,12 +48,13 @@ _log = logging.getLogger("cbns")
 class ModularMethod(Method):
     _generative: ClassVar[bool]  # whether it has a program prior and a reconstructor
     _modular: ModularOptions
+    _random_by_default = False
 
     def __init__(
         self,
         domain: Domain,
-        prior: WeightPrior | None,
-        guide: WeightGuide | None,
+        prior: PriorChoice,
+        guide: GuideChoice,
         kl_weight: float,
         backbone: str | None,
         device: str | torch.device | None,
@@ -65,13 +63,12 @@ class ModularMethod(Method):
         **options: Any,
     ) -> None:
         """`options` are those of `ModularOptions`. None follows the preset."""
-        if prior or guide:
-            prior, guide = prior or LogUniform(), guide or VariationalDropout()
-        elif kl_weight != 1:
-            raise InputError("kl_weight needs a prior or a guide on the weights; the program's KL has beta")
         super().__init__(domain, prior, guide, kl_weight, backbone, device)
+        if self._options.guide is None and kl_weight != 1:
+            raise InputError("kl_weight needs a prior or a guide on the weights; the program's KL has beta")
         require_known("preset", preset, PRESETS)
         self._recipe = recipe_for(domain, preset)
+        self._augments = self._recipe.aided
         if backbone and isinstance(domain.layout, Grid):
             raise InputError("neural modules on a grid read its cells, and take no backbone")
         self._options = replace(self._options, backbone=self._options.backbone or self._recipe.backbone)
@@ -125,10 +122,7 @@ class ModularMethod(Method):
             *(cast(int, old if new is None else new) for old, new in zip(stored, given, strict=True))
         )
         folder = self._open(options, out, resume, force)
-        empirical = self._modular.program_prior == "empirical"
-        lessons = ModularLessons(
-            split, options.programs, options.seed, self._recipe, self._modular.samples, empirical
-        )
+        lessons = self._lessons(split, options)
         if not lessons.answered:
             if later:
                 raise InputError(f"{split.source}: {wanted[0]} needs questions with an image and an answer")
@@ -150,7 +144,7 @@ class ModularMethod(Method):
             if _done(self._training, name):
                 continue
             own, begun = stages[name](), self._training.stages.get(name)
-            start = Progress(begun.steps_done, self._optimizer) if begun else Progress()
+            start = self._progress(name, begun.steps_done if begun else 0)
             learner = learner_for(name, *self._model_and_guide(), self._networks["objective"])
             train(learner, own, options.seed, start, partial(self._checkpoint, folder, own, name == JOINT))
         return self
@@ -188,12 +182,11 @@ class ModularMethod(Method):
         terms = TermWeights(
             own.beta, own.supervision_weight, on_question, own.answer_weight, self._options.kl_weight
         )
-        model = ProbNMNModel(
-            program_prior, reconstructor if self._generative else None, perception, parser, self._prior, terms
-        )
+        parts = (program_prior, reconstructor if self._generative else None, perception, parser)
+        model = ProbNMNModel(*parts, self._layers.densities, terms)
         return {
             "model": model,
-            "guide": ProbNMNGuide(model, self._guide_family),
+            "guide": self._guide_for(model, ProbNMNGuide, checked=stored is not None),
             "objective": ScoreFunctionELBO(own.baseline, own.samples, own.length_normalised),
         }
 
@@ -212,22 +205,26 @@ class ModularMethod(Method):
             *third_stage(name, weights), recipe.channels, recipe.backbone_view or half_size(layout)
         )
 
+    def _lessons(self, split: Split, options: FitOptions) -> ModularLessons:
+        own, empirical = self._modular, self._modular.program_prior == "empirical"
+        return ModularLessons(split, options.programs, options.seed, self._recipe, own.samples, empirical)
+
     def _predictive(self, draws: int = 100, seed: int = 0) -> ModularPredictive:
         trained = self._training is None or _done(self._training, MODULES)
         return ModularPredictive(
-            *self._model_and_guide(), int(draws), int(seed), not self._options.guide, trained
+            *self._model_and_guide(), int(draws), int(seed), self._options.is_point("perception"), trained
         )
 
     def _require_ready(self, split: Split | None, gold_scenes: bool) -> None:
-        """Between two stages, a run may be used."""
         if gold_scenes:
             raise InputError(
                 f"{self._origin}: {self.name} has no symbolic scene, so it cannot use --gold-scenes"
             )
-        if self._training and not all(
-            _done(self._training, name) for name in (CODING, *self._training.stages)
-        ):
-            raise self._unfinished()
+        self._require_finished()
+
+    def _usable(self, training: runs.Training) -> bool:
+        """Between two stages, a run may be used."""
+        return all(_done(training, name) for name in (CODING, *training.stages))
 
     def _note(self, training: runs.Training, stage: Stage, done: int) -> runs.Training:
         if self._options.guide and stage.name in (CODING, MODULES):

@@ -6,14 +6,15 @@ from numbers import Real
 from typing import Literal, get_args
 
 import msgspec
-from msgspec.structs import asdict, force_setattr
+from msgspec.structs import asdict, astuple, force_setattr
 
 from cbns.executors.errors import InputError, unknown
-from cbns.guides.weights import Guide
+from cbns.guides.weights import Autoguide, Guide, Point
 from cbns.inference.objectives import Baseline
 from cbns.inference.recipes import Preset
 from cbns.models.module_banks import ModuleKind
 from cbns.models.priors import Prior
+from cbns.models.question_answering import PARTS
 
 MAX_SAMPLES = 100
 _LEAST_BAYESIAN_KL_WEIGHT = 1e-3
@@ -24,28 +25,52 @@ class Custom(msgspec.Struct, frozen=True, tag_field="name", tag="custom"):
 
     called: str
 
+    def __repr__(self) -> str:
+        return self.called
+
+
+class _ByLayer(msgspec.Struct, frozen=True, tag_field="name", tag="by-layer"):
+    def __repr__(self) -> str:
+        return f"{{{', '.join(f'{part}: {choice}' for part, choice in asdict(self).items())}}}"
+
+
+class PriorByLayer(_ByLayer, frozen=True):
+    parser: Prior | Custom | None
+    perception: Prior | Custom | None
+
+
+class GuideByLayer(_ByLayer, frozen=True):
+    parser: Guide | Custom | None
+    perception: Guide | Custom | None
+
 
 class ModelOptions(msgspec.Struct, frozen=True):
-    prior: Prior | Custom | None  # None, with no guide, for point weights
-    guide: Guide | Custom | None
+    prior: Prior | Custom | PriorByLayer | None  # None is flat
+    guide: Guide | Custom | GuideByLayer | None  # None is a point
     kl_weight: float
     backbone: str | None
 
+    def __post_init__(self) -> None:
+        if not 0 < self.kl_weight < math.inf:
+            raise InputError(f"kl_weight must be above 0, not {self.kl_weight}")
+        force_setattr(self, "kl_weight", float(self.kl_weight))
+
+    def of_layer(self, part: str) -> tuple[Prior | Custom | None, Guide | Custom | None]:
+        prior, guide = (getattr(own, part) if isinstance(own, _ByLayer) else own for own in astuple(self)[:2])
+        return prior, guide
+
+    def is_point(self, part: str) -> bool:
+        """Whether every draw of the layer is the same."""
+        return self.of_layer(part)[1] in (None, Point(), Autoguide("AutoDelta"))
+
+    @property
+    def light_kl(self) -> bool:
+        """Whether the KL is too light to matter, so that any noise left in the weights is no posterior."""
+        return self.kl_weight < _LEAST_BAYESIAN_KL_WEIGHT
+
     @property
     def point_estimate(self) -> bool:
-        """Whether the KL is too light to matter, so that any noise left in the weights is no posterior."""
-        return self.guide is None or self.kl_weight < _LEAST_BAYESIAN_KL_WEIGHT
-
-    @classmethod
-    def of(cls, prior: object, guide: object, kl_weight: float, backbone: object) -> "ModelOptions":
-        if not 0 < kl_weight < math.inf:
-            raise InputError(f"kl_weight must be above 0, not {kl_weight}")
-        return cls(
-            prior if isinstance(prior, Prior | None) else _custom("prior", prior),
-            guide if isinstance(guide, Guide | None) else _custom("guide", guide),
-            float(kl_weight),
-            str(backbone) if backbone else None,
-        )
+        return self.light_kl or all(map(self.is_point, PARTS))
 
 
 class ModularOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -98,6 +123,14 @@ class FitOptions(msgspec.Struct, frozen=True):
             force_setattr(self, name, math.floor(value))  # NumPy's numbers cannot be stored
 
 
+class RefitOptions(msgspec.Struct, frozen=True):
+    steps: int | None
+    examples: int | None
+    seed: int
+
+    __post_init__ = FitOptions.__post_init__
+
+
 def require_known(kind: str, name: object, known: Sequence[str]) -> None:
     if not isinstance(name, str) or name not in known:
         raise unknown(kind, str(name), known)
@@ -109,14 +142,3 @@ def require_same(
     for name, value in asdict(stored).items():
         if name not in free and value != getattr(given, name):
             raise InputError(f"{place}: it was made with {name}={value}, not {getattr(given, name)}")
-
-
-def _custom(kind: str, recipe: object) -> Custom:
-    if isinstance(recipe, type) and issubclass(recipe, msgspec.Struct):
-        raise InputError(f"the {kind} must be an instance: write {recipe.__name__}()")
-    foreign = isinstance(recipe, Prior | Guide) or getattr(recipe, "__module__", "").startswith("pyro.")
-    if foreign or not callable(recipe):
-        raise InputError(
-            f"the {kind} must be one of cbns.{kind}s, or your own function of a weight tensor, not {recipe!r}"
-        )
-    return Custom(getattr(recipe, "__name__", type(recipe).__name__))

@@ -11,13 +11,12 @@ from cbns.domains.images import ImageSource, read_image
 from cbns.domains.text import answer_label
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, unknown
-from cbns.guides.random_layers import WeightGuide
 from cbns.inference.coherence import Coherence, Sensitivity, sample_programs
 from cbns.inference.objectives import Baseline
 from cbns.inference.recipes import Preset
+from cbns.layer_options import GuideChoice, PriorChoice
 from cbns.method import Folder
 from cbns.models.module_banks import ModuleKind
-from cbns.models.question_answering import WeightPrior
 from cbns.modular_method import ModularMethod
 
 Answer = str | int | bool
@@ -47,8 +46,8 @@ class ProbNMN(ModularMethod):
         baseline: Baseline | None = None,
         samples: int | None = None,
         length_normalised: bool | None = None,
-        prior: WeightPrior | None = None,
-        guide: WeightGuide | None = None,
+        prior: PriorChoice = None,
+        guide: GuideChoice = None,
         kl_weight: float = 1.0,
         backbone: str | None = None,
         device: str | torch.device | None = None,
@@ -99,8 +98,8 @@ class ProbNMN(ModularMethod):
         cls,
         path: Folder,
         *,
-        prior: WeightPrior | None = None,
-        guide: WeightGuide | None = None,
+        prior: PriorChoice = None,
+        guide: GuideChoice = None,
         program_prior: TorchDistribution | None = None,
         device: str | torch.device | None = None,
     ) -> Self:
@@ -125,8 +124,8 @@ class NMN(ModularMethod):
         baseline: Baseline | None = None,
         samples: int | None = None,
         length_normalised: bool | None = None,
-        prior: WeightPrior | None = None,
-        guide: WeightGuide | None = None,
+        prior: PriorChoice = None,
+        guide: GuideChoice = None,
         kl_weight: float = 1.0,
         backbone: str | None = None,
         device: str | torch.device | None = None,

@@ -10,7 +10,7 @@ from jaxtyping import Bool, Float, Int
 from cbns.domains.dataset import UNLABELLED, row_numbers
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
-from cbns.inference.prediction import INVALID, Prediction, Step
+from cbns.inference.prediction import INVALID, Prediction, Step, answer_table
 from cbns.origin import Origin
 
 if TYPE_CHECKING:
@@ -88,6 +88,16 @@ class Result(Sequence[Prediction]):
                 [ours == true if ours and true else None for ours, true in scored], "boolean"
             )
         return frame
+
+    def distance_from(self, other: "Result") -> float:
+        """The total variation between the two results' answer probabilities, averaged over the questions."""
+        if [(row.question, row.image) for row in self] != [(row.question, row.image) for row in other]:
+            raise InputError("the results are for different questions, so they cannot be compared")
+        pairs = [(a, b) for a, b in zip(self, other, strict=True) if a.answer and b.answer]
+        if not pairs:
+            raise InputError("no question was answered in both results")
+        ours, theirs = (answer_table(self.domain, rows) for rows in zip(*pairs, strict=True))
+        return float(np.abs(ours - theirs).sum(-1).mean() / 2)
 
     def to_arviz(self) -> Any:
         """The draws of the questions that were answered, as `InferenceData`, or a `DataTree` in ArviZ 1.

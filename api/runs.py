@@ -49,6 +49,25 @@ class Training(msgspec.Struct, frozen=True):
     stages: dict[str, StageProgress] = {}  # of Prob-NMN and the NMN; each of CBNS's is one random layer's
 
 
+class RefittedLayer(msgspec.Struct, frozen=True):
+    elbo: float | None = None  # in nats, of the tempered density; None after NUTS
+    divergences: int | None = None  # of NUTS
+
+
+class Refit(msgspec.Struct, frozen=True):
+    """The random layers were replaced after `training`, with all other weights frozen."""
+
+    fitted_with: ModelOptions  # as those other weights were
+    seed: int
+    examples: int | None  # the most that perception was allowed
+    layers: dict[str, RefittedLayer]  # by site; none if the weights were only fixed at their means
+
+    @property
+    def elbo(self) -> float | None:
+        parts = [layer.elbo for layer in self.layers.values()]
+        return sum(filter(None, parts)) if parts and None not in parts else None
+
+
 class Run(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     method: Literal["cbns", "prob-nmn", "nmn"] = "cbns"
@@ -59,6 +78,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     modular: ModularOptions | None = None
     vocabulary: tuple[str, ...]
     training: Training | None  # None if the weights were not fitted by `fit`
+    refit: Refit | None = None
     libraries: dict[str, str] = {}
     weights: Annotated[str, msgspec.Meta(pattern=f"^{_WEIGHTS}$")] | None = None
 

@@ -1,8 +1,8 @@
 """What a Pyro model is called with: questions, images and whatever is observed of them, as tensors."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Bool, Float, Int, UInt8
@@ -65,6 +65,9 @@ class Batch:
     pairs: "Batch | None" = None  # for Prob-NMN: more questions, whose programs are observed
     # For cropped or mirrored images: the scale and the shift that take a point back to the whole image.
     view: Float[Tensor, "images 2 2"] | None = None
+    # By part, weights that were drawn beforehand. The priors and the guides are then passed over.
+    weights: Mapping[str, Float[Tensor, "*draws outputs inputs"]] | None = None
+    features: Any = None  # in a refit: what the frozen network before the random layer made of this batch
     # The sizes of the data that this is a minibatch of, which scale the likelihood.
     total_questions: int | None = None
     total_images: int | None = None

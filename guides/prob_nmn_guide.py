@@ -1,10 +1,13 @@
 """The guide to `ProbNMNModel`."""
 
+from collections.abc import Mapping
+
 import pyro
 from torch import Tensor
 
 from cbns.domains.batch import Batch
-from cbns.guides.random_layers import RandomLayers, WeightGuide
+from cbns.guides.pyro_guides import WeightGuide
+from cbns.guides.random_layers import RandomLayers
 from cbns.models.parameters import declare_parameters
 from cbns.models.prob_nmn_model import ProbNMNModel, weighted
 from cbns.models.question_answering import beside_rows
@@ -12,7 +15,7 @@ from cbns.models.sequences import SequenceDistribution
 
 
 class ProbNMNGuide(RandomLayers):
-    def __init__(self, model: ProbNMNModel, family: WeightGuide) -> None:
+    def __init__(self, model: ProbNMNModel, family: WeightGuide | Mapping[str, WeightGuide]) -> None:
         super().__init__(model, family)
         self._borrowed = (model,)  # in a tuple, so that its parameters are not stored twice
 

@@ -1,37 +1,114 @@
 """The guide to a model's random layers, which is all the guide that CBNS needs."""
 
-from collections.abc import Callable
+from collections.abc import Mapping
 
 import pyro
+import torch
 from jaxtyping import Float
 from pyro import poutine
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from cbns.domains.batch import Batch
+from cbns.executors.errors import InputError
+from cbns.guides.prior_sites import PriorSites
+from cbns.guides.pyro_guides import WeightGuide, layer_guide
+from cbns.guides.weights import StoredDraws
 from cbns.models.parameters import declare_parameters
-from cbns.models.question_answering import QuestionAnswering, random_parts
+from cbns.models.prefix import Prefixed
+from cbns.models.priors import look_at
+from cbns.models.question_answering import PARTS, QuestionAnswering, by_part, random_parts
 
-# From a layer's initial weight to a module that, called with no argument, gives q(weight).
-WeightGuide = Callable[[Float[Tensor, "outputs inputs"]], nn.Module]
+_MOMENT_DRAWS = 400
 
 
 class RandomLayers(nn.Module):
     """q(w) q(v). CBNS's programs and scenes are observed, summed out or drawn by the model."""
 
-    def __init__(self, model: QuestionAnswering, family: WeightGuide) -> None:
+    parser: nn.Module
+    perception: nn.Module
+
+    def __init__(self, model: QuestionAnswering, family: WeightGuide | Mapping[str, WeightGuide]) -> None:
         super().__init__()
-        self.kl_weights = model.kl_weights
-        self.parser = family(model.head("parser").initial_weight())
-        self.perception = family(model.head("perception").initial_weight())
+        self.kl_weights, left_out = model.kl_weights, {}
+        for part in PARTS:
+            prior, initial = model.priors[part], model.head(part).initial_weight()
+            layer = layer_guide(by_part(family)[part], prior, initial)
+            self.add_module(part, layer)
+            drawn = _sites_of(layer, initial.shape)
+            sites = {n: s for n, s in look_at(prior, initial)[1].items() if s["type"] == "sample"}
+            if sites.keys() - drawn and not isinstance(layer, StoredDraws):
+                left_out[part] = PriorSites({name: sites[name] for name in sites if name not in drawn})
+        self.prior_sites = nn.ModuleDict(left_out)
 
     def forward(self, batch: Batch) -> dict[str, Tensor]:
         return self.draw_weights(batch)
 
     def draw_weights(self, batch: Batch) -> dict[str, Tensor]:
+        if batch.weights is not None:
+            return {f"{part}.weight": weight for part, weight in batch.weights.items()}
         weights = {}
         for part in random_parts(batch):
-            site, posterior = f"{part}.weight", self.get_submodule(part)
-            declare_parameters(site, posterior)
             with poutine.scale(scale=self.kl_weights[part]):
-                weights[site] = pyro.sample(site, posterior())
+                weights[f"{part}.weight"] = self.draw_weight(part)
         return weights
+
+    def draw_weight(self, part: str) -> Float[Tensor, "... outputs inputs"]:
+        with Prefixed(f"{part}."):
+            if part in self.prior_sites:
+                self.prior_sites[part]()
+                declare_parameters(f"{part}.prior_sites", self.prior_sites[part])
+            weight = _draw(self.get_submodule(part))
+        declare_parameters(f"{part}.weight", self.get_submodule(part))
+        return weight
+
+    def layer(self, part: str) -> nn.Module:
+        """All the parameters that stand for one layer's posterior."""
+        extra = [self.prior_sites[part]] if part in self.prior_sites else []
+        return nn.ModuleList([self.get_submodule(part), *extra])
+
+    @torch.no_grad()
+    def sample(self, part: str, draws: int) -> Float[Tensor, "draws outputs inputs"]:
+        """Outside any trace. A guide that draws its own sites need not broadcast, so it is run in turn."""
+        layer = self.get_submodule(part)
+        with poutine.block():
+            if isinstance(own := layer(), Distribution):
+                return (own.rsample if own.has_rsample else own.sample)((draws,)).detach()
+            return torch.stack([_draw(layer) for _ in range(draws)])
+
+    @torch.no_grad()
+    def moments(self, part: str) -> tuple[Float[Tensor, "outputs inputs"], Float[Tensor, "outputs inputs"]]:
+        """Each weight's mean and variance: exact where the guide knows them, and otherwise from draws."""
+        with poutine.block():
+            own = self.get_submodule(part)()
+        try:
+            return own.mean.detach() + 0, own.variance.detach()
+        except (AttributeError, NotImplementedError):
+            variance, mean = torch.var_mean(self.sample(part, _MOMENT_DRAWS), 0)
+            return mean, variance
+
+
+def _draw(layer: nn.Module) -> Tensor:
+    with poutine.trace() as seen:
+        own = layer()
+    if isinstance(own, Distribution):
+        return pyro.sample("weight", own)
+    # An outer handler has given the site its full name by now.
+    drawn = {name.rpartition(".")[2]: site for name, site in seen.trace.iter_stochastic_nodes()}
+    return drawn["weight"]["value"]
+
+
+def _sites_of(layer: nn.Module, shape: torch.Size) -> set[str]:
+    with poutine.block(), poutine.trace() as seen:
+        own = layer()
+    sites = {name: site for name, site in seen.trace.nodes.items() if site["type"] == "sample"}
+    if not isinstance(own, Distribution):
+        if "weight" not in sites:
+            raise InputError("the guide must give a distribution, or draw the site 'weight' itself")
+        own = sites["weight"]["fn"]
+    if own.event_shape != shape or own.batch_shape:
+        raise InputError(
+            f"the guide's event shape must be the weight's, {tuple(shape)}, not {tuple(own.event_shape)}; "
+            "use .to_event(2)"
+        )
+    return set(sites)

@@ -1,39 +1,59 @@
-"""q(weights): factorised Gaussians. A guide is a recipe, which builds a module for each random layer."""
+"""The built-in families of q(weights). Each is a recipe, which builds a module for each random layer."""
 
 import math
+from typing import ClassVar, Literal
 
-import msgspec
 import pyro.distributions as dist
 import torch
-from jaxtyping import Float
+from pyro.infer import autoguide
 from torch import Tensor, nn
 
-from cbns.executors.errors import InputError
-from cbns.models.priors import magnitude
+from cbns.executors.errors import InputError, unknown
+from cbns.guides.low_rank import LowRankNormal
+from cbns.models.log_uniform import magnitude
+from cbns.models.named import Named
+from cbns.models.priors import Weight
 
 # Adam moves every parameter at about one speed. A log scale has much further to go than a weight, and without
 # this gain the noise would be set by the number of steps rather than by the ELBO.
-_NOISE_GAIN = 10.0
+NOISE_GAIN = 10.0
+_FIRST_NOISE = -2.0  # the log odds of the noise ratio, as a share of its cap or of 1
+MAX_RANK, MAX_STORED_DRAWS = 100, 4000
+
+# Those that can be made from a model alone.
+AUTOGUIDES = (
+    "AutoNormal",
+    "AutoDiagonalNormal",
+    "AutoLowRankMultivariateNormal",
+    "AutoMultivariateNormal",
+    "AutoDelta",
+    "AutoIAFNormal",
+    "AutoNormalMessenger",
+    "AutoHierarchicalNormalMessenger",
+)
 
 
-class _Guide(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="name"):
-    def __post_init__(self) -> None:
-        for name, value in msgspec.structs.asdict(self).items():
-            if not 0 < value < math.inf:
-                raise InputError(f"the guide's {name} must be above 0, not {value}")
-            msgspec.structs.force_setattr(self, name, float(value))  # NumPy's numbers cannot be stored
+class _Guide(Named, frozen=True):
+    kind: ClassVar[str] = "guide"
 
 
 class VariationalDropout(_Guide, frozen=True, tag="variational-dropout"):
-    """N(theta, alpha theta²), with the noise ratio alpha learned for each weight.
+    """N(theta, alpha theta²), with the noise ratio alpha learned `per` weight or per layer.
 
     The log-uniform prior rewards noise without limit, so alpha is capped, at 1 as in Kingma et al. (2015).
+    A cap far above that lets weights drop out altogether, as in Molchanov et al. (2017).
     """
 
     max_noise_ratio: float = 1.0
+    per: Literal["weight", "layer"] = "weight"
 
-    def __call__(self, initial: Float[Tensor, "outputs inputs"]) -> nn.Module:
-        return _VariationalDropoutWeights(initial, self.max_noise_ratio)
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.per not in ("weight", "layer"):
+            raise unknown("value of per", self.per, ("weight", "layer"))
+
+    def __call__(self, initial: Weight) -> nn.Module:
+        return _VariationalDropoutWeights(initial, self.max_noise_ratio, self.per == "layer")
 
 
 class MeanField(_Guide, frozen=True, tag="mean-field"):
@@ -41,22 +61,78 @@ class MeanField(_Guide, frozen=True, tag="mean-field"):
 
     initial_scale: float = 0.01
 
-    def __call__(self, initial: Float[Tensor, "outputs inputs"]) -> nn.Module:
+    def __call__(self, initial: Weight) -> nn.Module:
         return _MeanFieldWeights(initial, self.initial_scale)
 
 
-Guide = VariationalDropout | MeanField
+class LowRank(_Guide, frozen=True, tag="low-rank"):
+    """`MeanField`, with `rank` more directions in which all of a layer's weights vary together."""
+
+    rank: int = 8
+    initial_scale: float = 0.01
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.rank > MAX_RANK:
+            raise InputError(f"the guide's rank must be at most {MAX_RANK}, not {self.rank:,}")
+
+    def __call__(self, initial: Weight) -> nn.Module:
+        return _LowRankWeights(initial, self.initial_scale, self.rank)
+
+
+class Point(_Guide, frozen=True, tag="point"):
+    """No posterior at all: the mode under a prior, and with none the maximum of the likelihood."""
+
+    def __call__(self, initial: Weight) -> nn.Module:
+        return _PointWeights(initial)
+
+
+class NUTS(_Guide, frozen=True, tag="nuts"):
+    """For `refit` only: `draws` from each of `chains` Markov chains, kept in place of a guide."""
+
+    draws: int = 100
+    warmup: int = 50
+    chains: int = 2
+    max_tree_depth: int = 6
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.draws * self.chains > MAX_STORED_DRAWS:
+            raise InputError(f"NUTS keeps at most {MAX_STORED_DRAWS:,} draws of all chains together")
+
+    def __call__(self, initial: Weight) -> nn.Module:
+        return StoredDraws(initial.expand(self.chains, self.draws, -1, -1).clone())
+
+
+class Autoguide(_Guide, frozen=True, tag="autoguide"):
+    """One of Pyro's with its default settings, which a run can store by name."""
+
+    called: str
+
+    def __post_init__(self) -> None:
+        if self.called not in AUTOGUIDES:
+            raise unknown("autoguide", self.called, AUTOGUIDES)
+
+    def __call__(self, model: object) -> nn.Module:
+        return getattr(autoguide, self.called)(model)
+
+    def __repr__(self) -> str:
+        return self.called
+
+
+Guide = VariationalDropout | MeanField | LowRank | Point | NUTS | Autoguide
 
 
 class _VariationalDropoutWeights(nn.Module):
-    def __init__(self, initial: Tensor, max_noise_ratio: float) -> None:
+    def __init__(self, initial: Tensor, max_noise_ratio: float, shared: bool) -> None:
         super().__init__()
         self.max_noise_ratio = max_noise_ratio
         self.loc = nn.Parameter(initial.clone())
-        self.raw_noise = nn.Parameter(torch.full_like(initial, -2.0 / _NOISE_GAIN))
+        first = (_FIRST_NOISE - math.log(max(max_noise_ratio, 1))) / NOISE_GAIN
+        self.raw_noise = nn.Parameter(initial.new_full(() if shared else initial.shape, first))
 
     def forward(self) -> dist.TorchDistribution:
-        noise_ratio = self.max_noise_ratio * (_NOISE_GAIN * self.raw_noise).sigmoid()
+        noise_ratio = self.max_noise_ratio * (NOISE_GAIN * self.raw_noise).sigmoid()
         return dist.Normal(self.loc, noise_ratio.sqrt() * magnitude(self.loc)).to_event(2)
 
 
@@ -64,18 +140,42 @@ class _MeanFieldWeights(nn.Module):
     def __init__(self, initial: Tensor, scale: float) -> None:
         super().__init__()
         self.loc = nn.Parameter(initial.clone())
-        self.raw_noise = nn.Parameter(torch.full_like(initial, math.log(scale) / _NOISE_GAIN))
+        self.raw_noise = nn.Parameter(torch.full_like(initial, math.log(scale) / NOISE_GAIN))
+
+    @property
+    def scale(self) -> Tensor:
+        return (NOISE_GAIN * self.raw_noise).exp()
 
     def forward(self) -> dist.TorchDistribution:
-        return dist.Normal(self.loc, (_NOISE_GAIN * self.raw_noise).exp()).to_event(2)
+        return dist.Normal(self.loc, self.scale).to_event(2)
 
 
-class PointWeights(nn.Module):
-    """No posterior at all. Under `flat_prior` it is fitted by maximum likelihood."""
+class _LowRankWeights(_MeanFieldWeights):
+    def __init__(self, initial: Tensor, scale: float, rank: int) -> None:
+        super().__init__(initial, scale)
+        self.directions = nn.Parameter(initial.new_empty(*initial.shape, rank).normal_(0, 0.01))
 
+    def forward(self) -> dist.TorchDistribution:
+        # In units of each weight's own scale, so that one step size suits every prior.
+        return LowRankNormal(self.loc, self.scale, self.scale[..., None] * self.directions)
+
+
+class _PointWeights(nn.Module):
     def __init__(self, initial: Tensor) -> None:
         super().__init__()
         self.loc = nn.Parameter(initial.clone())
 
     def forward(self) -> dist.TorchDistribution:
         return dist.Delta(self.loc, event_dim=2)
+
+
+class StoredDraws(nn.Module):
+    draws: Tensor  # chains, draws, outputs, inputs
+
+    def __init__(self, draws: Tensor) -> None:
+        super().__init__()
+        self.register_buffer("draws", draws)
+
+    def forward(self) -> dist.TorchDistribution:
+        draws = self.draws.flatten(0, 1)
+        return dist.Empirical(draws, draws.new_zeros(len(draws)))

@@ -1,6 +1,7 @@
 """CBNS's answers: each draw has its own weights, program and scene, and the valid ones vote."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
@@ -28,13 +29,13 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
             "questions": [question.words for question in evidence.usable],
             "images": evidence.fingerprints(),
         }
-        with self._draws(chunk), self._noise(keys, chunk):
-            weights = poutine.trace(self.guide).get_trace(batch)
-            trace = poutine.trace(poutine.replay(self.model, trace=weights)).get_trace(batch)
+        batch = replace(batch, weights=self.weights(chunk))
+        with self._draws(batch), self._noise(keys, chunk):
+            trace = poutine.trace(self.model).get_trace(batch)
         return {
             name: site["value"].expand(site["fn"].shape())
             for name, site in poutine.util.prune_subsample_sites(trace).nodes.items()
-            if site["type"] == "sample" and name not in weights
+            if site["type"] == "sample"
         }
 
     def _answered(self, evidence: Evidence) -> list[Prediction]:
@@ -42,7 +43,7 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         assert batch.image_of is not None
         first = self.sites(evidence, batch)
         outcomes = [
-            _outcomes(self.sites(evidence, batch, chunk) if chunk else first) for chunk in self._chunks
+            _outcomes(self.sites(evidence, batch, chunk) if chunk else first) for chunk in self.chunks
         ]
         answers, guesses = torch.cat(outcomes, 1)
 

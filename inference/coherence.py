@@ -63,7 +63,8 @@ def sample_programs(
         for start in tqdm(range(0, draws, DRAWS_AT_ONCE), "sampling programs", unit="batch", delay=2):
             size = min(DRAWS_AT_ONCE, draws - start)
             ids = prior.expand((size, 1)).sample()
-            outcome = predictive.outcomes(batch, ids, predictive.guide.perception().sample((size, 1)))[:, 0]
+            weights = predictive.guide.sample("perception", size)[:, None]
+            outcome = predictive.outcomes(batch, ids, weights)[:, 0]
             programs += map(domain.decode, ids[:, 0].cpu())
             outcomes.append(torch.cat([outcome, prior.log_prob(ids)], -1).double().cpu())
             given += torch.multinomial(outcome, 1)[:, 0].tolist()

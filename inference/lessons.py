@@ -4,14 +4,20 @@ import logging
 from typing import Literal
 
 import msgspec
+from jaxtyping import Int
+from torch import Tensor
 
-from cbns.domains.dataset import SceneLabels, Split
+from cbns.domains.dataset import Question, SceneLabels, Split
 from cbns.domains.usable import UsableImages
+from cbns.executors.errors import InputError
 from cbns.inference.fitted_data import FittedData
 from cbns.inference.lexicon import Pair
+from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.randomness import seed_of
 from cbns.inference.supervision import choose_programs
 from cbns.models.vocabulary import Vocabulary
+
+_SURE_PARSE = 0.9  # perception learns from a question without a program if the parser is this sure of it
 
 _log = logging.getLogger("cbns")
 
@@ -77,6 +83,20 @@ class Lessons:
             fingerprint=f"{seed_of(contents):x}",
         )
         self._warn()
+
+    def parsed(
+        self, predictive: PosteriorPredictive
+    ) -> tuple[list[Question], Int[Tensor, "questions steps"]]:
+        """The answered questions whose programs are labelled or surely parsed, and those programs."""
+        programs = dict(self.pairs)
+        others = [words for words in dict.fromkeys(q.words for q in self.answered) if words not in programs]
+        for words, beam in zip(others, predictive.parse(others), strict=True):
+            if beam[0][1] >= _SURE_PARSE and not self.vocabulary.unresolved(words):
+                programs[words] = beam[0][0]
+        questions = [question for question in self.answered if question.words in programs]
+        if not questions:
+            raise InputError(f"{self.split.source}: no question with an image and an answer could be parsed")
+        return questions, self.domain.encode(programs[question.words] for question in questions)
 
     def fitted_data(self) -> FittedData:
         return FittedData.of(self.images, [] if self.scenes else self.answered)

@@ -32,7 +32,7 @@ def learner_for(stage: str, model: ProbNMNModel, guide: ProbNMNGuide, objective:
     if stage == PRIOR:
         return Learner(model.program_prior, nn.Module(), prior_loss)
     if stage == CODING:  # E_q[R] + S
-        return Learner(nn.ModuleList(coders), guide.parser, loss)
+        return Learner(nn.ModuleList(coders), guide.layer("parser"), loss)
     if stage == MODULES:  # E_q[log p(a|z,i)]
-        return Learner(model.perception, guide.perception, answer_loss)
+        return Learner(model.perception, guide.layer("perception"), answer_loss)
     return Learner(nn.ModuleList([*coders, model.perception]), guide, loss)  # E_q[R + gamma log p(a|z,i)] + S

@@ -50,12 +50,12 @@ class ModularPredictive(PosteriorPredictive[ProbNMNModel]):
         return _outcomes(sites)[0, same].unflatten(0, programs.shape[:2])
 
     def _sites(self, batch: Batch, programs: Programs, weights: Weights) -> Sites:
-        given = {"program": programs, "perception.weight": weights[:1] if self.point_weights else weights}
-        model = poutine.condition(self.model, given)
+        given = {"perception": weights[:1] if self.point_weights else weights}
+        model = poutine.condition(self.model, {"program": programs})
         # Only the answer's probabilities are wanted. Observing none keeps the site from drawing one.
         unknown = torch.full_like(programs[0, :, 0], UNLABELLED)
         trace = poutine.trace(model).get_trace(
-            replace(batch, words=None, programs=programs[0], answers=unknown)
+            replace(batch, words=None, programs=programs[0], answers=unknown, weights=given)
         )
         return {name: site["value"] for name, site in trace.nodes.items() if site["type"] == "sample"}
 
@@ -63,8 +63,9 @@ class ModularPredictive(PosteriorPredictive[ProbNMNModel]):
     def _answered(self, evidence: Evidence) -> list[Prediction]:
         questions, batch = evidence.usable, self._batch(evidence)
         totals, answers, shown = 0, [], None
-        for chunk in self._chunks:
-            with self._draws(chunk), self._noise({"questions": [q.words for q in questions]}, chunk):
+        for chunk in self.chunks:
+            batch = replace(batch, weights=self.weights(chunk))
+            with self._draws(batch), self._noise({"questions": [q.words for q in questions]}, chunk):
                 drawn = self.guide(batch)
             outcomes = self.outcomes(batch, drawn["program"], drawn["perception.weight"])
             totals = totals + outcomes.double().sum(0).cpu().numpy()

@@ -1,15 +1,17 @@
-"""The ELBO of a model with a latent program, with score-function gradients of low variance.
+"""The ELBO, with an analytic KL on the weights where there is one, and a baseline for latent programs.
 
 Stock `Trace_ELBO` has the same expectation. But it has no baseline, adds the weights' log density to every
-program's reward, and finds no analytic KL.
+program's reward, and finds no analytic KL. `TraceMeanField_ELBO` loses the Jacobian in an autoguide's sites.
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 import torch
 from jaxtyping import Float
 from pyro import poutine
+from pyro.distributions import Delta
 from pyro.distributions.util import scale_and_mask
 from torch import Tensor, nn
 from torch.distributions import kl_divergence
@@ -25,6 +27,13 @@ _UPDATE = 0.99  # the appendix's D, in b += D (R - b)
 _SEQUENCES = ("program", "question", "parse")
 
 
+def negative_elbo(model: Callable, guide: Callable, *arguments: Any) -> Float[Tensor, ""]:
+    """For a model in which only the weights, and their priors' sites, are latent."""
+    guided, modelled = _traces(model, guide, *arguments)
+    observed = (site for site in _counted(modelled) if site["is_observed"])
+    return _weights_kl(guided, modelled) - sum(_log_prob(site).sum() for site in observed)
+
+
 class ScoreFunctionELBO(nn.Module):
     """A batch holds each question `samples` times in a row, so each gets that many programs."""
 
@@ -38,15 +47,13 @@ class ScoreFunctionELBO(nn.Module):
 
     def forward(self, model: Callable, guide: Callable, batch: Batch) -> Float[Tensor, ""]:
         """Its value estimates minus the objective, and its gradient that value's gradient."""
-        guided = poutine.trace(guide).get_trace(batch)
-        modelled = poutine.trace(poutine.replay(model, trace=guided)).get_trace(batch)
-        objective, reward = torch.zeros_like(self.average), torch.zeros_like(self.average)
+        guided, modelled = _traces(model, guide, batch)
+        reward = torch.zeros_like(self.average)
+        objective = reward - _weights_kl(guided, modelled)
         for site in _counted(modelled):
-            if not site["cond_indep_stack"]:
-                objective = objective - _weight_kl(guided.nodes[site["name"]], site)
-            elif site["cond_indep_stack"][0].name == "questions":
+            if any(frame.name == "questions" for frame in site["cond_indep_stack"]):
                 reward = reward + self._term(site, site["fn"].log_prob(site["value"]))
-            else:
+            elif site["is_observed"]:
                 objective = objective + self._term(site, site["fn"].log_prob(site["value"])).sum()
 
         if drawn := guided.nodes.get("program"):
@@ -73,15 +80,42 @@ class ScoreFunctionELBO(nn.Module):
         return advantage
 
 
+def log_density_ratio(model: Callable, guide: Callable) -> Float[Tensor, ""]:
+    """log p - log q at one draw from the guide."""
+    guided, modelled = _traces(model, guide)
+    p, q = (sum(_log_prob(site).sum() for site in _counted(trace)) for trace in (modelled, guided))
+    return torch.as_tensor(p - q)
+
+
+def _traces(model: Callable, guide: Callable, *arguments: Any) -> tuple[poutine.Trace, poutine.Trace]:
+    guided = poutine.trace(guide).get_trace(*arguments)
+    return guided, poutine.trace(poutine.replay(model, trace=guided)).get_trace(*arguments)
+
+
+def _log_prob(site: Site) -> Tensor:
+    return scale_and_mask(site["fn"].log_prob(site["value"]), site["scale"], site["mask"])
+
+
 def _counted(trace: poutine.Trace) -> Iterator[Site]:
     for site in poutine.util.prune_subsample_sites(trace).nodes.values():
         if site["type"] == "sample" and site["mask"] is not False and not site["infer"].get("_deterministic"):
             yield site
 
 
-def _weight_kl(guided: Site, modelled: Site) -> Float[Tensor, ""]:
-    try:
-        kl = kl_divergence(guided["fn"], modelled["fn"])
-    except NotImplementedError:
-        kl = guided["fn"].log_prob(guided["value"]) - modelled["fn"].log_prob(guided["value"])
-    return modelled["scale"] * kl
+def _weights_kl(guided: poutine.Trace, modelled: poutine.Trace) -> Float[Tensor, ""] | float:
+    """Over the guide's sites outside the data: the weights, their priors' sites, and its auxiliary ones."""
+    sites = [site for site in _counted(guided) if site["name"] != "program"]
+    last = {site["name"].partition(".")[0]: site["name"] for site in sites}
+    total: Any = 0.0
+    for site in sites:
+        prior = modelled.nodes.get(site["name"])
+        if prior is None:
+            total = total + _log_prob(site).sum()
+            continue
+        # A closed form averages over the site, which is right only if no later site depends on its value.
+        if site["name"] in last.values() and not isinstance(site["fn"], Delta):
+            with suppress(NotImplementedError):
+                total = total + prior["scale"] * kl_divergence(site["fn"], prior["fn"]).sum()
+                continue
+        total = total + _log_prob(site).sum() - _log_prob(prior).sum()
+    return total

@@ -4,8 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import ClassVar, Generic, TypeVar
 
 import numpy as np
@@ -27,7 +26,7 @@ from cbns.inference.evidence import Evidence, in_batches
 from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import KeyedNoise, seeded
 from cbns.inference.reasons import Reasons
-from cbns.models.question_answering import QuestionAnswering
+from cbns.models.question_answering import PARTS, QuestionAnswering
 
 MAX_DRAWS = 100_000
 BEAM_WIDTH = 3
@@ -45,6 +44,7 @@ class PosteriorPredictive(ABC, Generic[Model]):
     guide: RandomLayers
     draws: int = 100
     seed: int = 0
+    _last_weights: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False, repr=False)
     _misfit: ClassVar[str]  # what it means that few draws are valid
 
     def __post_init__(self) -> None:
@@ -74,7 +74,7 @@ class PosteriorPredictive(ABC, Generic[Model]):
     def parse(self, questions: Sequence[Words], width: int = BEAM_WIDTH) -> list[list[tuple[Program, float]]]:
         """Each question's likeliest programs, with their probabilities."""
         with seeded(self.device, self.seed, "beam"):
-            weights = self.guide.parser().sample((_BEAM_DRAWS,))
+            weights = self.guide.sample("parser", _BEAM_DRAWS)
         distinct, found = list(dict.fromkeys(questions)), {}
         for start in range(0, len(distinct), _BEAM_QUESTIONS):
             some = distinct[start : start + _BEAM_QUESTIONS]
@@ -88,29 +88,30 @@ class PosteriorPredictive(ABC, Generic[Model]):
                 ]
         return [found[question] for question in questions]
 
-    @torch.no_grad()
     def weight_sizes(self, gold_scenes: bool) -> dict[str, Float[np.ndarray, "draws"]]:
         """By site, the root mean square of each draw that `predict` uses."""
-        nothing = torch.empty(0, device=self.device)
         sizes = defaultdict(list)
-        for chunk in self._chunks:
-            with self._draws(chunk):
-                for site, weight in self.guide.draw_weights(
-                    Batch(words=nothing, images=None if gold_scenes else nothing)
-                ).items():
-                    sizes[site].append(weight.flatten(1).square().mean(1).sqrt())
+        for chunk in self.chunks:
+            for part in PARTS[: 1 if gold_scenes else None]:
+                sizes[f"{part}.weight"].append(self.weights(chunk)[part].flatten(1).square().mean(1).sqrt())
         return {site: torch.cat(parts).cpu().numpy() for site, parts in sizes.items()}
 
     @property
-    def _chunks(self) -> range:
+    def chunks(self) -> range:
         return range(-(-self.draws // DRAWS_AT_ONCE))
 
-    @contextmanager
-    def _draws(self, chunk: int) -> Iterator[None]:
-        """Seeded by the chunk alone, so that every batch meets the same weights."""
-        draws = min(self.draws - chunk * DRAWS_AT_ONCE, DRAWS_AT_ONCE)
-        with seeded(self.device, self.seed, chunk), pyro.plate("draws", draws, dim=-2, device=self.device):
-            yield
+    def weights(self, chunk: int) -> dict[str, Float[Tensor, "draws 1 outputs inputs"]]:
+        """By part. Seeded by the chunk alone, so that every batch meets the same weights."""
+        if chunk not in self._last_weights:
+            self._last_weights.clear()
+            draws = min(self.draws - chunk * DRAWS_AT_ONCE, DRAWS_AT_ONCE)
+            with seeded(self.device, self.seed, chunk):
+                self._last_weights[chunk] = {part: self.guide.sample(part, draws)[:, None] for part in PARTS}
+        return self._last_weights[chunk]
+
+    def _draws(self, batch: Batch) -> pyro.plate:
+        assert batch.weights is not None
+        return pyro.plate("draws", len(batch.weights["parser"]), dim=-2, device=self.device)
 
     @property
     def runs_at_once(self) -> int:

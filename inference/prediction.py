@@ -1,10 +1,13 @@
 """What is said about one question."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from jaxtyping import Int
+from jaxtyping import Float, Int
+
+from cbns.executors.domain import Domain
 
 INVALID = "invalid"
 
@@ -50,3 +53,10 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     def __repr__(self) -> str:
         doubt = f", abstains: {self.reason}" if self.abstain else ""
         return f"<Prediction {self.answer!r} with confidence {self.confidence:.3f}{doubt}>"
+
+
+def answer_table(domain: Domain, predictions: Sequence[Prediction]) -> Float[np.ndarray, "questions answers"]:
+    """The answers that a prediction does not list share what is left."""
+    table = np.array([[row.probabilities.get(a, np.nan) for a in domain.answers] for row in predictions])
+    left = (1 - np.nansum(table, -1)) / np.maximum(np.isnan(table).sum(-1), 1)
+    return np.where(np.isnan(table), left[:, None], table)

@@ -19,7 +19,7 @@ from cbns.inference.question_augmentation import QuestionAugmenter
 from cbns.inference.training import Stage
 from cbns.models.vocabulary import Vocabulary
 
-_PAIRS, _CROPS = 32, 8  # in a batch
+_PAIRS, CROPS = 32, 8  # in a batch
 
 
 def parser_stage(domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], steps: int | None) -> Stage:
@@ -49,13 +49,18 @@ def labelled_perception_stage(
     names, occlude = list(scenes), Occluder(images.pixels, scenes)
 
     def batch(rng: np.random.Generator) -> Batch:
-        pixels, labels = zip(
-            *(occlude(names[row], rng) for row in random_rows(rng, len(names), _CROPS)), strict=True
-        )
-        return replace(random_crops(pixels, Objects.of(domain, labels), rng), total_images=len(names))
+        some = [names[row] for row in random_rows(rng, len(names), CROPS)]
+        return replace(labelled_batch(domain, occlude, some, rng), total_images=len(names))
 
     usual = min(2200, 200 + 15 * len(names))
     return Stage("perception", steps or usual, len(names), batch, learning_rate=6e-3, weight_decay=0.1)
+
+
+def labelled_batch(
+    domain: Domain, occlude: Occluder, names: Sequence[str], rng: np.random.Generator
+) -> Batch:
+    pixels, labels = zip(*(occlude(name, rng) for name in names), strict=True)
+    return random_crops(pixels, Objects.of(domain, labels), rng)
 
 
 def answered_perception_stage(
@@ -65,20 +70,30 @@ def answered_perception_stage(
     programs: Int[Tensor, "questions steps"],
     steps: int | None,
 ) -> Stage:
-    answers = torch.tensor([domain.answers.index(question.answer or "") for question in questions])
     size = 64 if isinstance(domain.layout, Grid) else 4
 
     def batch(rng: np.random.Generator) -> Batch:
         rows = random_rows(rng, len(questions), size)
-        return Batch(
-            programs=programs[rows],
-            answers=answers[rows],
-            images=torch.stack([images.pixels(questions[row].image) for row in rows]),
-            image_of=torch.arange(len(rows)),
-            total_questions=len(questions),
-        )
+        asked = answered_batch(domain, images, questions, programs, rows)
+        return replace(asked, total_questions=len(questions))
 
     return Stage("perception", steps or 600, len(questions), batch, learning_rate=4e-3, weight_decay=0.05)
+
+
+def answered_batch(
+    domain: Domain,
+    images: UsableImages,
+    questions: Sequence[Question],
+    programs: Int[Tensor, "questions steps"],
+    rows: list[int],
+) -> Batch:
+    places: dict[str, int] = {}
+    return Batch(
+        programs=programs[rows],
+        answers=torch.tensor([domain.answers.index(questions[row].answer or "") for row in rows]),
+        image_of=torch.tensor([places.setdefault(questions[row].image, len(places)) for row in rows]),
+        images=torch.stack([images.pixels(name) for name in places]),
+    )
 
 
 def random_rows(rng: np.random.Generator, total: int, size: int) -> list[int]:

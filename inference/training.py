@@ -7,9 +7,11 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from itertools import chain
 
 import numpy as np
 import torch
+from jaxtyping import Float
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -48,13 +50,15 @@ class Progress:
 
     step: int = 0
     optimizer: dict[str, Tensor] = field(default_factory=dict)
+    losses: Float[Tensor, "steps"] = field(default_factory=lambda: torch.zeros(0))  # for one example
 
 
 def train(
     learner: Learner, stage: Stage, seed: int, start: Progress, checkpoint: Callable[[Progress], None]
 ) -> None:
     """Calls `checkpoint` now and then, at the end, and before Ctrl-C takes effect."""
-    device, saved_at = next(learner.network.parameters()).device, time.monotonic()
+    device = next(chain(learner.network.parameters(), learner.posterior.parameters())).device
+    losses, saved_at = start.losses.tolist(), time.monotonic()
     bar = tqdm(
         desc=f"training {stage.name}", total=stage.steps, initial=start.step, unit="step", mininterval=1
     )
@@ -70,11 +74,12 @@ def train(
                 loss.backward()
             nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM, error_if_nonfinite=True)
             optimizer.step(1 if stage.kernel_rate is None else _schedule((step + 0.5) / stage.steps))
-            bar.set_postfix(loss=f"{loss.item():.3f}", refresh=False)
+            losses.append(loss.item())
+            bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
             bar.update()
             stop = interrupted.is_set()
             if stop or step + 1 == stage.steps or time.monotonic() > saved_at + CHECKPOINT_SECONDS:
-                checkpoint(Progress(step + 1, optimizer.state()))
+                checkpoint(Progress(step + 1, optimizer.state(), torch.tensor(losses)))
                 saved_at = time.monotonic()
             if stop:
                 break

@@ -10,13 +10,13 @@ from cbns.executors.scenes import Scene
 from cbns.executors.symbolic import execute
 from cbns.models.parser import Parser
 from cbns.models.perception import Perception, given_scene
-from cbns.models.question_answering import QuestionAnswering, WeightPrior, observe_answer
+from cbns.models.question_answering import Priors, QuestionAnswering, observe_answer
 from cbns.models.sequences import SequenceDistribution
 
 
 class CBNSModel(QuestionAnswering):
     def __init__(
-        self, domain: Domain, parser: Parser, perception: Perception, prior: WeightPrior, kl_weight: float
+        self, domain: Domain, parser: Parser, perception: Perception, prior: Priors, kl_weight: float
     ) -> None:
         super().__init__(domain, prior, dict.fromkeys(("parser", "perception"), kl_weight))
         self.parser, self.perception = parser, perception

@@ -32,9 +32,11 @@ class ModuleNetwork(nn.Module):
         images: Pixels,
         image_of: Int[Tensor, "questions"],
         weight: Float[Tensor, "*draws hidden inputs"],
+        features: Float[Tensor, "images channels height width"] | None = None,
     ) -> Walk:
         """`result` is over the domain's answers. Only an ill-typed program fails."""
-        maps = self.head(self.features(images).permute(0, 2, 3, 1), weight)
+        features = self.features(images) if features is None else features
+        maps = self.head(features.permute(0, 2, 3, 1), weight)
         map_of = torch.arange(math.prod(maps.shape[:-3]), device=maps.device).view(maps.shape[:-3])[
             ..., image_of
         ]

@@ -39,7 +39,7 @@ class Perception(nn.Module):
 
     def forward(self, batch: Batch, weight: Float[Tensor, "*draws hidden inputs"]) -> Scene:
         """The scene is observed if it has labels, summed out if answers are observed, and otherwise drawn."""
-        slots: Slots = self.slots(batch)
+        slots: Slots = self.slots(batch) if batch.features is None else batch.features
         labels = slots.labels
         presence, *logits, place = self.head(slots.features, weight).split(self.outputs, -1)
         presence = presence[..., 0] + slots.evidence

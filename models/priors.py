@@ -1,70 +1,34 @@
-"""Priors over a layer's weights."""
+"""Priors over a layer's weights. Each is a function from a tensor like the weight to a distribution."""
 
-import math
-from typing import Any
+import copy
+from collections.abc import Callable
+from typing import Any, ClassVar
 
-import msgspec
+import pyro
 import pyro.distributions as dist
 import torch
 from jaxtyping import Float
-from pyro.distributions import constraints
+from pyro import poutine
 from torch import Tensor
-from torch.distributions import register_kl
-from torch.nn.functional import softplus
+from torch.distributions import Distribution, Transform
 
 from cbns.executors.errors import InputError
+from cbns.models.log_uniform import LogUniformDistribution
+from cbns.models.named import Named
 
-SMALLEST_WEIGHT = 1e-8  # keeps log |w| finite
-
-
-class LogUniformDistribution(dist.TorchDistribution):
-    """The improper density p(w) = 1 / |w| (Kingma et al. 2015).
-
-    It cannot be sampled, but `Predictive` samples a model before it looks at the guide. So `sample` is a
-    stand-in, with log |w| uniform from log 1e-4 to 0. Its draws are no prior predictive check.
-    """
-
-    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
-    support = constraints.real
-
-    def __init__(self, batch_shape: tuple[int, ...] = (), device: torch.device | None = None) -> None:
-        super().__init__(torch.Size(batch_shape), validate_args=False)
-        self.device = device
-
-    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> "LogUniformDistribution":
-        # The inherited method returns another class, and the analytic KL would silently not be found.
-        return LogUniformDistribution(batch_shape, self.device)
-
-    def sample(self, sample_shape: tuple[int, ...] = ()) -> Tensor:
-        signed = torch.rand(self.shape(torch.Size(sample_shape)), device=self.device) * 2 - 1
-        return torch.copysign((signed.abs() * math.log(1e-4)).exp(), signed)
-
-    def log_prob(self, value: Tensor) -> Tensor:
-        log_prob = -value.abs().clamp(min=SMALLEST_WEIGHT).log()
-        return log_prob.expand(torch.broadcast_shapes(value.shape, self.batch_shape))
+Weight = Float[Tensor, "outputs inputs"]
+# It may draw sites of its own first, which makes it hierarchical.
+WeightPrior = Callable[[Weight], dist.TorchDistribution]
 
 
-@register_kl(torch.distributions.Normal, LogUniformDistribution)
-def _kl_to_log_uniform(guide: torch.distributions.Normal, prior: LogUniformDistribution) -> Tensor:
-    """Molchanov et al. (2017), within 0.01 nats. It depends only on the noise ratio, and is 0 at infinity."""
-    log_noise_ratio = 2 * (guide.scale.log() - magnitude(guide.loc).log())
-    kl = 0.63576 * torch.sigmoid(-1.87320 - 1.48695 * log_noise_ratio) + 0.5 * softplus(-log_noise_ratio)
-    return kl.expand(torch.broadcast_shapes(kl.shape, prior.batch_shape))
-
-
-def magnitude(weight: Tensor) -> Tensor:
-    """|w|, smoothed so that it is never 0."""
-    return (weight.square() + SMALLEST_WEIGHT**2).sqrt()
-
-
-class _Prior(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="name"):
-    pass
+class _Prior(Named, frozen=True):
+    kind: ClassVar[str] = "prior"
 
 
 class LogUniform(_Prior, frozen=True, tag="log-uniform"):
     """The paper's scale-invariant prior."""
 
-    def __call__(self, like: Float[Tensor, "outputs inputs"]) -> dist.TorchDistribution:
+    def __call__(self, like: Weight) -> dist.TorchDistribution:
         return LogUniformDistribution(like.shape, like.device).to_event(2)
 
 
@@ -73,18 +37,113 @@ class Normal(_Prior, frozen=True, tag="normal"):
 
     scale: float = 0.1
 
-    def __post_init__(self) -> None:
-        if not 0 < self.scale < math.inf:
-            raise InputError(f"the prior's scale must be above 0, not {self.scale}")
-        msgspec.structs.force_setattr(self, "scale", float(self.scale))  # NumPy's numbers cannot be stored
-
-    def __call__(self, like: Float[Tensor, "outputs inputs"]) -> dist.TorchDistribution:
+    def __call__(self, like: Weight) -> dist.TorchDistribution:
         return dist.Normal(like.new_zeros(()), self.scale).expand(like.shape).to_event(2)
 
 
-Prior = LogUniform | Normal
+class Laplace(_Prior, frozen=True, tag="laplace"):
+    """Independent weights with p(w) ∝ exp(-|w| / scale)."""
+
+    scale: float = 0.1
+
+    def __call__(self, like: Weight) -> dist.TorchDistribution:
+        return dist.Laplace(like.new_zeros(()), self.scale).expand(like.shape).to_event(2)
 
 
-def flat_prior(like: Float[Tensor, "outputs inputs"]) -> dist.TorchDistribution:
+class StudentT(_Prior, frozen=True, tag="student-t"):
+    """Independent weights with heavy tails, the heavier the fewer degrees of freedom."""
+
+    scale: float = 0.1
+    df: float = 3.0
+
+    def __call__(self, like: Weight) -> dist.TorchDistribution:
+        return dist.StudentT(self.df, like.new_zeros(()), self.scale).expand(like.shape).to_event(2)
+
+
+class ScaleMixture(_Prior, frozen=True, tag="scale-mixture"):
+    """Each weight is N(0, scale²) with the chance `share`, else N(0, narrow²) (Blundell et al. 2015)."""
+
+    scale: float = 0.3
+    narrow: float = 0.03
+    share: float = 0.25
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.share >= 1:
+            raise InputError(f"the prior's share must be below 1, not {self.share}")
+
+    def __call__(self, like: Weight) -> dist.TorchDistribution:
+        which = dist.Categorical(like.new_tensor([self.share, 1 - self.share]))
+        each = dist.Normal(like.new_zeros(2), like.new_tensor([self.scale, self.narrow]))
+        return dist.MixtureSameFamily(which, each).expand(like.shape).to_event(2)
+
+
+class Horseshoe(_Prior, frozen=True, tag="horseshoe"):
+    """N(0, (scale · tau · lambda)²), with a half-Cauchy tau for the layer and lambda for each weight
+    (Carvalho et al. 2009)."""
+
+    scale: float = 0.1
+
+    def __call__(self, like: Weight) -> dist.TorchDistribution:
+        unit = dist.HalfCauchy(like.new_ones(()))
+        layer = pyro.sample("global_scale", unit)
+        each = pyro.sample("local_scale", unit.expand(like.shape).to_event(2))
+        scale = (self.scale * layer[..., None, None] * each).clamp(min=torch.finfo(like.dtype).eps)
+        return dist.Normal(0.0, scale).to_event(2)
+
+
+Prior = LogUniform | Normal | Laplace | StudentT | ScaleMixture | Horseshoe
+
+
+class FixedPrior:
+    """A user's distribution over one weight, over a row of them, or over the whole layer."""
+
+    def __init__(self, distribution: Distribution) -> None:
+        self.distribution = distribution
+
+    def __call__(self, like: Weight) -> dist.TorchDistribution:
+        own = _moved(self.distribution, like.device)
+        rows = like.dim() - len(own.event_shape)
+        try:
+            if rows < 0 or own.event_shape != like.shape[rows:]:
+                raise ValueError
+            torch.empty(own.batch_shape, device="meta").expand(like.shape[:rows])
+        except (ValueError, RuntimeError):
+            shape = tuple(own.batch_shape + own.event_shape)
+            raise InputError(
+                f"a prior of the shape {shape} does not fit weights of the shape {tuple(like.shape)}"
+            ) from None
+        return dist.Independent(own.expand(like.shape[:rows]), rows)
+
+
+def _moved(value: Any, device: torch.device) -> Any:
+    """Distributions have no `to`."""
+    if isinstance(value, Tensor):
+        return value.to(device)
+    if isinstance(value, list):
+        return [_moved(part, device) for part in value]
+    if isinstance(value, Distribution | Transform):
+        value = copy.copy(value)
+        vars(value).update({name: _moved(part, device) for name, part in vars(value).items()})
+    return value
+
+
+def flat_prior(like: Weight) -> dist.TorchDistribution:
     """For point estimates. Its density is constant; its samples are a stand-in."""
     return Normal()(like).mask(False)
+
+
+def look_at(prior: WeightPrior, like: Weight) -> tuple[Distribution, dict[str, dict]]:
+    """The weight's distribution given one draw of the prior's own sites, and those sites."""
+    with poutine.block():
+        trace = poutine.util.prune_subsample_sites(poutine.trace(prior).get_trace(like))
+    sites = {name: site for name, site in trace.nodes.items() if site["type"] in ("sample", "param")}
+    return trace.nodes["_RETURN"]["value"], {n: s for n, s in sites.items() if not s["is_observed"]}
+
+
+def is_improper(distribution: Distribution) -> bool:
+    """Whether it is flat or log-uniform, so that its samples mean nothing."""
+    if isinstance(distribution, dist.MaskedDistribution):
+        return True
+    inner = getattr(distribution, "base_dist", None)
+    return isinstance(distribution, LogUniformDistribution) or (inner is not None and is_improper(inner))

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
 
 import pyro
 from pyro import poutine
@@ -13,8 +12,9 @@ from cbns.domains.batch import Batch
 from cbns.models.module_network import ModuleNetwork
 from cbns.models.parameters import declare_parameters
 from cbns.models.parser import Parser
+from cbns.models.prefix import Prefixed
 from cbns.models.program_priors import OwnProgramPrior, ProgramLSTM
-from cbns.models.question_answering import QuestionAnswering, WeightPrior, observe_answer
+from cbns.models.question_answering import Priors, QuestionAnswering, observe_answer
 from cbns.models.reconstructor import Reconstructor, as_target
 from cbns.models.sequences import SequenceDistribution
 
@@ -35,7 +35,7 @@ class ProbNMNModel(QuestionAnswering):
         reconstructor: Reconstructor | None,
         perception: ModuleNetwork,
         parser: Parser,
-        prior: WeightPrior,
+        prior: Priors,
         terms: TermWeights,
     ) -> None:
         # Each KL is scaled as its layer's likelihood is, so that one example counts once against the prior.
@@ -52,7 +52,7 @@ class ProbNMNModel(QuestionAnswering):
             with self.plate("questions", batch.questions, batch.total_questions):
                 self._generate(batch, weights, question_weight=1)
         if (pairs := batch.pairs) and pairs.words is not None:
-            with self.plate("pairs", pairs.questions, pairs.total_questions), _Prefixed("labelled."):
+            with self.plate("pairs", pairs.questions, pairs.total_questions), Prefixed("labelled."):
                 self._generate(pairs, weights, self.terms.labelled_question)
                 # Lemma 1: on a labelled pair, the bound also holds the guide's log q(z | x).
                 with weighted(self.terms.supervision):
@@ -67,7 +67,9 @@ class ProbNMNModel(QuestionAnswering):
             with weighted(question_weight):
                 pyro.sample("question", self.reconstructor(program), obs=as_target(batch.words))
         if batch.images is not None:
-            walk = self.perception(program, batch.images, batch.image_of, weights["perception"])
+            walk = self.perception(
+                program, batch.images, batch.image_of, weights["perception"], batch.features
+            )
             with weighted(self.terms.answer):
                 observe_answer(walk, batch.answers)
 
@@ -75,12 +77,3 @@ class ProbNMNModel(QuestionAnswering):
 def weighted(weight: float) -> Messenger:
     """Pyro refuses a scale of 0."""
     return poutine.scale(scale=weight) if weight else poutine.mask(mask=False)
-
-
-class _Prefixed(Messenger):
-    def __init__(self, prefix: str) -> None:
-        super().__init__()
-        self.prefix = prefix
-
-    def _pyro_sample(self, msg: Any) -> None:
-        msg["name"] = self.prefix + msg["name"]

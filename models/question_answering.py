@@ -1,6 +1,7 @@
 """What every model shares: a parser and perception with one random layer each, and the answer's site."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
+from typing import TypeVar
 
 import pyro
 import pyro.distributions as dist
@@ -15,17 +16,21 @@ from cbns.executors.domain import Domain
 from cbns.executors.walk import Walk
 from cbns.models.parameters import declare_parameters
 from cbns.models.parser import Parser
+from cbns.models.prefix import Prefixed
+from cbns.models.priors import WeightPrior
 from cbns.models.random_head import RandomHead
 
-WeightPrior = Callable[[Float[Tensor, "outputs inputs"]], dist.TorchDistribution]
+PARTS = ("parser", "perception")
+Priors = WeightPrior | Mapping[str, WeightPrior]
+Choice = TypeVar("Choice")
 
 
 class QuestionAnswering(nn.Module):
     parser: Parser
 
-    def __init__(self, domain: Domain, prior: WeightPrior, kl_weights: Mapping[str, float]) -> None:
+    def __init__(self, domain: Domain, prior: Priors, kl_weights: Mapping[str, float]) -> None:
         super().__init__()
-        self.domain, self.prior, self.kl_weights = domain, prior, kl_weights
+        self.domain, self.priors, self.kl_weights = domain, by_part(prior), kl_weights
 
     def head(self, part: str) -> RandomHead:
         return getattr(self, part).head
@@ -35,14 +40,21 @@ class QuestionAnswering(nn.Module):
         for part in random_parts(batch):
             declare_parameters(part, self.get_submodule(part))
             with poutine.scale(scale=self.kl_weights[part]):
-                weight = pyro.sample(f"{part}.weight", self.prior(self.head(part).weight_template()))
-            weights[part] = beside_rows(weight)
+                weights[part] = beside_rows(batch.weights[part] if batch.weights else self.draw_weight(part))
         return weights
+
+    def draw_weight(self, part: str) -> Float[Tensor, "... outputs inputs"]:
+        with Prefixed(f"{part}."):
+            return pyro.sample("weight", self.priors[part](self.head(part).weight_template()))
 
     def plate(self, name: str, rows: int, total: int | None) -> pyro.plate:
         """Only the number of rows matters, as no parameter is indexed by row."""
         subsample = torch.arange(rows, device=self.parser.head.bias.device)
         return pyro.plate(name, total or rows, subsample=subsample, dim=-1)
+
+
+def by_part(choice: Choice | Mapping[str, Choice]) -> dict[str, Choice]:
+    return dict(choice) if isinstance(choice, Mapping) else dict.fromkeys(PARTS, choice)
 
 
 def random_parts(batch: Batch) -> list[str]:

@@ -1,11 +1,11 @@
 """What a transducer writes, as one Pyro distribution over whole sequences of tokens."""
 
 import copy
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import pyro.distributions as dist
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from pyro.distributions import constraints
 from torch import Tensor
 from torch.nn.functional import pad
@@ -13,6 +13,15 @@ from torch.nn.functional import pad
 from cbns.executors.domain import END
 from cbns.executors.grammar import DONE, START
 from cbns.models.transducer import Transducer
+
+
+class Reading(NamedTuple):
+    """Sequences, as the random layer meets them."""
+
+    shape: torch.Size
+    tokens: Int[Tensor, "rows steps"]
+    features: Float[Tensor, "rows steps features"]
+    allowed: Bool[Tensor, "rows steps tokens"]
 
 
 class OverSequences(dist.TorchDistribution):
@@ -44,6 +53,10 @@ class SequenceDistribution(OverSequences):
         super().__init__(batch_shape, torch.Size([network.grammar.max_steps]), validate_args=False)
 
     def log_prob(self, value: Int[Tensor, "... questions steps"]) -> Float[Tensor, "... questions"]:
+        return self.score(self.read(value))
+
+    def read(self, value: Int[Tensor, "... questions steps"]) -> Reading:
+        """All of `log_prob` that does not depend on the random weight."""
         shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)
         steps = min(int((value != END).flatten(0, -2).any(0).cumsum(0).argmax()) + 2, value.shape[-1])
         programs = value.expand(*shape, -1)[..., :steps].reshape(-1, steps)
@@ -55,10 +68,13 @@ class SequenceDistribution(OverSequences):
         features = self.network.decode(
             memory.rows(source[first]), state[source[first]], previous, stack[first]
         )[0]
-        features = features[same]
+        allowed = self.network.grammar.allowed(stack, torch.arange(steps, device=programs.device)[:, None])
+        return Reading(shape, programs, features[same], allowed)
+
+    def score(self, reading: Reading) -> Float[Tensor, "... questions"]:
+        shape, programs, features, allowed = reading
         weight = self._weights(shape)
         logits = self.network.head.paired(features.view(len(weight), -1, features.shape[-1]), weight)
-        allowed = self.network.grammar.allowed(stack, torch.arange(steps, device=programs.device)[:, None])
         # A finite mask, because no token at all is allowed after a wrong one.
         log_probs = logits.view(allowed.shape).masked_fill(~allowed, -1e9).log_softmax(-1)
         chosen = log_probs.masked_fill(~allowed, -torch.inf).gather(-1, programs[..., None])

@@ -15,7 +15,7 @@ from cbns import Domain, Grid
 from cbns.domains.batch import Batch
 from cbns.executors.programs import Program
 from cbns.guides.prob_nmn_guide import ProbNMNGuide
-from cbns.guides.weights import PointWeights
+from cbns.guides.weights import Point
 from cbns.inference.objectives import ScoreFunctionELBO
 from cbns.models.attention_modules import AttentionModules
 from cbns.models.feature_maps import CellFeatures
@@ -40,7 +40,7 @@ PAIRS = Batch(words=WORDS[:1], programs=PROGRAMS[5:6], total_questions=3)
 ALPHA, GAMMA, TOTAL = 0.5, 2.0, 20_000
 
 
-def build(beta, prior=flat_prior, family=PointWeights):
+def build(beta, prior=flat_prior, family=None):
     sizes = Sizes(4, 4, 4, 4, dropout=0)
     modules = ModuleNetwork(TINY, CellFeatures(TINY.layout), AttentionModules, "token")
     networks = ProgramLSTM(TINY, sizes, True), Reconstructor(TINY, VOCABULARY, sizes), modules
@@ -49,7 +49,7 @@ def build(beta, prior=flat_prior, family=PointWeights):
     with torch.no_grad():  # so that programs differ clearly in every term
         for parameter in model.parameters():
             parameter.mul_(2.5)
-    return model.eval(), ProbNMNGuide(model, family)
+    return model.eval(), ProbNMNGuide(model, family or Point())
 
 
 def repeated(times, **more):

@@ -8,7 +8,7 @@ from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 
 import cbns
-from cbns.models.priors import LogUniformDistribution
+from cbns.models.log_uniform import LogUniformDistribution
 
 WEIGHTS = ("parser.weight", "perception.weight")
 

@@ -1,0 +1,61 @@
+"""The examples of a refit, in fixed batches, so that every guide and NUTS aim at one density."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from cbns.domains.batch import Batch
+from cbns.executors.domain import Grid
+from cbns.inference.lessons import Lessons
+from cbns.inference.occlusion import Occluder
+from cbns.inference.posterior_predictive import PosteriorPredictive
+from cbns.inference.question_augmentation import QuestionAugmenter
+from cbns.inference.randomness import seed_of, seeded
+from cbns.inference.refit import LayerData
+from cbns.inference.stages import CROPS, answered_batch, labelled_batch
+
+_PAIRS, _FEWEST_COPIES = 256, 4
+_GRID_QUESTIONS, _FREE_QUESTIONS = 256, 64
+
+
+def parser_data(lessons: Lessons, augmented: bool, seed: int) -> LayerData:
+    """The labelled pairs. Augmented, each has several copies, which together count once."""
+    pairs, rng = lessons.pairs, np.random.default_rng(seed_of(seed, "refit pairs"))
+    if augmented:
+        augment = QuestionAugmenter(lessons.domain, pairs)
+        pairs = [augment(pair, rng) for pair in pairs * max(_PAIRS // len(pairs), _FEWEST_COPIES)]
+
+    def batch(rows: Sequence[int]) -> Batch:
+        words, programs = zip(*(pairs[row] for row in rows), strict=True)
+        return Batch(words=lessons.vocabulary.encode(words), programs=lessons.domain.encode(programs))
+
+    return _in_batches(len(lessons.pairs), rng.permutation(len(pairs)).tolist(), _PAIRS, batch)
+
+
+def perception_data(
+    lessons: Lessons, predictive: PosteriorPredictive, examples: int | None, seed: int
+) -> LayerData:
+    """Labelled scenes if the fit had them, and otherwise answers. `examples` takes so many at random."""
+    domain, images, rng = lessons.domain, lessons.images, np.random.default_rng(seed_of(seed, "refit rows"))
+    if lessons.scenes:
+        names, occlude = list(lessons.scenes), Occluder(images.pixels, lessons.scenes)
+
+        def crops(rows: Sequence[int]) -> Batch:
+            with seeded(torch.device("cpu"), seed, "refit crops", rows) as own:
+                return labelled_batch(domain, occlude, [names[row] for row in rows], own)
+
+        rows = rng.permutation(len(names))[:examples].tolist()
+        return _in_batches(len(rows), rows, CROPS, crops)
+
+    questions, programs = lessons.parsed(predictive)
+    rows, size = rng.permutation(len(questions))[:examples].tolist(), _GRID_QUESTIONS
+    if not isinstance(domain.layout, Grid):  # questions about one image share its features
+        rows, size = sorted(rows, key=lambda row: questions[row].image), _FREE_QUESTIONS
+    return _in_batches(len(rows), rows, size, partial(answered_batch, domain, images, questions, programs))
+
+
+def _in_batches(examples: int, rows: list[int], size: int, batch: Callable[[list[int]], Batch]) -> LayerData:
+    groups = [group.tolist() for group in np.array_split(rows, -(-len(rows) // size))]
+    return LayerData(examples, [partial(batch, group) for group in groups], [len(group) for group in groups])
