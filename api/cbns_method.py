@@ -70,6 +70,7 @@ class CBNS(Method):
         seed: int = 0,
         parser_steps: int | None = None,
         perception_steps: int | None = None,
+        calibration_images: int | None = None,
         out: Folder | None = None,
         resume: bool = False,
         force: bool = False,
@@ -78,10 +79,12 @@ class CBNS(Method):
 
         With `out`, the run is saved there as training goes. `resume` goes on from that run, or without
         `out` from where this model was interrupted, and ends with the weights of an unbroken fit.
+        `calibration_images` are kept out of training, and given to `calibrate` at the end.
         """
         self._check(split)
-        options = FitOptions(programs, seed, parser_steps, perception_steps)
+        options = FitOptions(programs, seed, parser_steps, perception_steps, None, calibration_images)
         folder = self._open(options, out, resume, force)
+        split, reserved = self._reserve(split, options)
         lessons = CBNSLessons(split, options.programs, options.seed)
         self._begin(lessons, options, folder, resume)
 
@@ -98,6 +101,7 @@ class CBNS(Method):
                 checkpoint = partial(self._checkpoint, folder, stage, part == lessons.parts[-1])
                 learner = Learner(model.get_submodule(part), guide.get_submodule(part), loss)
                 train(learner, stage, options.seed, start, checkpoint)
+        self._calibrate_after_fit(reserved, folder)
         return self
 
     def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:

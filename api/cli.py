@@ -119,6 +119,9 @@ def generate(name: str, out: Path, images: int, force: bool, seed: int) -> None:
 @click.option(
     "--length-normalised/--no-length-normalised", default=None, help="NMNs.  [default: by the preset]"
 )
+@click.option(
+    "--calibration-images", type=_COUNT, help="Keep so many images out of training, and calibrate on them."
+)
 @click.option("--resume", is_flag=True, help="Go on with RUN, with its options. Name the same data again.")
 @click.option("--force", is_flag=True, help="Replace the run that is in RUN.")
 @_seed
@@ -164,7 +167,8 @@ def train(
             stage = f" --stage {given['stage']}" if "stage" in given else ""
             click.echo(f"The work so far is in {out}. Go on with --resume{stage}.", err=True)
         raise
-    click.echo(f"{model.supervision}\nSaved the run in {out}.")
+    facts = (model.supervision, model.calibration, f"Saved the run in {out}.")
+    click.echo("\n".join(str(fact) for fact in facts if fact))
 
 
 @commands.command()
@@ -172,6 +176,8 @@ def train(
 @_split
 @_model
 @click.option("--out", type=_PATH, required=True, metavar="FILE", help="JSON lines; - for standard output.")
+@click.option("--coverage", type=float, metavar="P", help="Add answer sets that hold the truth so often.")
+@click.option("--max-error", type=float, metavar="P", help="Abstain until at most this share is wrong.")
 @_questions
 @_gold_scenes
 @_draws
@@ -180,15 +186,20 @@ def train(
 def predict(
     data: Path, split: str, run: Path, out: Path, questions: Path | None, device: str | None, **options: Any
 ) -> None:
-    """Answer every question of a split, one line each, in order."""
+    """Answer every question of a split, one line each, in order.
+
+    --coverage and --max-error need a run that was trained with --calibration-images.
+    """
+    from cbns.prediction_lines import prediction_lines
+
     model, asked = _open(run, device), cbns.load(data, questions=questions)[split]
-    predictions, unanswered = model.stream(asked, **options), 0
+    lines, unanswered = prediction_lines(model, asked, **options), 0
     _spare_inputs(out, data, run, Path(asked.source))
     out.parent.mkdir(parents=True, exist_ok=True)
     with click.open_file(out, "w", encoding="utf-8") as file:
-        for prediction in predictions:
-            click.echo(json.dumps(prediction.to_dict()), file)
-            unanswered += prediction.answer is None
+        for line in lines:
+            click.echo(json.dumps(line), file)
+            unanswered += line["answer"] is None
     nulls = f" {unanswered:,} have a null answer, and say why." if unanswered else ""
     click.echo(f"Wrote {len(asked):,} predictions to {out}.{nulls}", err=True)
 

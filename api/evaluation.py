@@ -1,6 +1,7 @@
 """Scores a model's predictions against a split's answers, programs and scenes."""
 
 from collections import defaultdict
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
@@ -13,7 +14,7 @@ from cbns.executors.programs import Program
 from cbns.inference import metrics
 from cbns.inference.baselines import Baselines
 from cbns.inference.cbns_predictive import CBNSPredictive
-from cbns.inference.confidence import answer_counts, answer_probabilities
+from cbns.inference.confidence import probability_of
 from cbns.inference.metrics import FEWEST_ERRORS, Estimate, table_line
 from cbns.inference.modular_predictive import ModularPredictive
 from cbns.inference.posterior_predictive import PosteriorPredictive
@@ -89,7 +90,11 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
 
 
 def evaluate(
-    predictive: PosteriorPredictive, split: Split, gold_scenes: bool, baselines: Baselines | None
+    predictive: PosteriorPredictive,
+    split: Split,
+    gold_scenes: bool,
+    baselines: Baselines | None,
+    recalibrated: Callable[[Prediction], Prediction],
 ) -> Evaluation:
     answered = split[[row for row, question in enumerate(split) if question.answer is not None]]
     hint = "; --coding scores the programs alone" if isinstance(predictive, ModularPredictive) else ""
@@ -103,7 +108,7 @@ def evaluate(
             first_fault = first_fault or prediction.reason
             continue
         scored.append(question)
-        for name, value in _scores(split.domain, question, prediction).items():
+        for name, value in _scores(split.domain, question, recalibrated(prediction)).items():
             columns[name].append(value)
     if not columns:
         raise InputError(
@@ -153,16 +158,13 @@ def evaluate(
 
 
 def _scores(domain: Domain, question: Question, prediction: Prediction) -> dict[str, Any]:
-    assert prediction.draws is not None and question.answer is not None
-    probabilities = answer_probabilities(answer_counts(prediction.draws, len(domain.answers)))
-    # An answer outside the domain is given the probability of the least likely one.
-    probability = prediction.probabilities.get(question.answer, probabilities.min())
+    assert question.answer is not None
     program = question.program
     return {
         "correct": prediction.answer == question.answer,
         "confidence": prediction.confidence,
         "abstain": prediction.abstain,
-        "log_score": np.log(probability),
+        "log_score": np.log(probability_of(question.answer, prediction, len(domain.answers))),
         "has_program": program is not None,
         "exact": program is not None and prediction.program == str(program),
         "type": _question_type(domain, program, question.answer),

@@ -25,6 +25,7 @@ from cbns.executors.errors import InputError
 from cbns.guides.random_layers import WeightGuide
 from cbns.guides.weights import PointWeights
 from cbns.inference.baselines import Baselines
+from cbns.inference.calibration import Calibration, CalibrationRecord, HeldOut
 from cbns.inference.devices import choose_device
 from cbns.inference.fitted_data import FittedData
 from cbns.inference.lessons import Lessons, Supervision
@@ -41,6 +42,7 @@ from cbns.results import Result
 
 Folder = str | os.PathLike[str]
 _OPTIMIZER, _BASELINES, _FITTED = "optimizer.", "baselines.", "fitted."
+_HELD_OUT = "held_out."
 _WIDEST_BEAM = 1000
 
 _log = logging.getLogger("cbns")
@@ -69,6 +71,7 @@ class Method(ABC):
         self._modular: ModularOptions | None = None
         self._baselines: Baselines | None = None
         self._fitted: FittedData | None = None
+        self._calibration: Calibration | None = None
         self._networks = nn.ModuleDict()  # the model and the guide, once there is a vocabulary
         self._training: runs.Training | None = None
         self._optimizer: dict[str, Tensor] = {}  # of an unfinished stage
@@ -87,25 +90,42 @@ class Method(ABC):
         """What `fit` learned from."""
         return self._training.supervision if self._training else None
 
+    @property
+    def calibration(self) -> CalibrationRecord | None:
+        """What `calibrate` was given, and what it found."""
+        return self._calibration.record if self._calibration else None
+
+    def calibrate(self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False) -> Self:
+        """Learn from held-out images how far to trust answers that have these `draws` and `gold_scenes`.
+
+        Their confidences are then recalibrated, and their results have `answer_sets` and `selective`.
+        """
+        predictive = self._ready_for(split, draws, seed, gold_scenes)
+        self._calibration = Calibration.fit(predictive, split, gold_scenes, self._fitted)
+        return self
+
     def predict(self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False) -> Result:
         """Answer every question from the posterior predictive. `gold_scenes` uses the data's own scenes."""
         predictions = list(self.stream(split, draws=draws, seed=seed, gold_scenes=gold_scenes))
         sizes = self._predictive(draws, seed).weight_sizes(gold_scenes)
         made_by = (self._record(), self._baselines, self._fitted, self._snapshot())
-        origin = Origin(split, int(draws), int(seed), gold_scenes, *made_by)
+        origin = Origin(split, int(draws), int(seed), gold_scenes, *made_by, calibration=self._calibration)
         return Result(self.domain, predictions, [question.answer for question in split], sizes, origin)
 
     def stream(
         self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False
     ) -> Iterator[Prediction]:
         """As `predict`, but yields each prediction and keeps none."""
-        return self._ready_for(split, draws, seed, gold_scenes).predict(split, gold_scenes)
+        predictions = self._ready_for(split, draws, seed, gold_scenes).predict(split, gold_scenes)
+        return map(self._recalibration(draws, gold_scenes), predictions)
 
     def evaluate(
         self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False
     ) -> Evaluation:
         """Score the answers, their confidences, the programs and the scenes, with 95% intervals."""
-        return evaluate(self._ready_for(split, draws, seed, gold_scenes), split, gold_scenes, self._baselines)
+        predictive = self._ready_for(split, draws, seed, gold_scenes)
+        recalibrated = self._recalibration(draws, gold_scenes)
+        return evaluate(predictive, split, gold_scenes, self._baselines, recalibrated)
 
     def ask(self, image: ImageSource, question: str, *, draws: int = 100, seed: int = 0) -> Prediction:
         """`image` is a file, a Pillow image, an RGB array, or a tensor with its channels first."""
@@ -213,6 +233,26 @@ class Method(ABC):
             self._build(lessons.vocabulary, options.seed)
             self._training, self._optimizer = runs.Training(options, lessons.supervision), {}
             self._baselines, self._fitted = Baselines.fit(lessons.split), lessons.fitted_data()
+            self._calibration = None
+
+    @staticmethod
+    def _reserve(split: Split, options: FitOptions) -> tuple[Split, Split | None]:
+        """What to train on, and what to calibrate on."""
+        count = options.calibration_images
+        return split.by_image(count, seed=options.seed) if count else (split, None)
+
+    def _calibrate_after_fit(self, reserved: Split | None, folder: Path | None) -> None:
+        if reserved and self._training and self._training.finished and not self._calibration:
+            self.calibrate(reserved)
+            if folder:
+                self._write(folder)
+
+    def _recalibration(self, draws: int, gold_scenes: bool) -> Callable[[Prediction], Prediction]:
+        if self._calibration:
+            if not (misfit := self._calibration.record.misfit(draws, gold_scenes)):
+                return self._calibration.recalibrated
+            _log.warning(f"The confidences are not recalibrated: {misfit}.")
+        return lambda prediction: prediction
 
     def _build(self, vocabulary: Vocabulary, seed: int, stored: Mapping[str, Tensor] | None = None) -> None:
         with seeded(torch.device("cpu"), seed, "initial weights"):
@@ -259,6 +299,7 @@ class Method(ABC):
             self._note(self._training, stage, progress.step), finished=done and last_stage
         )
         self._optimizer = {} if done else progress.optimizer
+        self._calibration = None  # it was of other weights
         if folder:
             self._write(folder)
 
@@ -289,6 +330,7 @@ class Method(ABC):
             modular=self._modular,
             vocabulary=self._predictive().model.parser.vocabulary.words,
             training=self._training,
+            calibration=self.calibration,
         )
 
     def _write(self, folder: Path) -> None:
@@ -296,6 +338,7 @@ class Method(ABC):
             _OPTIMIZER: self._optimizer,
             _BASELINES: self._baselines._asdict() if self._baselines else {},
             _FITTED: self._fitted._asdict() if self._fitted else {},
+            _HELD_OUT: self._calibration.held_out._asdict() if self._calibration else {},
         }
         others = {prefix + name: tensor for prefix, own in groups.items() for name, tensor in own.items()}
         runs.write_run(folder, self._record(), self._networks.state_dict() | others)
@@ -313,7 +356,7 @@ class Method(ABC):
             require_same(folder, run.training.options, to_resume, unused)
         tensors = runs.read_weights(folder, run)
         self._optimizer, baselines = _take(tensors, _OPTIMIZER), _take(tensors, _BASELINES)
-        fitted = _take(tensors, _FITTED)
+        fitted, held_out = _take(tensors, _FITTED), _take(tensors, _HELD_OUT)
         self._build(Vocabulary(run.vocabulary), seed=0, stored=tensors)
         try:
             self._networks.load_state_dict(tensors)
@@ -323,6 +366,8 @@ class Method(ABC):
             ) from None
         self._baselines = Baselines(**baselines) if baselines else None
         self._fitted = FittedData(**fitted) if fitted else None
+        calibration = run.calibration if held_out else None
+        self._calibration = Calibration(calibration, HeldOut(**held_out)) if calibration else None
         self._training, self._origin = run.training, str(folder)
 
 

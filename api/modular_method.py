@@ -103,6 +103,7 @@ class ModularMethod(Method):
         parser_steps: int | None = None,
         perception_steps: int | None = None,
         joint_steps: int | None = None,
+        calibration_images: int | None = None,
         out: Folder | None = None,
         resume: bool = False,
         force: bool = False,
@@ -111,6 +112,7 @@ class ModularMethod(Method):
 
         `stage` runs only one of them. With `out`, the run is saved there as training goes. A later stage, or
         `resume`, goes on from that run, or else from this model, with its options. `seed` is otherwise 0.
+        `calibration_images` are kept out of every stage, and given to `calibrate` after the last.
         """
         self._check(split)
         wanted = list(STAGES) if stage is None else [stage_named(stage)]
@@ -119,12 +121,13 @@ class ModularMethod(Method):
         earlier, place = self._earlier_training(out) if resume else (None, "")
         if later:
             _require_turn(wanted[0], earlier, place, force)
-        stored = astuple(earlier.options) if earlier else (None, 0, None, None, None)
-        given = (programs, seed, parser_steps, perception_steps, joint_steps)
+        stored = astuple(earlier.options) if earlier else (None, 0, None, None, None, None)
+        given = (programs, seed, parser_steps, perception_steps, joint_steps, calibration_images)
         options = FitOptions(
             *(cast(int, old if new is None else new) for old, new in zip(stored, given, strict=True))
         )
         folder = self._open(options, out, resume, force)
+        split, reserved = self._reserve(split, options)
         empirical = self._modular.program_prior == "empirical"
         lessons = ModularLessons(
             split, options.programs, options.seed, self._recipe, self._modular.samples, empirical
@@ -153,6 +156,7 @@ class ModularMethod(Method):
             start = Progress(begun.steps_done, self._optimizer) if begun else Progress()
             learner = learner_for(name, *self._model_and_guide(), self._networks["objective"])
             train(learner, own, options.seed, start, partial(self._checkpoint, folder, own, name == JOINT))
+        self._calibrate_after_fit(reserved, folder)
         return self
 
     @property

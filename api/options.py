@@ -87,6 +87,7 @@ class FitOptions(msgspec.Struct, frozen=True):
     parser_steps: int | None
     perception_steps: int | None
     joint_steps: int | None = None
+    calibration_images: int | None = None
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():

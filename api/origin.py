@@ -6,6 +6,7 @@ from typing import Any
 
 from cbns.domains.dataset import Split
 from cbns.inference.baselines import Baselines
+from cbns.inference.calibration import Calibration
 from cbns.inference.fitted_data import FittedData
 from cbns.runs import Run
 
@@ -20,3 +21,4 @@ class Origin:
     baselines: Baselines | None
     fitted: FittedData | None  # None in runs of format 1 and 2
     model: Callable[[], Any]  # the `Method` with the weights that it had then, whatever it has learned since
+    calibration: Calibration | None = None  # the model's, even if it is for other draws or scenes

@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float, Int
 from cbns.domains.dataset import UNLABELLED, row_numbers
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
+from cbns.inference.calibration import Calibration, required
 from cbns.inference.prediction import INVALID, Prediction, Step
 from cbns.origin import Origin
 
@@ -75,6 +76,17 @@ class Result(Sequence[Prediction]):
     @property
     def steps(self) -> list[tuple[Step, ...]]:
         return [prediction.steps for prediction in self]
+
+    def answer_sets(self, coverage: float = 0.9) -> list[tuple[str, ...]]:
+        """For each question, answers that hold the true one with at least this chance. Needs calibration."""
+        return list(map(self._calibration().answer_sets(self.domain, coverage), self))
+
+    def selective(self, max_error: float = 0.01) -> "Result":
+        """A copy that abstains until the rest are wrong at most so often, with 95% confidence."""
+        return replace(self, _predictions=list(map(self._calibration().selective(max_error), self)))
+
+    def _calibration(self) -> Calibration:
+        return required(self._origin.calibration, self._origin.draws, self._origin.gold_scenes)
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each question. Where the data has answers, with `true_answer` and `correct`."""

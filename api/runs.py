@@ -20,6 +20,7 @@ from torch import Tensor
 from cbns.domains.files import read_json
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
+from cbns.inference.calibration import CalibrationRecord
 from cbns.inference.lessons import Supervision
 from cbns.options import Custom, FitOptions, ModelOptions, ModularOptions
 
@@ -59,6 +60,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     modular: ModularOptions | None = None
     vocabulary: tuple[str, ...]
     training: Training | None  # None if the weights were not fitted by `fit`
+    calibration: CalibrationRecord | None = None
     libraries: dict[str, str] = {}
     weights: Annotated[str, msgspec.Meta(pattern=f"^{_WEIGHTS}$")] | None = None
 

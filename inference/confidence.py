@@ -3,6 +3,8 @@
 import numpy as np
 from jaxtyping import Float, Int
 
+from cbns.inference.prediction import Prediction
+
 # The prior chance that a question does not fit its image. Below this `p_valid`, that is likelier than not.
 LOW_P_VALID = 0.05
 _IMAGINARY_DRAWS = 0.5
@@ -21,6 +23,14 @@ def answer_probabilities(counts: Int[np.ndarray, "answers"]) -> Float[np.ndarray
     and no answer has probability 0.
     """
     return (counts + _IMAGINARY_DRAWS / len(counts)) / (counts.sum() + _IMAGINARY_DRAWS)
+
+
+def probability_of(answer: str, prediction: Prediction, answers: int) -> float:
+    """An answer that was never drawn, or is outside the domain, has that of the least likely one."""
+    if answer in prediction.probabilities:
+        return prediction.probabilities[answer]
+    assert prediction.draws is not None
+    return float(answer_probabilities(answer_counts(prediction.draws, answers)).min())
 
 
 def confidence(probability: float, p_valid: float, unresolved: bool) -> float:

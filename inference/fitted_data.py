@@ -21,8 +21,9 @@ class FittedData(NamedTuple):
 
     @classmethod
     def of(cls, images: UsableImages, answered: Iterable[Question]) -> "FittedData":
+        names = (*images.checksums, *images.faults)  # the parser learns from questions without an image too
         return cls(
-            torch.tensor([_image_key(images, name) for name in images.checksums], dtype=torch.long),
+            torch.tensor([_image_key(images, name) for name in names], dtype=torch.long),
             torch.tensor([_answer_key(images, question) for question in answered], dtype=torch.long),
         )
 
