@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from cbns import guides, priors
     from cbns.cbns_method import CBNS
+    from cbns.comparison import compare
     from cbns.domains.clevr import CLEVR
     from cbns.domains.grid_generator import generate
     from cbns.domains.loading import load
@@ -27,6 +28,7 @@ __all__ = [
     "InputError",
     "ProbNMN",
     "Result",
+    "compare",
     "generate",
     "guides",
     "load",
@@ -45,6 +47,7 @@ _HOMES = {
     "Grid": "executors.domain",
     "InputError": "executors.errors",
     "Result": "results",
+    "compare": "comparison",
     "generate": "domains.grid_generator",
     "load": "domains.loading",
 }

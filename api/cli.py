@@ -237,6 +237,36 @@ def evaluate(
 
 
 @commands.command()
+@click.argument("folders", nargs=-1, required=True, type=_PATH, metavar="RUN...")
+@click.option("--data", type=_PATH, required=True, metavar="DATA", help="The questions' folder.")
+@_split
+@click.option("--out", type=_PATH, required=True, metavar="DIR", help="For report.html, table.csv and draws.")
+@_questions
+@_gold_scenes
+@_draws
+@_seed
+@_device
+def compare(
+    folders: tuple[Path, ...],
+    data: Path,
+    split: str,
+    out: Path,
+    questions: Path | None,
+    device: str | None,
+    **options: Any,
+) -> None:
+    """Score runs on the same questions. Those that differ only in their seed count as one method."""
+    from cbns import report
+    from cbns.run_groups import predict_in_groups
+
+    report.claim(out.expanduser())
+    models = [(folder.expanduser(), _open(folder, device)) for folder in folders]
+    asked = cbns.load(data, questions=questions)[split]
+    comparison = cbns.compare(predict_in_groups(models, asked, **options))
+    click.echo(f"{comparison}\n\nThe report is {comparison.save(out)}")
+
+
+@commands.command()
 @click.argument("image", type=_PATH)
 @click.argument("question", nargs=-1, required=True, metavar="QUESTION")
 @_model

@@ -14,7 +14,7 @@ class Figure(matplotlib.figure.Figure):
 
     def __init__(self, width: float = 6.4, height: float = 4.0, **options: Any) -> None:
         """In inches."""
-        super().__init__(**{"figsize": (width, height), "layout": "constrained"} | options)
+        super().__init__((width, height), layout="constrained", **options)
 
     def draw(self, renderer: Any) -> None:
         for axes in self.axes:

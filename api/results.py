@@ -17,6 +17,9 @@ from cbns.origin import Origin
 if TYPE_CHECKING:
     import pandas as pd
 
+    from cbns.curves import Curves
+    from cbns.plots import Figure
+
 _COLUMNS = (
     "question_index",
     "question",
@@ -77,6 +80,18 @@ class Result(Sequence[Prediction]):
     def steps(self) -> list[tuple[Step, ...]]:
         return [prediction.steps for prediction in self]
 
+    def curves(self) -> "Curves":
+        """The reliability, ROC and risk-coverage curves of the confidences, each as a table."""
+        from cbns.curves import curves_of
+
+        return curves_of([self])
+
+    def plot(self) -> "Figure":
+        """The three `curves`."""
+        from cbns.curves import plot_curves
+
+        return plot_curves({"": self.curves()})
+
     def answer_sets(self, coverage: float = 0.9) -> list[tuple[str, ...]]:
         """For each question, answers that hold the true one with at least this chance. Needs calibration."""
         return list(map(self._calibration().answer_sets(self.domain, coverage), self))
@@ -132,6 +147,11 @@ class Result(Sequence[Prediction]):
 
     def __len__(self) -> int:
         return len(self._predictions)
+
+    def _repr_html_(self) -> str:
+        from cbns.pages import result_cell
+
+        return result_cell(self)
 
     def __repr__(self) -> str:
         unanswered = self.answer.count(None)

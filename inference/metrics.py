@@ -3,25 +3,22 @@
 Questions about one image are not independent, so every interval takes the questions' clusters.
 """
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable, Iterator
 
 import msgspec
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Int
 from scipy.stats import norm
-from sklearn.calibration import calibration_curve
-from sklearn.metrics import brier_score_loss, roc_auc_score
 
 from cbns.domains.dataset import Question
 from cbns.executors.domain import Domain, Grid
+from cbns.inference import weighted_scores
+from cbns.inference.weighted_scores import Correct, Counts, Numbers, Score
 
-BINS = 10
 FEWEST_ERRORS = 30  # behind a conclusive AUROC or calibration error
-_RESAMPLES = 500
+RESAMPLES = 500
 _Z = norm.ppf(0.975)
 
-Correct = Bool[np.ndarray, "rows"]
-Numbers = Float[np.ndarray, "rows"]
 Clusters = Int[np.ndarray, "rows"]
 
 
@@ -66,49 +63,37 @@ def proportion(correct: Correct, clusters: Clusters) -> Estimate:
 
 
 def mean(values: Numbers, clusters: Clusters) -> Estimate:
-    return _bootstrap(lambda rows: values[rows].mean(), clusters)
+    return _bootstrap(weighted_scores.mean(values), clusters)
 
 
 def brier(correct: Correct, confidence: Numbers, clusters: Clusters) -> Estimate:
-    return _bootstrap(
-        lambda rows: brier_score_loss(correct[rows], confidence[rows], pos_label=True), clusters
-    )
+    return _bootstrap(weighted_scores.brier(correct, confidence), clusters)
 
 
 def calibration_error(correct: Correct, confidence: Numbers, clusters: Clusters) -> Estimate:
-    """The mean gap between accuracy and confidence, over bins of equal width weighted by their size."""
-    edges = np.linspace(0, 1, BINS + 1)[1:-1]
-
-    def error(rows: np.ndarray) -> float:
-        accuracy, stated = calibration_curve(
-            correct[rows], confidence[rows], pos_label=True, n_bins=BINS, strategy="uniform"
-        )
-        sizes = np.bincount(np.searchsorted(edges, confidence[rows]))
-        return np.average(np.abs(accuracy - stated), weights=sizes[sizes > 0])
-
-    return _bootstrap(error, clusters)
+    return _bootstrap(weighted_scores.calibration_error(correct, confidence), clusters)
 
 
 def auroc(correct: Correct, confidence: Numbers, clusters: Clusters) -> Estimate | None:
-    """How often a right answer is more confident than a wrong one. `None` unless there are both."""
-
-    def area(rows: np.ndarray) -> float:
-        return roc_auc_score(correct[rows], confidence[rows]) if 0 < correct[rows].mean() < 1 else np.nan
-
-    return _bootstrap(area, clusters) if 0 < correct.mean() < 1 else None
+    """`None` unless there are both right and wrong answers."""
+    return (
+        _bootstrap(weighted_scores.auroc(correct, confidence), clusters) if 0 < correct.mean() < 1 else None
+    )
 
 
-def _bootstrap(statistic: Callable[[np.ndarray], float], clusters: Clusters) -> Estimate:
-    """Percentiles over resampled clusters, widened if need be to hold the estimate itself."""
-    rows = np.arange(len(clusters))
+def resampled_clusters(clusters: Clusters) -> Iterator[Counts]:
+    """How often each row occurs in each resample. Every call gives the same ones, which pairs the scores."""
     names, cluster = np.unique(clusters, return_inverse=True)
     rng = np.random.default_rng(0)
-    value = float(statistic(rows))
-    resampled = [
-        statistic(
-            rows.repeat(np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))[cluster])
-        )
-        for _ in range(_RESAMPLES)
-    ]
+    for _ in range(RESAMPLES):
+        yield np.bincount(rng.integers(len(names), size=len(names)), minlength=len(names))[cluster]
+
+
+def percentile_interval(value: float, resampled: Iterable[float], count: int) -> Estimate:
+    """Widened if need be to hold the estimate itself."""
     low, high = np.nanpercentile([value, *resampled], [2.5, 97.5])
-    return Estimate(value, min(float(low), value), max(float(high), value), len(rows))
+    return Estimate(value, min(float(low), value), max(float(high), value), count)
+
+
+def _bootstrap(score: Score, clusters: Clusters) -> Estimate:
+    return percentile_interval(score.value, map(score.weighted, resampled_clusters(clusters)), len(clusters))
