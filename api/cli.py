@@ -53,12 +53,12 @@ def commands() -> None:
 
 
 @commands.command()
-@click.option("--out", type=_PATH, metavar="DIR", help="Keep the data and the runs here.")
+@click.option("--out", type=_PATH, metavar="DIR", help="Keep the data, the runs and the report here.")
 @click.option("--force", is_flag=True, help="Replace what an earlier demo left in DIR.")
 @_seed
 @_device
 def demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
-    """Generate SHAPES, train CBNS and Prob-NMN on it, and show some answers."""
+    """Generate SHAPES, train CBNS and Prob-NMN on it, show some answers, and write a report."""
     from cbns.demo import demo as paragraphs
 
     for paragraph in paragraphs(out, seed, force, device):
