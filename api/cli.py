@@ -53,12 +53,12 @@ def commands() -> None:
 
 
 @commands.command()
-@click.option("--out", type=_PATH, metavar="DIR", help="Keep the data and the runs here.")
+@click.option("--out", type=_PATH, metavar="DIR", help="Keep the data, the runs and the report here.")
 @click.option("--force", is_flag=True, help="Replace what an earlier demo left in DIR.")
 @_seed
 @_device
 def demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
-    """Generate SHAPES, train CBNS and Prob-NMN on it, and show some answers."""
+    """Generate SHAPES, train CBNS and Prob-NMN on it, show some answers, and write a report."""
     from cbns.demo import demo as paragraphs
 
     for paragraph in paragraphs(out, seed, force, device):
@@ -119,6 +119,9 @@ def generate(name: str, out: Path, images: int, force: bool, seed: int) -> None:
 @click.option(
     "--length-normalised/--no-length-normalised", default=None, help="NMNs.  [default: by the preset]"
 )
+@click.option(
+    "--calibration-images", type=_COUNT, help="Keep so many images out of training, and calibrate on them."
+)
 @click.option("--resume", is_flag=True, help="Go on with RUN, with its options. Name the same data again.")
 @click.option("--force", is_flag=True, help="Replace the run that is in RUN.")
 @_seed
@@ -164,7 +167,8 @@ def train(
             stage = f" --stage {given['stage']}" if "stage" in given else ""
             click.echo(f"The work so far is in {out}. Go on with --resume{stage}.", err=True)
         raise
-    click.echo(f"{model.supervision}\nSaved the run in {out}.")
+    facts = (model.supervision, model.calibration, f"Saved the run in {out}.")
+    click.echo("\n".join(str(fact) for fact in facts if fact))
 
 
 @commands.command()
@@ -172,6 +176,8 @@ def train(
 @_split
 @_model
 @click.option("--out", type=_PATH, required=True, metavar="FILE", help="JSON lines; - for standard output.")
+@click.option("--coverage", type=float, metavar="P", help="Add answer sets that hold the truth so often.")
+@click.option("--max-error", type=float, metavar="P", help="Abstain until at most this share is wrong.")
 @_questions
 @_gold_scenes
 @_draws
@@ -180,15 +186,20 @@ def train(
 def predict(
     data: Path, split: str, run: Path, out: Path, questions: Path | None, device: str | None, **options: Any
 ) -> None:
-    """Answer every question of a split, one line each, in order."""
+    """Answer every question of a split, one line each, in order.
+
+    --coverage and --max-error need a run that was trained with --calibration-images.
+    """
+    from cbns.prediction_lines import prediction_lines
+
     model, asked = _open(run, device), cbns.load(data, questions=questions)[split]
-    predictions, unanswered = model.stream(asked, **options), 0
+    lines, unanswered = prediction_lines(model, asked, **options), 0
     _spare_inputs(out, data, run, Path(asked.source))
     out.parent.mkdir(parents=True, exist_ok=True)
     with click.open_file(out, "w", encoding="utf-8") as file:
-        for prediction in predictions:
-            click.echo(json.dumps(prediction.to_dict()), file)
-            unanswered += prediction.answer is None
+        for line in lines:
+            click.echo(json.dumps(line), file)
+            unanswered += line["answer"] is None
     nulls = f" {unanswered:,} have a null answer, and say why." if unanswered else ""
     click.echo(f"Wrote {len(asked):,} predictions to {out}.{nulls}", err=True)
 
@@ -223,6 +234,36 @@ def evaluate(
         model.evaluate_coding(asked, seed=options["seed"]) if coding else model.evaluate(asked, **options)
     )
     click.echo(json.dumps(scores.to_dict()) if as_json else repr(scores))
+
+
+@commands.command()
+@click.argument("folders", nargs=-1, required=True, type=_PATH, metavar="RUN...")
+@click.option("--data", type=_PATH, required=True, metavar="DATA", help="The questions' folder.")
+@_split
+@click.option("--out", type=_PATH, required=True, metavar="DIR", help="For report.html, table.csv and draws.")
+@_questions
+@_gold_scenes
+@_draws
+@_seed
+@_device
+def compare(
+    folders: tuple[Path, ...],
+    data: Path,
+    split: str,
+    out: Path,
+    questions: Path | None,
+    device: str | None,
+    **options: Any,
+) -> None:
+    """Score runs on the same questions. Those that differ only in their seed count as one method."""
+    from cbns import report
+    from cbns.run_groups import predict_in_groups
+
+    report.claim(out.expanduser())
+    models = [(folder.expanduser(), _open(folder, device)) for folder in folders]
+    asked = cbns.load(data, questions=questions)[split]
+    comparison = cbns.compare(predict_in_groups(models, asked, **options))
+    click.echo(f"{comparison}\n\nThe report is {comparison.save(out)}")
 
 
 @commands.command()

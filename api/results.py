@@ -10,11 +10,15 @@ from jaxtyping import Bool, Float, Int
 from cbns.domains.dataset import UNLABELLED, row_numbers
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
+from cbns.inference.calibration import Calibration, required
 from cbns.inference.prediction import INVALID, Prediction, Step, answer_table
 from cbns.origin import Origin
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from cbns.curves import Curves
+    from cbns.plots import Figure
 
 _COLUMNS = (
     "question_index",
@@ -76,6 +80,29 @@ class Result(Sequence[Prediction]):
     def steps(self) -> list[tuple[Step, ...]]:
         return [prediction.steps for prediction in self]
 
+    def curves(self) -> "Curves":
+        """The reliability, ROC and risk-coverage curves of the confidences, each as a table."""
+        from cbns.curves import curves_of
+
+        return curves_of([self])
+
+    def plot(self) -> "Figure":
+        """The three `curves`."""
+        from cbns.curves import plot_curves
+
+        return plot_curves({"": self.curves()})
+
+    def answer_sets(self, coverage: float = 0.9) -> list[tuple[str, ...]]:
+        """For each question, answers that hold the true one with at least this chance. Needs calibration."""
+        return list(map(self._calibration().answer_sets(self.domain, coverage), self))
+
+    def selective(self, max_error: float = 0.01) -> "Result":
+        """A copy that abstains until the rest are wrong at most so often, with 95% confidence."""
+        return replace(self, _predictions=list(map(self._calibration().selective(max_error), self)))
+
+    def _calibration(self) -> Calibration:
+        return required(self._origin.calibration, self._origin.draws, self._origin.gold_scenes)
+
     def to_frame(self) -> "pd.DataFrame":
         """One row for each question. Where the data has answers, with `true_answer` and `correct`."""
         import pandas as pd
@@ -130,6 +157,11 @@ class Result(Sequence[Prediction]):
 
     def __len__(self) -> int:
         return len(self._predictions)
+
+    def _repr_html_(self) -> str:
+        from cbns.pages import result_cell
+
+        return result_cell(self)
 
     def __repr__(self) -> str:
         unanswered = self.answer.count(None)
