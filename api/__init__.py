@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from cbns import guides, priors
     from cbns.cbns_method import CBNS
     from cbns.comparison import compare
+    from cbns.diagnosis import diagnose
     from cbns.domains.clevr import CLEVR
     from cbns.domains.grid_generator import generate
     from cbns.domains.loading import load
@@ -29,6 +30,7 @@ __all__ = [
     "ProbNMN",
     "Result",
     "compare",
+    "diagnose",
     "generate",
     "guides",
     "load",
@@ -48,6 +50,7 @@ _HOMES = {
     "InputError": "executors.errors",
     "Result": "results",
     "compare": "comparison",
+    "diagnose": "diagnosis",
     "generate": "domains.grid_generator",
     "load": "domains.loading",
 }

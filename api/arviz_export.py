@@ -1,41 +1,54 @@
 """The only module that imports ArviZ, whose releases 0.23 and 1 differ."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+import warnings
+from collections.abc import Mapping
+from typing import Any, NamedTuple
 
 import arviz
 import numpy as np
-from jaxtyping import Float, Int
-
-from cbns.domains.dataset import UNLABELLED
-from cbns.executors.errors import InputError
+import xarray as xr
+from jaxtyping import Float
 
 
-def to_arviz(
-    weight_sizes: Mapping[str, Float[np.ndarray, "draws"]],
-    rows: Sequence[int],
-    answers: Int[np.ndarray, "questions draws"],
-    observed: Int[np.ndarray, "questions"],
-    labels: Sequence[str],
-) -> Any:
-    if not rows:
-        raise InputError("no question was answered, so there are no draws")
-    groups = {
-        "posterior": {f"{site.replace('.', '_')}_rms": sizes[None] for site, sizes in weight_sizes.items()},
-        "posterior_predictive": {
-            "answer": answers.T[None],
-            "valid": (answers.T[None] < len(labels) - 1).astype(np.int8),
-        },
-    }
-    if (observed != UNLABELLED).any():
-        groups["observed_data"] = {"answer": observed}
-    axes = {"coords": {"question": list(rows)}, "dims": {"answer": ["question"], "valid": ["question"]}}
-    # Given a nested dictionary, ArviZ 0.23 makes nonsense without complaint.
-    data = (
-        arviz.from_dict(**groups, **axes)
-        if arviz.__version__.startswith("0.")
-        else arviz.from_dict(groups, **axes)
-    )
-    for group in groups.keys() - {"posterior"}:
-        data[group]["answer"].attrs["labels"] = list(labels)
-    return data
+class Loo(NamedTuple):
+    """PSIS leave-one-out, in nats."""
+
+    elpd: float
+    se: float
+    effective_parameters: float
+    pareto_k: Float[np.ndarray, "questions"]
+
+    def __repr__(self) -> str:
+        return (
+            f"<Loo of {len(self.pareto_k):,} answers: elpd {self.elpd:.1f} ± {self.se:.1f}, "
+            f"{self.effective_parameters:.1f} effective parameters, "
+            f"{(self.pareto_k > 0.7).sum():,} with k above 0.7>"
+        )
+
+
+def container(groups: Mapping[str, xr.Dataset]) -> Any:
+    return arviz.InferenceData(**groups) if _before_one() else xr.DataTree.from_dict(dict(groups))
+
+
+def loo(log_likelihood: Float[np.ndarray, "draws questions"]) -> Loo:
+    """An answer whose likelihood is the same in every draw has equal weights, and so no tail to fit."""
+    varies = np.ptp(log_likelihood, axis=0) > 1e-9
+    elpd, k = log_likelihood[0].copy(), np.zeros(len(varies))
+    if varies.any():
+        answers = xr.Dataset({"answer": (("chain", "draw", "question"), log_likelihood[None][..., varies])})
+        with warnings.catch_warnings(), np.errstate(all="ignore"):
+            warnings.simplefilter("ignore")  # of large k, which the result holds
+            found = arviz.loo(container({"log_likelihood": answers}), pointwise=True, reff=1.0)
+        elpd[varies], k[varies] = found.loo_i if _before_one() else found.elpd_i, found.pareto_k
+    fitted = np.log(np.exp(log_likelihood).mean(0))
+    return Loo(float(elpd.sum()), float(np.sqrt(len(elpd) * elpd.var())), float((fitted - elpd).sum()), k)
+
+
+def mixing(chains: Float[np.ndarray, "chains draws quantities"]) -> tuple[float, float]:
+    """The largest r-hat and the smallest effective sample size. Only for real Markov chains."""
+    each = np.moveaxis(chains, -1, 0)
+    return float(max(arviz.rhat(own) for own in each)), float(min(arviz.ess(own) for own in each))
+
+
+def _before_one() -> bool:
+    return arviz.__version__.startswith("0.")

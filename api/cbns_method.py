@@ -19,13 +19,14 @@ from cbns.inference.objectives import negative_elbo
 from cbns.inference.training import Learner, Stage, train
 from cbns.inference.user_batches import whole_batch
 from cbns.layer_options import GuideChoice, PriorChoice
-from cbns.method import Folder, Method
+from cbns.method import Method
 from cbns.models.backbones import load_backbone
 from cbns.models.cbns_model import CBNSModel
 from cbns.models.parser import Parser
 from cbns.models.perception import Perception
 from cbns.models.vocabulary import Vocabulary
 from cbns.options import FitOptions
+from cbns.stored_model import Folder
 
 
 class CBNS(Method):
@@ -95,6 +96,7 @@ class CBNS(Method):
             if layer is None or layer.steps_done < layer.steps:
                 stage = lessons.stage(part, getattr(options, f"{part}_steps"), predictive)
                 self._training = replace(self._training, supervision=lessons.supervision)
+                self._fitted = lessons.fitted_data()
                 start = self._progress(part, layer.steps_done if layer else 0)
                 checkpoint = partial(self._checkpoint, folder, stage, part == lessons.parts[-1])
                 learner = Learner(model.get_submodule(part), guide.layer(part), loss)

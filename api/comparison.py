@@ -14,6 +14,7 @@ from cbns import pages, report
 from cbns.comparison_scores import BASELINES, KINDS, Row, score_rows
 from cbns.conditions import conditions_table
 from cbns.domains.dataset import Question, Split
+from cbns.elbo_comparison import elbo_table
 from cbns.executors.errors import InputError
 from cbns.plots import Figure
 from cbns.results import Result
@@ -34,6 +35,12 @@ class Comparison:
     def conditions(self) -> pd.DataFrame:
         """What each method was given, with a column for each."""
         return pd.DataFrame(self._summary.conditions, index=list(self._results)).T
+
+    def elbo(self) -> pd.DataFrame:
+        """In nats, for refits of one model that differ only in their guide. The higher, the nearer it is."""
+        return elbo_table(
+            {name: [result._origin.run for result in own] for name, own in self._results.items()}
+        )
 
     def plot(self) -> Figure:
         """The reliability, ROC and risk-coverage curves, each method's seeds together."""

@@ -55,6 +55,7 @@ def _conditions(origin: Origin) -> dict[str, object]:
         "prior": run.options.prior,
         "guide": run.options.guide or "point weights",
         "KL weight": run.options.kl_weight if run.options.guide else ABSENT,
+        "refitted": _refitted(run),
         **_named(asdict(run.modular) if run.modular else {}),
         "recalibration": f"on {calibration.images:,} images" if calibration and applies else None,
         "draws": origin.draws,
@@ -79,6 +80,22 @@ def _supervision(origin: Origin) -> dict[str, object]:
         **{f"{part} steps": getattr(training.options, f"{part}_steps") or "default" for part in parts},
         "stages finished": "all" if training.finished else f"up to {[*training.stages][-1]}",
     }
+
+
+def _refitted(run: Run) -> str | None:
+    if not (refit := run.refit):
+        return None
+    first = refit.fitted_with
+    fit = (
+        f"{first.prior or 'flat'}, {first.guide}, KL weight {first.kl_weight:g}"
+        if first.guide
+        else "point weights"
+    )
+    if not refit.layers or not run.training:
+        return f"fixed at the means, on features from {fit}"
+    steps = max(layer.steps for layer in run.training.random_layers.values())
+    some = f" on {refit.examples:,} examples" if refit.examples else ""
+    return f"in {steps:,} steps{some}, on features from {fit}"
 
 
 def _aids(run: Run) -> dict[str, object]:

@@ -167,11 +167,11 @@ def _scores(domain: Domain, question: Question, prediction: Prediction) -> dict[
         "log_score": np.log(probability_of(question.answer, prediction, len(domain.answers))),
         "has_program": program is not None,
         "exact": program is not None and prediction.program == str(program),
-        "type": _question_type(domain, program, question.answer),
+        "type": question_type(domain, program, question.answer),
     }
 
 
-def _question_type(domain: Domain, program: Program | None, answer: str) -> str:
+def question_type(domain: Domain, program: Program | None, answer: str) -> str:
     """CLEVR's five types; for `is`, the number of relations; without a program, the answer's kind."""
     if program is None:
         kinds = {"yes": "yes_or_no", "no": "yes_or_no"} | dict.fromkeys(domain.values, "query_attribute")

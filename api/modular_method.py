@@ -27,7 +27,7 @@ from cbns.inference.recipes import PRESETS, recipe_for
 from cbns.inference.training import Stage, train
 from cbns.inference.user_batches import modular_batch
 from cbns.layer_options import GuideChoice, PriorChoice
-from cbns.method import Folder, Method
+from cbns.method import Method
 from cbns.models.backbones import read_backbone, third_stage
 from cbns.models.feature_maps import BackboneFeatures, CellFeatures, LearnedFeatures, half_size
 from cbns.models.module_network import Features, ModuleNetwork
@@ -37,6 +37,7 @@ from cbns.models.program_priors import OwnProgramPrior, ProgramLSTM
 from cbns.models.reconstructor import Reconstructor
 from cbns.models.vocabulary import Vocabulary
 from cbns.options import Custom, FitOptions, ModularOptions, require_known
+from cbns.stored_model import Folder
 
 _STORED_BACKBONE = "model.perception.features.resnet."
 _BY_PRESET = ("supervision_weight", "answer_weight", "baseline", "samples", "length_normalised")

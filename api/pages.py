@@ -1,5 +1,6 @@
 """HTML from the macros of `pages.jinja`, which escape whatever a user wrote."""
 
+import base64
 from importlib.resources import files
 from typing import TYPE_CHECKING, Any
 
@@ -30,3 +31,7 @@ def result_cell(result: "Result") -> str:
         labelled=any(result._observed),
         more=len(pairs[_ROWS_SHOWN:]),
     )
+
+
+def embedded(content: bytes, form: str) -> str:
+    return f"data:image/{form};base64,{base64.b64encode(content).decode()}"

@@ -15,9 +15,9 @@ from cbns.inference.coherence import Coherence, Sensitivity, sample_programs
 from cbns.inference.objectives import Baseline
 from cbns.inference.recipes import Preset
 from cbns.layer_options import GuideChoice, PriorChoice
-from cbns.method import Folder
 from cbns.models.module_banks import ModuleKind
 from cbns.modular_method import ModularMethod
+from cbns.stored_model import Folder
 
 Answer = str | int | bool
 

@@ -1,6 +1,5 @@
 """A comparison on disk: `report.html`, which needs no other file, `table.csv`, and each run's draws."""
 
-import base64
 import io
 import re
 from collections.abc import Mapping, Sequence
@@ -56,9 +55,10 @@ def write(
     page = pages.render(
         "report",
         parts=tables(summary),
-        score_plot=_embedded(plot_scores(summary).png(_DPI), "png"),
-        curve_plot=_embedded(plot_all_curves(summary).png(_DPI), "png"),
+        score_plot=pages.embedded(plot_scores(summary).png(_DPI), "png"),
+        curve_plot=pages.embedded(plot_all_curves(summary).png(_DPI), "png"),
         mistakes={name: _surest_mistakes(summary.split, own) for name, own in summary.results.items()},
+        checks={name: _checks(own[0]) for name, own in summary.results.items()},
         files=[TABLE, *draws],
     )
     folder.mkdir(parents=True, exist_ok=True)
@@ -69,6 +69,18 @@ def write(
     for name, result in draws.items():
         result.to_arviz().to_netcdf(str(folder / name))
     return folder / REPORT
+
+
+def _checks(result: Result) -> dict[str, str]:
+    origin = result._origin
+    try:
+        return (
+            origin.model()
+            .posterior_check(origin.split, seed=origin.seed, gold_scenes=origin.gold_scenes)
+            ._parts()
+        )
+    except InputError as error:  # such as a malformed program, on which no score depends
+        return {"headline": f"No checks: {error}", "plot": ""}
 
 
 def _file_names(results: Mapping[str, Sequence[Result]]) -> dict[str, Result]:
@@ -120,8 +132,4 @@ def _picture(split: Split, row: int) -> str | None:
     image.thumbnail(_LARGEST_PICTURE)
     file, form = io.BytesIO(), "png" if max(image.size) < 128 else "jpeg"
     image.save(file, form, quality=90)
-    return _embedded(file.getvalue(), form)
-
-
-def _embedded(content: bytes, form: str) -> str:
-    return f"data:image/{form};base64,{base64.b64encode(content).decode()}"
+    return pages.embedded(file.getvalue(), form)

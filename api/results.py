@@ -5,19 +5,22 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 
-from cbns.domains.dataset import UNLABELLED, row_numbers
+from cbns.domains.dataset import row_numbers
+from cbns.domains.text import split_words
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.inference.calibration import Calibration, required
-from cbns.inference.prediction import INVALID, Prediction, Step, answer_table
+from cbns.inference.prediction import Prediction, Step, answer_table
 from cbns.origin import Origin
 
 if TYPE_CHECKING:
     import pandas as pd
 
+    from cbns.arviz_export import Loo
     from cbns.curves import Curves
+    from cbns.inference.metrics import Estimate
     from cbns.plots import Figure
 
 _COLUMNS = (
@@ -118,7 +121,7 @@ class Result(Sequence[Prediction]):
 
     def distance_from(self, other: "Result") -> float:
         """The total variation between the two results' answer probabilities, averaged over the questions."""
-        if [(row.question, row.image) for row in self] != [(row.question, row.image) for row in other]:
+        if _asked(self) != _asked(other):
             raise InputError("the results are for different questions, so they cannot be compared")
         pairs = [(a, b) for a, b in zip(self, other, strict=True) if a.answer and b.answer]
         if not pairs:
@@ -126,21 +129,34 @@ class Result(Sequence[Prediction]):
         ours, theirs = (answer_table(self.domain, rows) for rows in zip(*pairs, strict=True))
         return float(np.abs(ours - theirs).sum(-1).mean() / 2)
 
-    def to_arviz(self) -> Any:
+    def to_arviz(self, *, weights: bool = False) -> Any:
         """The draws of the questions that were answered, as `InferenceData`, or a `DataTree` in ArviZ 1.
 
         An answer is a position in the list that `answer` has as its attribute `labels`, which ends in
-        `invalid`. An observed answer that is missing or outside the domain is -1.
+        `invalid`. An observed answer that is missing or outside the domain is -1. With `weights`, the
+        posterior holds every draw of both random layers.
         """
-        from cbns.arviz_export import to_arviz
+        from cbns.posterior_draws import to_arviz
 
-        answers = self.domain.answers
-        drawn = {row: prediction.draws for row, prediction in enumerate(self) if prediction.draws is not None}
-        observed = [
-            answers.index(a) if (a := self._observed[row]) in answers else UNLABELLED for row in drawn
-        ]
-        draws: Int[np.ndarray, "questions draws"] = np.array(list(drawn.values()), np.int16)
-        return to_arviz(self._weight_sizes, list(drawn), draws, np.array(observed), [*answers, INVALID])
+        return to_arviz(self, weights)
+
+    def loo(self) -> "Loo":
+        """PSIS leave-one-out. Only for answers that random weights were fitted on."""
+        from cbns.posterior_draws import loo
+
+        return loo(self)
+
+    def log_score(self) -> "Estimate":
+        """The mean log probability of the true answers, with a 95% interval."""
+        from cbns.posterior_draws import log_score
+
+        return log_score(self)
+
+    def uncertainty(self) -> "pd.DataFrame":
+        """For each question, the chance that two draws disagree, split by its source and its kind."""
+        from cbns.posterior_draws import uncertainty
+
+        return uncertainty(self)
 
     @overload
     def __getitem__(self, rows: int) -> Prediction: ...
@@ -169,3 +185,7 @@ class Result(Sequence[Prediction]):
             f"<Result for {len(self):,} questions: {int((~self.abstain).sum()):,} answered, "
             f"{int(self.abstain.sum()) - unanswered:,} abstained, {unanswered:,} without an image or scene>"
         )
+
+
+def _asked(result: Result) -> list[tuple[object, str]]:
+    return [(split_words(prediction.question), prediction.image) for prediction in result]

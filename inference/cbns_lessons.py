@@ -20,7 +20,7 @@ class CBNSLessons(Lessons):
         return ["parser", "perception"] if self.supervision.perception else ["parser"]
 
     def stage(self, part: str, steps: int | None, predictive: PosteriorPredictive) -> Stage:
-        """Ask for perception's stage once the parser is trained. It may narrow `supervision`."""
+        """Ask for perception's stage once the parser is trained. It may narrow what was learned from."""
         if part == "parser":
             return parser_stage(self.domain, self.vocabulary, self.pairs, steps)
         if self.scenes:
@@ -28,6 +28,7 @@ class CBNSLessons(Lessons):
         questions, programs = self.parsed(predictive)
         if unparsed := len(self.answered) - len(questions):
             _log.warning(f"Perception leaves out {unparsed:,} questions that the parser is not sure of.")
+        self.answered = questions
         self.supervision = msgspec.structs.replace(
             self.supervision,
             images=len({question.image for question in questions}),

@@ -13,7 +13,13 @@ from cbns.domains.batch import Batch
 from cbns.executors.domain import Grid
 from cbns.inference.confidence import LOW_P_VALID, answer_counts
 from cbns.inference.evidence import Evidence
-from cbns.inference.posterior_predictive import DRAWS_AT_ONCE, PosteriorPredictive, cell_centres
+from cbns.inference.posterior_predictive import (
+    DRAWS_AT_ONCE,
+    PosteriorPredictive,
+    Programs,
+    Weights,
+    cell_centres,
+)
 from cbns.inference.prediction import Prediction
 from cbns.inference.reasons import Reasons, Sites, typical_draws
 from cbns.models.cbns_model import CBNSModel
@@ -37,6 +43,16 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
             for name, site in poutine.util.prune_subsample_sites(trace).nodes.items()
             if site["type"] == "sample"
         }
+
+    @torch.no_grad()
+    def outcomes(self, batch: Batch, programs: Programs, weights: Weights) -> Float[Tensor, "... outcomes"]:
+        """The scene is summed out by the differentiable executor, as it is in learning from answers."""
+        return self._run(batch, programs, weights)["answer"]["fn"].base_dist.probs
+
+    def simulate(self, batch: Batch, programs: Programs, weights: Weights) -> tuple[Tensor, Tensor | None]:
+        sites = self._run(batch, programs, weights, draw=True)
+        objects = sites["scene.exists"]["value"].sum(-1)[..., batch.image_of].long()
+        return sites["answer"]["value"], objects.expand(programs.shape[:-1])
 
     def _answered(self, evidence: Evidence) -> list[Prediction]:
         domain, questions, batch = self.model.domain, evidence.usable, self._batch(evidence)

@@ -72,6 +72,18 @@ def in_batches(split: Split, gold_scenes: bool, size: int) -> Iterator[Evidence]
         yield evidence
 
 
+def usable_rows(split: Split, gold_scenes: bool) -> list[int]:
+    """Those that have an image, or a gold scene. Refuses a split that has none."""
+    faults = [
+        evidence.faults.get(question.image)
+        for evidence in in_batches(split, gold_scenes, _BATCH_ROWS)
+        for question in evidence.questions
+    ]
+    if all(faults):
+        raise InputError(f"none of the {len(split):,} questions could be used. The first: {faults[0]}")
+    return [row for row, fault in enumerate(faults) if not fault]
+
+
 def _gold_scene(split: Split, name: str) -> SceneLabels:
     scene = split.scenes.get(name)
     if scene is None:

@@ -1,29 +1,29 @@
 """Prob-NMN's answers: p(a | x, i) is the mean of p(a | z, i) over programs z that the guide draws."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from pyro import poutine
 from torch import Tensor
+from torch.distributions import Categorical
 
 from cbns.domains.batch import Batch
-from cbns.domains.dataset import UNLABELLED
+from cbns.executors.answers import FIRST_COUNT
 from cbns.inference.attention_reasons import attention_reasons
 from cbns.inference.confidence import LOW_P_VALID
 from cbns.inference.evidence import Evidence
-from cbns.inference.posterior_predictive import PosteriorPredictive, cell_centres
+from cbns.inference.posterior_predictive import PosteriorPredictive, Programs, Weights, cell_centres
 from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import seed_of, stratified
 from cbns.inference.reasons import Sites
+from cbns.models.priors import flat_prior
 from cbns.models.prob_nmn_model import ProbNMNModel
 from cbns.models.sequences import distinct_rows, pick_category
 
 _NUMBERS_AT_ONCE = 3_000_000  # in one step's results
-
-Programs = Int[Tensor, "draws questions steps"]
-Weights = Float[Tensor, "draws 1 hidden inputs"]
 
 
 @dataclass(frozen=True)
@@ -37,27 +37,34 @@ class ModularPredictive(PosteriorPredictive[ProbNMNModel]):
         return min(super().runs_at_once, _NUMBERS_AT_ONCE // self.model.perception.library.width)
 
     @torch.no_grad()
-    def outcomes(
-        self, batch: Batch, programs: Programs, weights: Weights
-    ) -> Float[Tensor, "draws questions outcomes"]:
-        """p(a | z, i), and last the chance that z does not run. Point weights repeat no run."""
+    def outcomes(self, batch: Batch, programs: Programs, weights: Weights) -> Float[Tensor, "... outcomes"]:
+        """Point weights repeat no run."""
         assert batch.image_of is not None
         if not self.point_weights:
             return _outcomes(self._sites(batch, programs, weights))
-        rows, image_of = programs.flatten(0, 1), batch.image_of.repeat(len(programs))
+        rows, image_of = programs.flatten(0, -2), batch.image_of.expand(programs.shape[:-1]).flatten()
         first, same = distinct_rows(torch.cat([image_of[:, None], rows], -1))
         sites = self._sites(replace(batch, image_of=image_of[first]), rows[first][None], weights)
-        return _outcomes(sites)[0, same].unflatten(0, programs.shape[:2])
+        return _outcomes(sites)[0, same].unflatten(0, programs.shape[:-1])
+
+    def simulate(self, batch: Batch, programs: Programs, weights: Weights) -> tuple[Tensor, Tensor | None]:
+        """There is no scene, so the modules are asked to count its objects."""
+        domain, answers = self.model.domain, Categorical(self.outcomes(batch, programs, weights)).sample()
+        if not {"scene", "count"} <= set(domain.operations):
+            return answers, None
+        counting = domain.encode(["scene.count"]).to(self.device).expand_as(programs)
+        counts = self.outcomes(batch, counting, weights)[
+            ..., FIRST_COUNT : FIRST_COUNT + domain.layout.slots + 1
+        ]
+        return answers, Categorical(counts + 1e-12).sample()
+
+    def drawing_from(self, source: Callable[[str, int], Tensor]) -> Self:
+        fixed = self.point_weights and self.model.priors["perception"] is flat_prior
+        return replace(self, source=source, point_weights=fixed)
 
     def _sites(self, batch: Batch, programs: Programs, weights: Weights) -> Sites:
-        given = {"perception": weights[:1] if self.point_weights else weights}
-        model = poutine.condition(self.model, {"program": programs})
-        # Only the answer's probabilities are wanted. Observing none keeps the site from drawing one.
-        unknown = torch.full_like(programs[0, :, 0], UNLABELLED)
-        trace = poutine.trace(model).get_trace(
-            replace(batch, words=None, programs=programs[0], answers=unknown, weights=given)
-        )
-        return {name: site["value"] for name, site in trace.nodes.items() if site["type"] == "sample"}
+        sites = self._run(batch, programs, weights[:1] if self.point_weights else weights)
+        return {name: site["value"] for name, site in sites.items()}
 
     @torch.no_grad()
     def _answered(self, evidence: Evidence) -> list[Prediction]:

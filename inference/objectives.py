@@ -80,13 +80,6 @@ class ScoreFunctionELBO(nn.Module):
         return advantage
 
 
-def log_density_ratio(model: Callable, guide: Callable) -> Float[Tensor, ""]:
-    """log p - log q at one draw from the guide."""
-    guided, modelled = _traces(model, guide)
-    p, q = (sum(_log_prob(site).sum() for site in _counted(trace)) for trace in (modelled, guided))
-    return torch.as_tensor(p - q)
-
-
 def _traces(model: Callable, guide: Callable, *arguments: Any) -> tuple[poutine.Trace, poutine.Trace]:
     guided = poutine.trace(guide).get_trace(*arguments)
     return guided, poutine.trace(poutine.replay(model, trace=guided)).get_trace(*arguments)

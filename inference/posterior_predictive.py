@@ -3,19 +3,20 @@
 import math
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import ClassVar, Generic, TypeVar
+from typing import Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
 import pyro
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
+from pyro import poutine
 from torch import Tensor
 from tqdm.auto import tqdm
 
 from cbns.domains.batch import Batch
-from cbns.domains.dataset import Question, Split
+from cbns.domains.dataset import UNLABELLED, Question, Split
 from cbns.domains.text import Words
 from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
@@ -35,6 +36,8 @@ _RUNS_AT_ONCE = 20_000  # draws times questions
 _BEAM_DRAWS, _BEAM_QUESTIONS = 16, 256
 _TRACE = 0.01  # of a draw: an answer with less is not listed
 
+Programs = Int[Tensor, "... draws questions steps"]
+Weights = Float[Tensor, "draws 1 outputs inputs"]
 Model = TypeVar("Model", bound=QuestionAnswering)
 
 
@@ -44,6 +47,7 @@ class PosteriorPredictive(ABC, Generic[Model]):
     guide: RandomLayers
     draws: int = 100
     seed: int = 0
+    source: Callable[[str, int], Tensor] | None = field(default=None, kw_only=True)
     _last_weights: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False, repr=False)
     _misfit: ClassVar[str]  # what it means that few draws are valid
 
@@ -57,18 +61,49 @@ class PosteriorPredictive(ABC, Generic[Model]):
 
     def predict(self, split: Split, gold_scenes: bool) -> Iterator[Prediction]:
         """One prediction for each question, in order."""
-        with tqdm(total=len(split), desc="predicting", unit="question", delay=2, mininterval=1) as progress:
-            size = max(self.runs_at_once // max(min(self.draws, DRAWS_AT_ONCE), 50), 1)
+        for evidence in self._evidence(split, gold_scenes, 1, "predicting"):
+            answered = iter(self._answered(evidence) if evidence.usable else ())
+            unusable = [question for question in evidence.questions if question.image in evidence.faults]
+            parses = iter(self.parse([question.words for question in unusable]) if unusable else ())
+            for question in evidence.questions:
+                fault = evidence.faults.get(question.image)
+                yield next(answered) if fault is None else _unanswered(question, fault, next(parses)[0][0])
+
+    def batches(
+        self, split: Split, gold_scenes: bool, runs: int, title: str
+    ) -> Iterator[tuple[Evidence, Batch]]:
+        """Of a split whose questions are all usable, and small enough for so many `runs` of each draw."""
+        for evidence in self._evidence(split, gold_scenes, runs, title):
+            if evidence.faults:
+                raise InputError(next(iter(evidence.faults.values())))
+            yield evidence, self._batch(evidence)
+
+    def _evidence(self, split: Split, gold_scenes: bool, runs: int, title: str) -> Iterator[Evidence]:
+        size = max(self.runs_at_once // max(min(self.draws, DRAWS_AT_ONCE), 50) // runs, 1)
+        with tqdm(total=len(split), desc=title, unit="question", delay=2, mininterval=1) as progress:
             for evidence in in_batches(split, gold_scenes, size):
-                answered = iter(self._answered(evidence) if evidence.usable else ())
-                unusable = [question for question in evidence.questions if question.image in evidence.faults]
-                parses = iter(self.parse([question.words for question in unusable]))
-                for question in evidence.questions:
-                    fault = evidence.faults.get(question.image)
-                    yield (
-                        next(answered) if fault is None else _unanswered(question, fault, next(parses)[0][0])
-                    )
+                yield evidence
                 progress.update(len(evidence.questions))
+
+    @abstractmethod
+    def outcomes(self, batch: Batch, programs: Programs, weights: Weights) -> Float[Tensor, "... outcomes"]:
+        """p(answer | program, image, perception's weights), and last the chance that the program fails."""
+
+    @abstractmethod
+    def simulate(self, batch: Batch, programs: Programs, weights: Weights) -> tuple[Tensor, Tensor | None]:
+        """For each draw and question, a random answer, and the number of objects in the scene behind it."""
+
+    def _run(self, batch: Batch, programs: Programs, weights: Weights, draw: bool = False) -> dict[str, Any]:
+        """Unless `draw`, an answer is observed to be unknown, so that no scene and no answer is drawn."""
+        given = programs.flatten(0, -3)[0]
+        unknown = None if draw else torch.full_like(given[:, 0], UNLABELLED)
+        batch = replace(batch, words=None, programs=given, answers=unknown, weights={"perception": weights})
+        trace = poutine.trace(poutine.condition(self.model, {"program": programs})).get_trace(batch)
+        return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
+
+    def drawing_from(self, source: Callable[[str, int], Tensor]) -> Self:
+        """The same, with weights from `source(part, draws)` in place of the guide's."""
+        return replace(self, source=source)
 
     @torch.no_grad()
     def parse(self, questions: Sequence[Words], width: int = BEAM_WIDTH) -> list[list[tuple[Program, float]]]:
@@ -106,7 +141,9 @@ class PosteriorPredictive(ABC, Generic[Model]):
             self._last_weights.clear()
             draws = min(self.draws - chunk * DRAWS_AT_ONCE, DRAWS_AT_ONCE)
             with seeded(self.device, self.seed, chunk):
-                self._last_weights[chunk] = {part: self.guide.sample(part, draws)[:, None] for part in PARTS}
+                self._last_weights[chunk] = {
+                    part: (self.source or self.guide.sample)(part, draws)[:, None] for part in PARTS
+                }
         return self._last_weights[chunk]
 
     def _draws(self, batch: Batch) -> pyro.plate:

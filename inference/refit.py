@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from cbns.domains.batch import Batch
+from cbns.domains.dataset import Question
 from cbns.guides.random_layers import RandomLayers
 from cbns.guides.weights import NUTS
 from cbns.inference.objectives import negative_elbo
@@ -38,6 +39,7 @@ class LayerData:
     examples: int
     batches: Sequence[Callable[[], Batch]]
     rows: Sequence[int]  # in each
+    answered: Sequence[Question] = ()  # the examples, if they are answers
 
 
 class FrozenLayer:

@@ -1,6 +1,7 @@
 """The examples of a refit, in fixed batches, so that every guide and NUTS aim at one density."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -53,7 +54,8 @@ def perception_data(
     rows, size = rng.permutation(len(questions))[:examples].tolist(), _GRID_QUESTIONS
     if not isinstance(domain.layout, Grid):  # questions about one image share its features
         rows, size = sorted(rows, key=lambda row: questions[row].image), _FREE_QUESTIONS
-    return _in_batches(len(rows), rows, size, partial(answered_batch, domain, images, questions, programs))
+    data = _in_batches(len(rows), rows, size, partial(answered_batch, domain, images, questions, programs))
+    return replace(data, answered=[questions[row] for row in rows])
 
 
 def _in_batches(examples: int, rows: list[int], size: int, batch: Callable[[list[int]], Batch]) -> LayerData:

@@ -1,0 +1,162 @@
+"""What is computed from a result's model on request: labelled draws, leave-one-out and uncertainty."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+
+from cbns import arviz_export
+from cbns.domains.dataset import UNLABELLED, Split
+from cbns.executors.errors import InputError
+from cbns.inference import marginals, metrics
+from cbns.inference.confidence import probability_of
+from cbns.inference.posterior_predictive import PosteriorPredictive
+from cbns.inference.prediction import INVALID
+from cbns.inference.replicates import replicate
+from cbns.models.question_answering import PARTS
+from cbns.origin import Origin
+
+if TYPE_CHECKING:
+    from cbns.results import Result
+
+MAX_EXPORTED_NUMBERS = 250_000_000
+FEWEST_LOO_DRAWS = 100
+_DRAWS = ("chain", "draw")
+
+
+def to_arviz(result: "Result", weights: bool) -> Any:
+    rows = _answered(result)
+    drawn = np.array([result[row].draws for row in rows], np.int16).T
+    answers, sizes = result.domain.answers, result._weight_sizes
+    truth = np.array(
+        [answers.index(a) if (a := result._observed[row]) in answers else UNLABELLED for row in rows]
+    )
+    groups = {
+        "posterior": xr.Dataset(
+            {f"{s.replace('.', '_')}_rms": (_DRAWS, own[None]) for s, own in sizes.items()}
+        ),
+        "posterior_predictive": _answer_draws(result, rows, drawn),
+    }
+    if (truth != UNLABELLED).any():
+        labelled = xr.Variable("question", truth, {"labels": [*answers, INVALID]})
+        groups["observed_data"] = xr.Dataset({"answer": labelled}, _questions(result, rows))
+    if weights:
+        groups["posterior"].update(_weights(result._origin))
+    if origin := result._kept_origin:
+        if known := [row for row, answer in zip(rows, truth, strict=True) if answer != UNLABELLED]:
+            groups["log_likelihood"] = _log_likelihood(result, known)
+        try:
+            prior = replicate(_predictive(origin), origin.split[rows], origin.gold_scenes, from_prior=True)
+            groups["prior_predictive"] = _answer_draws(result, rows, prior.answers)
+        except InputError as error:
+            groups["posterior"].attrs["no_prior_predictive"] = str(error)
+    numbered = {"chain": [0], "draw": np.arange(len(drawn))}
+    return arviz_export.container(
+        {name: own.assign_coords(numbered) if "draw" in own.dims else own for name, own in groups.items()}
+    )
+
+
+def loo(result: "Result") -> arviz_export.Loo:
+    origin, rows = result._origin, _answered(result)
+    if why := why_no_loo(origin, origin.split[rows]):
+        raise InputError(f"loo does not apply: {why}; use log_score on held-out questions")
+    return arviz_export.loo(
+        marginals.log_likelihood(_predictive(origin), origin.split[rows], origin.gold_scenes)
+    )
+
+
+def log_score(result: "Result") -> metrics.Estimate:
+    split = result._origin.split
+    if not (rows := [row for row in _answered(result) if split[row].answer is not None]):
+        raise InputError(f"{split.source}: the split has no answers to score against")
+    chances = [
+        probability_of(split[row].answer or "", result[row], len(split.domain.answers)) for row in rows
+    ]
+    return metrics.mean(np.log(chances), metrics.clusters_of(split.domain, split[rows]))
+
+
+def why_no_loo(origin: Origin, split: Split) -> str | None:
+    options = origin.run.options
+    if options.light_kl or options.is_point("perception"):
+        return "the weights that learned from answers are a point estimate"
+    if origin.fitted is None:
+        return "the run does not record which answers it was fitted on"
+    if origin.gold_scenes or not len(origin.fitted.answers):
+        return (
+            "the answers were not what perception was fitted on"
+            if not origin.gold_scenes
+            else "it used gold scenes"
+        )
+    if not (fitted := origin.fitted.has_answer(split)).all():
+        return f"{(~fitted).sum():,} of the {len(split):,} answers were not fitted"
+    if options.kl_weight != 1:
+        return f"with a KL weight of {options.kl_weight:g}, the guide does not aim at the posterior"
+    return (
+        f"it needs {FEWEST_LOO_DRAWS} draws, not {origin.draws}" if origin.draws < FEWEST_LOO_DRAWS else None
+    )
+
+
+def uncertainty(result: "Result") -> pd.DataFrame:
+    origin, rows = result._origin, _answered(result)
+    if origin.draws < 2:
+        raise InputError("one draw cannot show how the weights vary; predict with more")
+    shares = marginals.uncertainty(_predictive(origin), origin.split[rows], origin.gold_scenes)
+    frame = pd.DataFrame(shares, rows, marginals.SOURCES).assign(total=shares.sum(-1))
+    return frame.reindex(range(len(result)))
+
+
+def _predictive(origin: Origin) -> PosteriorPredictive:
+    return origin.model()._predictive(origin.draws, origin.seed)
+
+
+def _answered(result: "Result") -> list[int]:
+    if not (rows := [row for row, prediction in enumerate(result) if prediction.draws is not None]):
+        raise InputError("no question was answered, so there are no draws")
+    return rows
+
+
+def _questions(result: "Result", rows: Sequence[int]) -> dict[str, Any]:
+    """netCDF cannot hold a NUL, or half of a surrogate pair."""
+
+    def text(field: str) -> tuple[str, list[str]]:
+        given = (getattr(result[row], field).replace("\0", " ") for row in rows)
+        return "question", np.array([own.encode(errors="replace").decode() for own in given], object)
+
+    return {"question": list(rows), "text": text("question"), "image": text("image")}
+
+
+def _answer_draws(result: "Result", rows: Sequence[int], drawn: np.ndarray) -> xr.Dataset:
+    labels, axes = [*result.domain.answers, INVALID], (*_DRAWS, "question")
+    valid = (drawn[None] < len(labels) - 1).astype(np.int8)
+    variables = {"answer": (axes, drawn[None], {"labels": labels}), "valid": (axes, valid)}
+    return xr.Dataset(variables, _questions(result, rows))
+
+
+def _log_likelihood(result: "Result", rows: list[int]) -> xr.Dataset:
+    origin, split = result._origin, result._origin.split[rows]
+    values = marginals.log_likelihood(_predictive(origin), split, origin.gold_scenes)
+    notes: dict[str, object] = {"floor": marginals.LIKELIHOOD_FLOOR, "programs_per_draw": marginals.PROGRAMS}
+    if why := why_no_loo(origin, split):
+        notes["not_for_loo"] = why
+    return xr.Dataset({"answer": ((*_DRAWS, "question"), values[None])}, _questions(result, rows), notes)
+
+
+def _weights(origin: Origin) -> dict[str, Any]:
+    predictive, parts = _predictive(origin), PARTS[: 1 if origin.gold_scenes else None]
+    numbers = origin.draws * sum(predictive.weights(0)[part][0].numel() for part in parts)
+    if numbers > MAX_EXPORTED_NUMBERS:
+        raise InputError(
+            f"the weights would be {numbers:,} numbers, and the limit is {MAX_EXPORTED_NUMBERS:,}; "
+            "use fewer draws"
+        )
+    chunks = [{part: predictive.weights(chunk)[part].cpu() for part in parts} for chunk in predictive.chunks]
+    return {
+        f"{part}_weight": (
+            (*_DRAWS, f"{part}_output", f"{part}_input"),
+            torch.cat([own[part] for own in chunks]).transpose(0, 1).numpy(),
+        )
+        for part in parts
+    }

@@ -1,0 +1,322 @@
+"""A model's state: how it is built, checkpointed, saved and opened again."""
+
+import copy
+import inspect
+import logging
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Any, ClassVar, Literal, Self
+
+import torch
+from msgspec.structs import asdict, replace
+from torch import Tensor, nn
+
+from cbns import runs
+from cbns.domains.dataset import Split
+from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError
+from cbns.guides.random_layers import RandomLayers
+from cbns.guides.weights import NUTS
+from cbns.inference.baselines import Baselines
+from cbns.inference.calibration import Calibration, CalibrationRecord, HeldOut
+from cbns.inference.devices import choose_device
+from cbns.inference.fitted_data import FittedData
+from cbns.inference.lessons import Lessons, Supervision
+from cbns.inference.posterior_predictive import PosteriorPredictive
+from cbns.inference.randomness import seeded
+from cbns.inference.training import Progress, Stage
+from cbns.layer_options import GuideChoice, Layers, PriorChoice, with_own_code
+from cbns.models.question_answering import PARTS
+from cbns.models.vocabulary import Vocabulary
+from cbns.options import Custom, FitOptions, ModularOptions, require_same
+
+Folder = str | os.PathLike[str]
+_OPTIMIZER, _BASELINES, _FITTED = "optimizer.", "baselines.", "fitted."
+_HELD_OUT, _LOSSES = "held_out.", "losses."
+
+_log = logging.getLogger("cbns")
+
+
+class StoredModel(ABC):
+    name: ClassVar[Literal["cbns", "prob-nmn", "nmn"]]
+    _random_by_default: ClassVar[bool]
+    _augments = True  # its labelled questions
+
+    def __init__(
+        self,
+        domain: Domain,
+        prior: PriorChoice,
+        guide: GuideChoice,
+        kl_weight: float,
+        backbone: str | None,
+        device: str | torch.device | None,
+    ) -> None:
+        if not isinstance(domain, Domain):
+            raise InputError(
+                f"{type(self).__name__} takes a domain, such as data.domain, not {type(domain).__name__}"
+            )
+        self.domain, self.device = domain, choose_device(device)
+        self._layers = Layers.of(prior, guide, self._random_by_default)
+        self._layers.require_trainable()
+        self._options = self._layers.options(kl_weight, backbone)
+        self._modular: ModularOptions | None = None
+        self._baselines: Baselines | None = None
+        self._fitted: FittedData | None = None
+        self._calibration: Calibration | None = None
+        self._networks = nn.ModuleDict()  # the model and the guide, once there is a vocabulary
+        self._training: runs.Training | None = None
+        self._refit: runs.Refit | None = None
+        self._losses: dict[str, Tensor] = {}  # by stage
+        self._optimizer: dict[str, Tensor] = {}  # of an unfinished stage
+        self._origin = "the model"
+
+    @property
+    def supervision(self) -> Supervision | None:
+        """What `fit` learned from."""
+        return self._training.supervision if self._training else None
+
+    @property
+    def calibration(self) -> CalibrationRecord | None:
+        """What `calibrate` was given, and what it found."""
+        return self._calibration.record if self._calibration else None
+
+    def save(self, path: Folder, *, force: bool = False) -> None:
+        folder = Path(path).expanduser()
+        runs.claim(folder, force)
+        self._write(folder)
+
+    @classmethod
+    def load(
+        cls,
+        path: Folder,
+        *,
+        prior: PriorChoice = None,
+        guide: GuideChoice = None,
+        device: str | torch.device | None = None,
+    ) -> Self:
+        """`prior` and `guide` are needed only for a run that was made with your own."""
+        return cls._load(path, device, prior=prior, guide=guide)
+
+    def __repr__(self) -> str:
+        state = (
+            "not fitted" if not self._training else "fitted" if self._training.finished else "partly fitted"
+        )
+        weights = f"{self._options.prior}, {self._options.guide}" if self._options.guide else "point weights"
+        return f"<{type(self).__name__} for {self.domain.name}, {weights}, {state}>"
+
+    @abstractmethod
+    def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:
+        """The "model", the "guide" and anything else with a state. `stored` weights will replace theirs."""
+
+    @abstractmethod
+    def _lessons(self, split: Split, options: FitOptions) -> Lessons: ...
+
+    @abstractmethod
+    def _predictive(self, draws: int = 100, seed: int = 0) -> PosteriorPredictive: ...
+
+    @abstractmethod
+    def _note(self, training: runs.Training, stage: Stage, done: int) -> runs.Training:
+        """The record, with so many of a stage's steps done."""
+
+    def _unused_options(self, training: runs.Training | None) -> set[str]:
+        """Those that have had no effect yet, and so may change when training goes on."""
+        return set()
+
+    @classmethod
+    def _load(cls, path: Folder, device: str | torch.device | None, **own: object) -> Self:
+        folder = Path(path).expanduser()
+        run = runs.read_record(folder)
+        cls._same_method(run, folder)
+        stored = asdict(run.options) | (asdict(run.modular) if run.modular else {})
+        options = {name: stored[name] for name in inspect.signature(cls).parameters if name in stored}
+        own |= {kind: with_own_code(folder, kind, options[kind], own[kind]) for kind in ("prior", "guide")}
+        options |= {name: given for name, given in own.items() if given is not None}
+        for name, value in options.items():
+            if isinstance(value, Custom):
+                raise InputError(f"{folder}: made with the {name} {value.called}; pass it as {name}=")
+        model = cls(run.domain, **options, device=device)
+        model._restore(folder, run)
+        return model
+
+    @classmethod
+    def _same_method(cls, run: runs.Run, folder: Path) -> None:
+        if run.method != cls.name:
+            raise InputError(f"{folder}: this is a run of the method {run.method}, not {cls.name}")
+
+    def _open(self, options: FitOptions, out: Folder | None, resume: bool, force: bool) -> Path | None:
+        """Before any work is done: take up the run that is in `out`, or claim the folder for a new one."""
+        if any(isinstance(guide, NUTS) for guide in self._layers.guides.values()):
+            raise InputError("NUTS cannot train the feature networks; fit with another guide, and then refit")
+        folder = None if out is None else Path(out).expanduser()
+        if resume and folder and runs.holds_run(folder):
+            self._restore(folder, runs.read_record(folder), options)
+        elif folder:
+            runs.claim(folder, force)
+            if resume and not self._training:
+                _log.warning(f"{folder} holds no run to resume, so training starts from the beginning.")
+        self._warn_of_light_kl()
+        return folder
+
+    def _warn_of_light_kl(self) -> None:
+        if self._options.light_kl and not all(map(self._options.is_point, PARTS)):
+            _log.warning("The KL weight is too small to matter: this is a point estimate, not a posterior.")
+
+    def _begin(self, lessons: Lessons, options: FitOptions, folder: Path | None, resume: bool) -> None:
+        if (
+            resume
+            and self._training
+            and (folder is None or runs.holds_run(folder) or not self._training.finished)
+        ):
+            require_same(self._origin, self._training.options, options, self._unused_options(self._training))
+            if self._training.supervision.fingerprint != lessons.supervision.fingerprint:
+                raise InputError(f"{self._origin}: it was started on other data than {lessons.split.source}")
+            self._training = replace(self._training, options=options)
+        else:
+            self._build(lessons.vocabulary, options.seed)
+            self._training, self._optimizer = runs.Training(options, lessons.supervision), {}
+            self._refit, self._losses = None, {}
+            self._baselines, self._fitted = Baselines.fit(lessons.split), lessons.fitted_data()
+            self._calibration = None
+
+    @staticmethod
+    def _reserve(split: Split, options: FitOptions) -> tuple[Split, Split | None]:
+        """What to train on, and what to calibrate on."""
+        count = options.calibration_images
+        return split.by_image(count, seed=options.seed) if count else (split, None)
+
+    def _build(self, vocabulary: Vocabulary, seed: int, stored: Mapping[str, Tensor] | None = None) -> None:
+        with seeded(torch.device("cpu"), seed, "initial weights"):
+            self._networks = nn.ModuleDict(self._compose(vocabulary, stored)).to(self.device).eval()
+
+    def _guide_for(self, model: Any, kind: type[RandomLayers], checked: bool) -> RandomLayers:
+        if not checked:
+            self._layers.require_trainable({part: model.head(part).weight_shape for part in PARTS})
+        return kind(model, self._layers.families)
+
+    def _build_for(self, split: Split) -> None:
+        self._check(split)
+        if not self._networks:
+            self._build(Vocabulary(word for question in split for word in question.words), seed=0)
+
+    def _model_and_guide(self) -> tuple[Any, Any]:
+        if not self._networks:
+            raise InputError(
+                f"the model has no weights yet; call fit, or open a run with {type(self).__name__}.load"
+            )
+        return self._networks["model"], self._networks["guide"]
+
+    def _check(self, split: Split) -> None:
+        if not isinstance(split, Split):
+            raise InputError(f"expected a split, such as data['train'], not {type(split).__name__}")
+        self._same_domain(split.domain, split.source)
+        if not split:
+            raise InputError(f"{split.source}: there are no questions")
+
+    def _same_domain(self, other: Domain, source: object) -> None:
+        if not self.domain.matches(other):
+            theirs = "another of that name" if other.name == self.domain.name else repr(other.name)
+            raise InputError(
+                f"{self._origin} is for the domain {self.domain.name!r}, but {source} is for {theirs}"
+            )
+
+    def _require_finished(self) -> None:
+        if self._training and not self._usable(self._training):
+            raise InputError(f"{self._origin}: training was not finished; go on with --resume")
+
+    def _usable(self, training: runs.Training) -> bool:
+        return training.finished
+
+    def _progress(self, stage: str, done: int) -> Progress:
+        return (
+            Progress(done, self._optimizer, self._losses.get(stage, torch.zeros(0))) if done else Progress()
+        )
+
+    def _checkpoint(self, folder: Path | None, stage: Stage, last_stage: bool, progress: Progress) -> None:
+        assert self._training is not None
+        done = progress.step == stage.steps
+        self._training = replace(
+            self._note(self._training, stage, progress.step), finished=done and last_stage
+        )
+        self._optimizer = {} if done else progress.optimizer
+        self._refit = self._calibration = None  # they were of other weights
+        self._losses = self._losses | {stage.name: progress.losses}
+        if folder:
+            self._write(folder)
+
+    def _note_layer(
+        self, training: runs.Training, part: str, examples: int, steps: int, done: int
+    ) -> runs.Training:
+        shape = self._predictive().model.head(part).weight_shape
+        layer = runs.RandomLayer(
+            shape, examples, steps, done, self._options.light_kl or self._options.is_point(part)
+        )
+        return replace(training, random_layers=training.random_layers | {f"{part}.weight": layer})
+
+    def _snapshot(self) -> Callable[[], Self]:
+        """Gives the model as it is now. Only the weights are copied until it is asked for."""
+        twin, vocabulary = copy.copy(self), self._predictive().model.parser.vocabulary
+        state = {name: tensor.clone() for name, tensor in self._networks.state_dict().items()}
+
+        def rebuilt() -> Self:
+            twin._build(vocabulary, seed=0, stored=state)
+            twin._networks.load_state_dict(state)
+            return twin
+
+        return cache(rebuilt)
+
+    def _record(self) -> runs.Run:
+        return runs.Run(
+            method=self.name,
+            domain=self.domain,
+            options=self._options,
+            modular=self._modular,
+            vocabulary=self._predictive().model.parser.vocabulary.words,
+            training=self._training,
+            refit=self._refit,
+            calibration=self.calibration,
+        )
+
+    def _write(self, folder: Path) -> None:
+        groups = {
+            _OPTIMIZER: self._optimizer,
+            _LOSSES: self._losses,
+            _BASELINES: self._baselines._asdict() if self._baselines else {},
+            _FITTED: self._fitted._asdict() if self._fitted else {},
+            _HELD_OUT: self._calibration.held_out._asdict() if self._calibration else {},
+        }
+        others = {prefix + name: tensor for prefix, own in groups.items() for name, tensor in own.items()}
+        runs.write_run(folder, self._record(), self._networks.state_dict() | others)
+
+    def _restore(self, folder: Path, run: runs.Run, to_resume: FitOptions | None = None) -> None:
+        self._same_method(run, folder)
+        self._same_domain(run.domain, folder)
+        unused = self._unused_options(run.training)
+        require_same(folder, run.options, self._options)
+        if run.modular and self._modular:
+            require_same(folder, run.modular, self._modular, unused)
+        if to_resume and not run.training:
+            raise InputError(f"{folder}: this run was not made by fit, so it cannot be resumed")
+        if to_resume and run.training:
+            require_same(folder, run.training.options, to_resume, unused)
+        tensors = runs.read_weights(folder, run)
+        self._optimizer, baselines = _take(tensors, _OPTIMIZER), _take(tensors, _BASELINES)
+        fitted, held_out, self._losses = (_take(tensors, own) for own in (_FITTED, _HELD_OUT, _LOSSES))
+        self._build(Vocabulary(run.vocabulary), seed=0, stored=tensors)
+        try:
+            self._networks.load_state_dict(tensors)
+        except RuntimeError:
+            raise InputError(
+                f"{folder}: the weights do not fit the model that {runs.RECORD} describes"
+            ) from None
+        self._baselines = Baselines(**baselines) if baselines else None
+        self._fitted = FittedData(**fitted) if fitted else None
+        calibration = run.calibration if held_out else None
+        self._calibration = Calibration(calibration, HeldOut(**held_out)) if calibration else None
+        self._training, self._refit, self._origin = run.training, run.refit, str(folder)
+
+
+def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {name.removeprefix(prefix): tensors.pop(name) for name in list(tensors) if name.startswith(prefix)}
