@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from cbns import guides, priors
     from cbns.cbns_method import CBNS
     from cbns.domains.clevr import CLEVR
+    from cbns.domains.frames import from_frame
     from cbns.domains.grid_generator import generate
     from cbns.domains.loading import load
     from cbns.domains.shapes import SHAPES
@@ -27,6 +28,7 @@ __all__ = [
     "InputError",
     "ProbNMN",
     "Result",
+    "from_frame",
     "generate",
     "guides",
     "load",
@@ -45,6 +47,7 @@ _HOMES = {
     "Grid": "executors.domain",
     "InputError": "executors.errors",
     "Result": "results",
+    "from_frame": "domains.frames",
     "generate": "domains.grid_generator",
     "load": "domains.loading",
 }

@@ -29,6 +29,7 @@ _questions = click.option(
     metavar="FILE",
     help="Replace the split's questions; keep its images and scenes.",
 )
+_domain = click.option("--domain", type=_PATH, metavar="FILE", help="A domain file to use for DATA.")
 _model = click.option(
     "--model", "run", type=_PATH, required=True, metavar="RUN", help="A folder made by train."
 )
@@ -48,7 +49,7 @@ def _one_of(*names: str) -> click.Choice:
 def commands() -> None:
     """Visual question answering that knows when it is wrong.
 
-    DATA is a folder in the published layout of CLEVR or SHAPES. Start with: cbns demo
+    DATA is a folder with a questions.csv, or in the layout of CLEVR or SHAPES. Start with: cbns demo
     """
 
 
@@ -85,6 +86,7 @@ def generate(name: str, out: Path, images: int, force: bool, seed: int) -> None:
 @click.option("--out", type=_PATH, required=True, metavar="RUN", help="The folder for the run.")
 @click.option("--split", default="train", metavar="NAME", help="The split to learn from.")
 @_questions
+@_domain
 @click.option("--programs", type=_COUNT, help="How many questions' programs to learn from.  [default: all]")
 @click.option("--prior", type=_one_of(*_PRIORS), help="On weights.  [default: log-uniform; for an NMN, none]")
 @click.option("--guide", type=_one_of(*_GUIDES), help="[default: variational-dropout; for an NMN, none]")
@@ -129,6 +131,7 @@ def train(
     out: Path,
     split: str,
     questions: Path | None,
+    domain: Path | None,
     resume: bool,
     force: bool,
     **options: Any,
@@ -154,7 +157,7 @@ def train(
         resume = resume or goes_on(given["stage"])
     if resume and runs.holds_run(out):
         given = runs.read_record(out).arguments() | given
-    dataset = cbns.load(data, questions=questions)
+    dataset = cbns.load(data, questions=questions, domain=domain)
     model = kind(dataset.domain, **{name: value for name, value in given.items() if name in making})
     try:
         own = {name: value for name, value in given.items() if name in fitting}
@@ -173,17 +176,25 @@ def train(
 @_model
 @click.option("--out", type=_PATH, required=True, metavar="FILE", help="JSON lines; - for standard output.")
 @_questions
+@_domain
 @_gold_scenes
 @_draws
 @_seed
 @_device
 def predict(
-    data: Path, split: str, run: Path, out: Path, questions: Path | None, device: str | None, **options: Any
+    data: Path,
+    split: str,
+    run: Path,
+    out: Path,
+    questions: Path | None,
+    domain: Path | None,
+    device: str | None,
+    **options: Any,
 ) -> None:
     """Answer every question of a split, one line each, in order."""
-    model, asked = _open(run, device), cbns.load(data, questions=questions)[split]
+    model, asked = _open(run, device), cbns.load(data, questions=questions, domain=domain)[split]
     predictions, unanswered = model.stream(asked, **options), 0
-    _spare_inputs(out, data, run, Path(asked.source))
+    _spare_inputs(out, data, run, Path(asked.source), domain or data)
     out.parent.mkdir(parents=True, exist_ok=True)
     with click.open_file(out, "w", encoding="utf-8") as file:
         for prediction in predictions:
@@ -198,6 +209,7 @@ def predict(
 @_split
 @_model
 @_questions
+@_domain
 @_gold_scenes
 @click.option("--coding", is_flag=True, help="NMNs: score only programs and questions. Needs no images.")
 @_json
@@ -209,6 +221,7 @@ def evaluate(
     split: str,
     run: Path,
     questions: Path | None,
+    domain: Path | None,
     coding: bool,
     as_json: bool,
     device: str | None,
@@ -218,7 +231,7 @@ def evaluate(
     model = _open(run, device)
     if coding and model.name == "cbns":
         raise InputError("--coding is not an option of the method cbns")
-    asked = cbns.load(data, questions=questions)[split]
+    asked = cbns.load(data, questions=questions, domain=domain)[split]
     scores = (
         model.evaluate_coding(asked, seed=options["seed"]) if coding else model.evaluate(asked, **options)
     )

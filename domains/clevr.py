@@ -15,7 +15,7 @@ from cbns.domains.images import ImageFolder, name_finder
 from cbns.domains.text import answer_label, question_words
 from cbns.executors.domain import Domain, Free
 from cbns.executors.errors import InputError, located
-from cbns.executors.programs import SIGNATURES, Program
+from cbns.executors.programs import Program
 
 CLEVR = Domain(
     name="clevr",
@@ -26,7 +26,6 @@ CLEVR = Domain(
         "shape": ("cube", "sphere", "cylinder"),
     },
     relations={"left": (-1, 0), "right": (1, 0), "front": (0, -1), "behind": (0, 1)},
-    operations=[operation for operation in SIGNATURES if operation not in ("find", "shift", "is")],
     layout=Free(),
 )
 

@@ -1,6 +1,5 @@
 """CLEVR's scene files."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,11 +8,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from cbns.domains.dataset import UNLABELLED, SceneLabels
+from cbns.domains.dataset import SceneLabels, value_index
 from cbns.domains.files import read_json
-from cbns.domains.text import as_name
 from cbns.executors.domain import Domain
-from cbns.executors.errors import InputError, unknown
+from cbns.executors.errors import InputError
 from cbns.executors.scenes import free_relations
 
 _PIXELS_PER_UNIT = 40  # brings pixel coordinates to about the scale of CLEVR's ground coordinates
@@ -40,7 +38,7 @@ def scene_labels(domain: Domain, record: SceneRecord) -> SceneLabels:
     if len(record.objects) > domain.layout.slots:
         raise InputError(f"{len(record.objects)} objects; the limit is {domain.layout.slots}")
     values = [
-        [_value_index(name, values, thing.get(name)) for name, values in domain.attributes.items()]
+        [value_index(name, values, thing.get(name)) for name, values in domain.attributes.items()]
         for thing in record.objects
     ]
     centres, ground = _coordinates(record, "pixel_coords", 2), _coordinates(record, "3d_coords", 3)
@@ -55,14 +53,6 @@ def scene_labels(domain: Domain, record: SceneRecord) -> SceneLabels:
         relations = free_relations(domain, positions)
     attributes = torch.tensor(values, dtype=torch.long).view(-1, len(domain.attributes))
     return SceneLabels(attributes, centres, relations)
-
-
-def _value_index(attribute: str, known: Sequence[str], value: object) -> int:
-    if value is None:
-        return UNLABELLED
-    if (name := as_name(str(value))) not in known:
-        raise unknown(attribute, value, known)
-    return known.index(name)
 
 
 def _coordinates(record: SceneRecord, key: str, axes: int) -> Float[Tensor, "objects axes"] | None:

@@ -12,7 +12,7 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from cbns.domains.images import Images, Picture
-from cbns.domains.text import Words, question_words
+from cbns.domains.text import Words, as_name, question_words
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, unknown
 from cbns.executors.programs import Program
@@ -49,10 +49,19 @@ class SceneLabels:
     attributes: Int[Tensor, "objects attributes"]  # value indices, or UNLABELLED
     centres: Float[Tensor, "objects 2"] | None  # pixels from the top left
     relations: Bool[Tensor, "relations objects objects"] | None
+    in_own_pixels: bool = False  # whether `centres` are known to be for the image at its own size
 
     @property
     def has_attributes(self) -> bool:
         return bool((self.attributes != UNLABELLED).all())
+
+
+def value_index(attribute: str, known: Sequence[str], value: object) -> int:
+    if value is None:
+        return UNLABELLED
+    if (name := as_name(str(value))) not in known:
+        raise unknown(attribute, value, known)
+    return known.index(name)
 
 
 @dataclass(frozen=True, repr=False, eq=False)

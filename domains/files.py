@@ -21,6 +21,11 @@ def read_text(path: Path) -> str:
         raise InputError(f"{path}: not Unicode text; save it as UTF-8") from None
 
 
+def require_empty(folder: Path, force: bool) -> None:
+    if folder.exists() and not force and (folder.is_file() or any(folder.iterdir())):
+        raise InputError(f"{folder}: not an empty folder; use --force to write into it")
+
+
 def read_json(path: Path, schema: type[Schema]) -> Schema:
     text = read_text(path)
     try:

@@ -5,16 +5,16 @@ from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import torch
 from jaxtyping import Int, UInt8
 from tqdm.auto import tqdm
 
 from cbns.domains.dataset import UNLABELLED, Dataset, Question, Split
+from cbns.domains.domain_files import DOMAIN_FILE, write_domain
+from cbns.domains.files import require_empty
 from cbns.domains.grid_questions import ProgramSampler, wording
 from cbns.domains.images import ImageArray
-from cbns.domains.loading import DOMAIN_FILE
 from cbns.domains.shapes import SHAPES, write_split
 from cbns.domains.shapes_drawing import draw_shape
 from cbns.executors.domain import Domain, Grid
@@ -58,8 +58,8 @@ def generate(
     if not 1 <= images <= MAX_IMAGES or seed < 0:
         raise InputError(f"images must be from 1 to {MAX_IMAGES:,}, and the seed at least 0")
     root = None if out is None else Path(out).expanduser()
-    if root and root.exists() and not force and (root.is_file() or any(root.iterdir())):
-        raise InputError(f"{root}: not an empty folder; use --force to write into it")
+    if root:
+        require_empty(root, force)
 
     rng = np.random.default_rng(seed)
     held_out = -(-images // _HELD_OUT_SHARE)
@@ -70,7 +70,7 @@ def generate(
     }
     if root:
         root.mkdir(parents=True, exist_ok=True)
-        (root / DOMAIN_FILE).write_bytes(msgspec.json.format(msgspec.json.encode(domain)))
+        write_domain(domain, root / DOMAIN_FILE)
         for name, split in splits.items():
             write_split(split, root, _STEMS[name])
     return Dataset(domain, str(root or "the generator"), {n: partial(splits.__getitem__, n) for n in splits})

@@ -34,7 +34,7 @@ class Images(Protocol):
         ...
 
 
-def read_image(source: ImageSource, size: Size) -> Picture:
+def read_image(source: ImageSource, size: Size | None = None) -> Picture:
     """From any file that Pillow reads, a Pillow image, an RGB array, or a channels-first tensor."""
     name = source if isinstance(source, str | os.PathLike) else "the image"
     try:
@@ -66,13 +66,13 @@ def as_bytes(pixels: np.ndarray) -> UInt8[np.ndarray, "..."]:
     return np.rint(pixels * (255 if high <= 1 else 1)).astype(np.uint8)
 
 
-def _picture(image: Image.Image, size: Size) -> Picture:
+def _picture(image: Image.Image, size: Size | None) -> Picture:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # Pillow would clip these at 255
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    rgb = image.convert("RGBA").convert("RGB").resize(size, Image.Resampling.BICUBIC)
+    rgb = image.convert("RGBA").convert("RGB").resize(size or image.size, Image.Resampling.BICUBIC)
     return Picture(torch.from_numpy(np.array(rgb)).permute(2, 0, 1), image.size)
 
 
@@ -107,16 +107,16 @@ class ImageFolder:
         self.folder = folder
 
     @cached_property
-    def _find(self) -> Callable[[str], str | None]:
+    def find(self) -> Callable[[str], str | None]:
         formats = Image.registered_extensions()
         paths = (path for path in self.folder.rglob("*") if path.suffix.lower() in formats)
         return name_finder(path.relative_to(self.folder).as_posix() for path in paths)
 
     def __contains__(self, name: str) -> bool:
-        return self._find(name) is not None
+        return self.find(name) is not None
 
     def read(self, name: str, size: Size) -> Picture:
-        if (found := self._find(name)) is None:
+        if (found := self.find(name)) is None:
             raise InputError(f"{self.folder / name}: the image is missing")
         return read_image(self.folder / found, size)
 
@@ -129,6 +129,8 @@ class GivenImages:
         return name in self.sources
 
     def read(self, name: str, size: Size) -> Picture:
+        if name not in self.sources:
+            raise InputError(f"{name}: the image is missing")
         return read_image(self.sources[name], size)
 
 

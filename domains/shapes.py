@@ -9,7 +9,7 @@ from cbns.domains.dataset import Question, Split
 from cbns.domains.files import read_text
 from cbns.domains.images import ImageArray, as_bytes
 from cbns.domains.s_expressions import from_s_expression, to_s_expression
-from cbns.domains.text import answer_label, question_words
+from cbns.domains.text import known_answer, question_words
 from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError, located
 from cbns.executors.programs import Program
@@ -52,11 +52,8 @@ def read_split(domain: Domain, root: Path, stem: str) -> Split:
     ):
         with located(f"{path}: line {line}"):
             question_words(text)
-        label = answer_label(answer)
-        if label is not None and "count" not in domain.operations:
-            label = {"1": "yes", "0": "no"}.get(label, label)
-        if label is not None and label not in domain.answers:
-            raise InputError(f"{answer_path}: line {answer_line}: {answer!r} is not an answer")
+        with located(f"{answer_path}: line {answer_line}"):
+            label = known_answer(domain, answer)
         read_program = partial(_program, domain, program, f"{program_path}: line {program_line}")
         questions.append(Question(row, text, str(row), label, None, read_program if program else None))
     return Split(domain, str(path), questions, ImageArray(images, str(image_path)))

@@ -3,6 +3,7 @@
 import re
 import unicodedata
 
+from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 
 MAX_WORDS = 200
@@ -38,3 +39,17 @@ def answer_label(answer: str | bool | float | None) -> str | None:
         return None
     label = as_name(re.sub(r"^(\d+)\.0+$", r"\1", str(answer).strip()))
     return {"true": "yes", "false": "no", "": None}.get(label, label)
+
+
+def known_answer(domain: Domain, text: str) -> str | None:
+    """One of the domain's answers, or None for a blank. Where nothing counts, 1 and 0 are `yes` and `no`."""
+    label = answer_label(text)
+    if label is not None and "count" not in domain.operations:
+        label = {"1": "yes", "0": "no"}.get(label, label)
+    # A label has no punctuation, but -1, .5 and >3 are not the counts 1, 5 and 3.
+    marked = re.fullmatch(r"[-\u2212.<>~]\s*\d+(\.0+)?|\d+[+%]", text.strip())
+    if label is not None and (marked or label not in domain.answers):
+        counts = [f"0 to {domain.layout.slots}"] if "count" in domain.operations else []
+        known = ", ".join([*counts, *(answer for answer in domain.answers if not answer.isdigit())])
+        raise InputError(f"{text!r} is not an answer (known: {known}; a blank is none)")
+    return label

@@ -53,8 +53,24 @@ class UsableImages:
             for name in self.sizes
             if (scene := self.split.scenes.get(name)) and scene.centres is not None and scene.has_attributes
         }
-        centres = self._as_seen({name: s.centres for name, s in scenes.items() if s.centres is not None})
-        return {name: replace(scene, centres=centres[name]) for name, scene in scenes.items()}
+        given = {name: scene.centres for name, scene in scenes.items() if scene.centres is not None}
+        centres = self._as_seen({name: own for name, own in given.items() if not scenes[name].in_own_pixels})
+        for name in (name for name in given if name not in centres):
+            self._require_inside(name, given[name])
+            centres[name] = self._scaled(name, given[name])
+        return {name: replace(s, centres=centres[name], in_own_pixels=False) for name, s in scenes.items()}
+
+    def _require_inside(self, name: str, centres: Float[Tensor, "objects 2"]) -> None:
+        width, height = self.sizes[name]
+        for x, y in centres.tolist():
+            if x > width or y > height:
+                raise InputError(
+                    f"{name}: the object at x={x:g}, y={y:g} is outside its {width} x {height} pixels"
+                )
+
+    def _scaled(self, name: str, centres: Float[Tensor, "objects 2"]) -> Float[Tensor, "objects 2"]:
+        seen, own = self.split.domain.layout.image_size, self.sizes[name]
+        return centres if seen == own else centres * torch.tensor(seen) / torch.tensor(own)
 
     def _as_seen(
         self, centres: dict[str, Float[Tensor, "objects 2"]]
@@ -63,9 +79,7 @@ class UsableImages:
         size or for the domain's, and the reading is taken that puts them on objects."""
         seen = self.split.domain.layout.image_size
         resized = [name for name in centres if self.sizes[name] != seen]
-        scaled = {
-            name: centres[name] * torch.tensor(seen) / torch.tensor(self.sizes[name]) for name in resized
-        }
+        scaled = {name: self._scaled(name, centres[name]) for name in resized}
         lead = 0.0
         for name in resized[:_PROBED_IMAGES]:
             if_scaled, as_given = _contrast_at(self.pixels(name), torch.stack([scaled[name], centres[name]]))

@@ -1,5 +1,6 @@
 """A domain: everything that the models and the executor know of a world, as data."""
 
+import math
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
@@ -18,6 +19,7 @@ MAX_SLOTS = 100
 MAX_STEPS = 100
 # Type names, and the scene's own site names.
 _RESERVED = (SET, OBJECT, INTEGER, BOOLEAN, "exists", "centre", "position", "relations", "heatmap")
+_CLEVR_OPERATIONS = tuple(name for name in SIGNATURES if name not in ("find", "shift", "is"))
 
 
 class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="grid"):
@@ -51,9 +53,9 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
 
     name: str
     attributes: dict[str, Sequence[str]]
-    relations: dict[str, tuple[float, float]]
-    operations: Sequence[str]
-    layout: Grid | Free
+    relations: dict[str, tuple[float, float]] = msgspec.field(default_factory=dict)
+    operations: Sequence[str] = _CLEVR_OPERATIONS
+    layout: Grid | Free = Free()
     max_steps: int = 40
 
     def __post_init__(self) -> None:
@@ -75,6 +77,9 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
                 raise unknown("operation", operation, SIGNATURES)
         if "shift" in self.operations and not isinstance(self.layout, Grid):
             raise InputError("the operation 'shift' needs a grid layout")
+        for name, direction in self.relations.items():
+            if isinstance(self.layout, Free) and not 0 < math.hypot(*direction) < math.inf:
+                raise InputError(f"the relation {name!r} needs a direction, such as [-1, 0] for left")
         if not self.attributes or not all(self.attributes.values()):
             raise InputError("a domain needs at least one attribute, and each attribute a value")
         names = [*self.attributes, *self.values, *self.relations]

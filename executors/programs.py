@@ -121,7 +121,8 @@ def postfix(printed: str) -> list[str]:
     """The token texts of a printed program, in running order."""
     order: list[str] = []
     waiting: list[str] = []
-    for text, opens, closes in re.findall(r"([^\s().,]+)\s*(\()?|(\))", printed):
+    tight = re.sub(r"""\s*\[[\s'"]*(\w*)[\s'"]*\]""", r"[\1]", printed)  # as if typed find[red]
+    for text, opens, closes in re.findall(r"([^\s().,]+)\s*(\()?|(\))", tight):
         if opens:
             waiting.append(text)
         elif not closes:
