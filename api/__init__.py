@@ -9,6 +9,7 @@ if TYPE_CHECKING:
     from cbns.comparison import compare
     from cbns.diagnosis import diagnose
     from cbns.domains.clevr import CLEVR
+    from cbns.domains.frames import from_frame
     from cbns.domains.grid_generator import generate
     from cbns.domains.loading import load
     from cbns.domains.shapes import SHAPES
@@ -31,6 +32,7 @@ __all__ = [
     "Result",
     "compare",
     "diagnose",
+    "from_frame",
     "generate",
     "guides",
     "load",
@@ -51,6 +53,7 @@ _HOMES = {
     "Result": "results",
     "compare": "comparison",
     "diagnose": "diagnosis",
+    "from_frame": "domains.frames",
     "generate": "domains.grid_generator",
     "load": "domains.loading",
 }
