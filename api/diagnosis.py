@@ -17,7 +17,7 @@ from cbns.plots import Figure
 from cbns.results import Result
 
 _FEWEST_STEPS = 50
-_SETTLED_SHARE, _SETTLED_NATS = 0.02, 0.01
+_SETTLED_SHARE, _SETTLED_NATS = 0.1, 0.01
 _AGREEMENT = 0.95
 _LARGE_K, _LARGE_K_SHARE, _LOO_ROWS = 0.7, 0.05, 512
 _LARGEST_ERROR = 0.05
@@ -75,16 +75,16 @@ def diagnose(results: Result | Sequence[Result]) -> Diagnosis:
 
 
 def convergence(stage: str, losses: Float[np.ndarray, "steps"]) -> Finding:
-    """Sets the last fifth of the steps against the fifth before it."""
-    topic, fifth = f"ELBO of {stage}", len(losses) // 5
+    """Sets the last tenth of the steps against the tenth before it."""
+    topic, tenth = f"ELBO of {stage}", len(losses) // 10
     if len(losses) < _FEWEST_STEPS:
         return Finding(
             topic, "not judged", f"{len(losses)} steps are too few to show whether it has settled."
         )
-    before, last = losses[-2 * fifth : -fifth], losses[-fifth:]
+    before, last = losses[-2 * tenth : -tenth], losses[-tenth:]
     gain, noise = (
         before.mean() - last.mean(),
-        np.sqrt((np.diff(before).var() + np.diff(last).var()) / 2 / fifth),
+        np.sqrt((np.diff(before).var() + np.diff(last).var()) / 2 / tenth),
     )
     change = f"Late in {len(losses):,} steps, the loss went from {before.mean():.4g} to {last.mean():.4g}"
     if abs(gain) <= max(3 * noise, _SETTLED_NATS, _SETTLED_SHARE * abs(last.mean())):

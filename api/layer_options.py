@@ -45,6 +45,11 @@ class Layers:
     @classmethod
     def of(cls, prior: PriorChoice, guide: GuideChoice, random_by_default: bool) -> "Layers":
         priors, guides = per_layer("prior", prior), per_layer("guide", guide)
+        for kind, own in {"prior": priors, "guide": guides}.items():
+            if missing := next((one for one in own.values() if isinstance(one, Custom)), None):
+                raise InputError(
+                    f"the run was made with the {kind} {missing}, which only Python can give again"
+                )
         for part in PARTS:
             if random_by_default or priors[part] is not None or guides[part] is not None:
                 guides[part] = VariationalDropout() if guides[part] is None else guides[part]

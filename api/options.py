@@ -106,14 +106,7 @@ class ModularOptions(msgspec.Struct, frozen=True, kw_only=True):
         force_setattr(self, "length_normalised", bool(self.length_normalised))
 
 
-class FitOptions(msgspec.Struct, frozen=True):
-    programs: int | None
-    seed: int
-    parser_steps: int | None
-    perception_steps: int | None
-    joint_steps: int | None = None
-    calibration_images: int | None = None
-
+class _WholeNumbers(msgspec.Struct, frozen=True):
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():
             if value is None and name != "seed":
@@ -124,12 +117,19 @@ class FitOptions(msgspec.Struct, frozen=True):
             force_setattr(self, name, math.floor(value))  # NumPy's numbers cannot be stored
 
 
-class RefitOptions(msgspec.Struct, frozen=True):
+class FitOptions(_WholeNumbers, frozen=True):
+    programs: int | None
+    seed: int
+    parser_steps: int | None
+    perception_steps: int | None
+    joint_steps: int | None = None
+    calibration_images: int | None = None
+
+
+class RefitOptions(_WholeNumbers, frozen=True):
     steps: int | None
     examples: int | None
     seed: int
-
-    __post_init__ = FitOptions.__post_init__
 
 
 def require_known(kind: str, name: object, known: Sequence[str]) -> None:

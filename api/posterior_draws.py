@@ -121,7 +121,7 @@ def _answered(result: "Result") -> list[int]:
 def _questions(result: "Result", rows: Sequence[int]) -> dict[str, Any]:
     """netCDF cannot hold a NUL, or half of a surrogate pair."""
 
-    def text(field: str) -> tuple[str, list[str]]:
+    def text(field: str) -> tuple[str, np.ndarray]:
         given = (getattr(result[row], field).replace("\0", " ") for row in rows)
         return "question", np.array([own.encode(errors="replace").decode() for own in given], object)
 

@@ -255,12 +255,12 @@ class StoredModel(ABC):
         )
         return replace(training, random_layers=training.random_layers | {f"{part}.weight": layer})
 
-    def _snapshot(self) -> Callable[[], Self]:
+    def _snapshot(self) -> Callable[[], Any]:
         """Gives the model as it is now. Only the weights are copied until it is asked for."""
         twin, vocabulary = copy.copy(self), self._predictive().model.parser.vocabulary
         state = {name: tensor.clone() for name, tensor in self._networks.state_dict().items()}
 
-        def rebuilt() -> Self:
+        def rebuilt() -> Any:
             twin._build(vocabulary, seed=0, stored=state)
             twin._networks.load_state_dict(state)
             return twin

@@ -26,7 +26,7 @@ def require_prior(prior: WeightPrior, like: Weight) -> None:
         )
     if any(site["type"] == "param" for site in sites.values()):
         raise InputError("a prior's pyro.param is never trained; draw it with pyro.sample instead")
-    if any(own.support.is_discrete for own in (weights, *(site["fn"] for site in sites.values()))):
+    if any(own.support and own.support.is_discrete for own in (weights, *(s["fn"] for s in sites.values()))):
         raise InputError(
             "the prior has discrete values, which no gradient can fit; sum them out in a mixture"
         )

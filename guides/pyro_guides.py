@@ -76,12 +76,12 @@ class PyroGuide(nn.Module):
         with self._own_store():
             return self.guide()
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
         """Formats 1 and 2 hold the parameters of a user's `PyroModule` one level higher."""
         for name in [name for name in state if name.startswith(prefix)]:
             if not name.startswith((f"{prefix}guide.", f"{prefix}stored.")):
                 state[f"{prefix}guide.{name.removeprefix(prefix)}"] = state.pop(name)
-        super()._load_from_state_dict(state, prefix, *args, **kwargs)
+        super()._load_from_state_dict(state, prefix, *args)
 
     @contextmanager
     def _own_store(self) -> Iterator[None]:

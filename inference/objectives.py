@@ -95,7 +95,7 @@ def _counted(trace: poutine.Trace) -> Iterator[Site]:
             yield site
 
 
-def _weights_kl(guided: poutine.Trace, modelled: poutine.Trace) -> Float[Tensor, ""] | float:
+def _weights_kl(guided: poutine.Trace, modelled: poutine.Trace) -> Any:
     """Over the guide's sites outside the data: the weights, their priors' sites, and its auxiliary ones."""
     sites = [site for site in _counted(guided) if site["name"] != "program"]
     last = {site["name"].partition(".")[0]: site["name"] for site in sites}

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import Any, cast
 
 import numpy as np
 import pyro
@@ -68,17 +69,18 @@ class FrozenLayer:
             return SequenceDistribution(self.model.parser, batch.words, weight).score(batch.features).sum()
         with poutine.block():
             trace = poutine.trace(self.model).get_trace(replace(batch, weights={self.part: weight}))
-        return sum(
+        terms = [
             site["fn"].log_prob(site["value"]).sum()
             for name, site in trace.nodes.items()
             if name.startswith(("answer", "scene.")) and not site["infer"].get("_deterministic")
-        )
+        ]
+        return torch.stack(terms).sum()
 
     @torch.no_grad()
     def _with_features(self, number: int) -> Batch:
         batch, perception = (
             self.data.batches[number]().to(self.device),
-            self.model.get_submodule("perception"),
+            cast(Any, self.model.perception),
         )
         if batch.words is not None and batch.programs is not None:
             template = self.model.head("parser").weight_template()

@@ -133,7 +133,7 @@ def flat_prior(like: Weight) -> dist.TorchDistribution:
     return Normal()(like).mask(False)
 
 
-def look_at(prior: WeightPrior, like: Weight) -> tuple[Distribution, dict[str, dict]]:
+def look_at(prior: WeightPrior, like: Weight) -> tuple[dist.TorchDistribution, dict[str, dict]]:
     """The weight's distribution given one draw of the prior's own sites, and those sites."""
     with poutine.block():
         trace = poutine.util.prune_subsample_sites(poutine.trace(prior).get_trace(like))

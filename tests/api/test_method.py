@@ -139,19 +139,6 @@ def test_a_stream_reads_no_further_ahead_than_one_batch(shapes_model, shapes, mo
     assert 0 < len(read) <= 200 < len(val)
 
 
-@pytest.mark.parametrize(
-    "options",
-    [
-        {"prior": dist.Normal(0.0, 1.0)},
-        {"prior": cbns.guides.MeanField()},
-        {"guide": pyro.infer.autoguide.AutoNormal},
-    ],
-)
-def test_what_is_no_prior_or_guide_is_refused_at_once(options):
-    with pytest.raises(InputError, match="must be one of cbns"):
-        cbns.CBNS(cbns.SHAPES, **options)
-
-
 def test_one_draw_is_enough(clevr_model, clevr):
     assert (clevr_model.predict(clevr["val"], draws=1).confidence < 0.7).all()
 

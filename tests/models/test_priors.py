@@ -1,5 +1,6 @@
 import math
 
+import numpy as np
 import pyro
 import pyro.distributions as dist
 import pytest
@@ -10,7 +11,9 @@ from pyro.infer import TraceMeanField_ELBO
 from scipy import integrate, stats
 from torch.distributions import kl_divergence
 
+import cbns
 from cbns import InputError, priors
+from cbns.models.priors import FixedPrior
 
 
 def kl(theta, log_alpha):
@@ -56,3 +59,35 @@ def test_the_density_is_one_over_the_size():
 def test_a_normal_prior_needs_a_positive_scale():
     with pytest.raises(InputError, match="above 0"):
         priors.Normal(0)
+
+
+@pytest.mark.parametrize(
+    ("prior", "density"),
+    [
+        (cbns.priors.Laplace(0.2), stats.laplace(0, 0.2).pdf),
+        (cbns.priors.StudentT(0.2, df=4), stats.t(4, 0, 0.2).pdf),
+        (
+            cbns.priors.ScaleMixture(0.5, 0.05, 0.3),
+            lambda w: 0.3 * stats.norm(0, 0.5).pdf(w) + 0.7 * stats.norm(0, 0.05).pdf(w),
+        ),
+        (FixedPrior(torch.distributions.Cauchy(0.0, 0.3)), stats.cauchy(0, 0.3).pdf),
+    ],
+)
+def test_a_prior_has_the_density_of_its_name(prior, density):
+    weight = torch.tensor([[0.01, -0.4, 1.5], [0.0, 0.2, -0.07]])
+    assert prior(weight).log_prob(weight).item() == pytest.approx(
+        np.log(density(weight.numpy())).sum(), rel=1e-4
+    )
+
+
+def test_the_horseshoe_is_a_gaussian_times_two_half_cauchys():
+    with pyro.plate("draws", 40_000):
+        draws = cbns.priors.Horseshoe(0.5)(torch.zeros(1, 1)).sample().flatten().abs().log()
+    # log |Z| has the mean -(gamma + log 2) / 2 and the variance pi² / 8; a log half-Cauchy, 0 and pi² / 4.
+    assert draws.mean().item() == pytest.approx(np.log(0.5) - (np.euler_gamma + np.log(2)) / 2, abs=0.05)
+    assert draws.var().item() == pytest.approx(np.pi**2 * (1 / 8 + 2 / 4), rel=0.05)
+
+
+def test_a_bare_distribution_follows_the_weight_to_its_device():
+    prior = FixedPrior(pyro.distributions.StudentT(3.0, torch.zeros(3), 0.1, validate_args=False))
+    assert prior(torch.zeros(2, 3, device="meta")).base_dist.loc.device.type == "meta"

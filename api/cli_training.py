@@ -1,0 +1,185 @@
+"""The commands that make runs."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import click
+from click.core import ParameterSource
+
+import cbns
+from cbns import cli_options as shared
+from cbns.executors.errors import InputError
+
+_PARTS = ("parser", "perception")
+_HELP = {
+    "prior": "log-uniform, normal, laplace, student-t, scale-mixture or horseshoe, with any settings as in "
+    "student-t:scale=0.1,df=3.",
+    "guide": "variational-dropout, mean-field, low-rank, point, an autoguide such as auto-normal, or in a "
+    "refit nuts. Settings are as in low-rank:rank=4.",
+}
+
+
+def _priors_and_guides(command: Callable) -> Callable:
+    for kind, text in reversed(_HELP.items()):
+        for part in reversed(_PARTS):
+            command = click.option(f"--{part}-{kind}", metavar="NAME", help=f"For the {part} layer alone.")(
+                command
+            )
+        command = click.option(f"--{kind}", metavar="NAME", help=text)(command)
+    return command
+
+
+def _by_layer(options: dict[str, Any]) -> dict[str, Any]:
+    """Folds --parser-prior and its like into `prior` and `guide`."""
+    options = dict(options)
+    for kind in _HELP:
+        own = {part: options.pop(f"{part}_{kind}", None) for part in _PARTS}
+        if any(name is not None for name in own.values()):
+            chosen = {part: options.get(kind) if name is None else name for part, name in own.items()}
+            options[kind] = {part: name for part, name in chosen.items() if name is not None}
+    return options
+
+
+@click.command()
+@click.argument("method", type=shared.one_of(*shared.METHODS))
+@shared.data
+@click.option("--out", type=shared.PATH, required=True, metavar="RUN", help="The folder for the run.")
+@click.option("--split", default="train", metavar="NAME", help="The split to learn from.")
+@shared.questions
+@shared.domain
+@click.option(
+    "--programs", type=shared.COUNT, help="How many questions' programs to learn from.  [default: all]"
+)
+@_priors_and_guides
+@click.option("--kl-weight", default=1.0, help="Below 0.001, the fit counts as a point estimate.")
+@click.option("--backbone", metavar="NAME", help="A pretrained ResNet, such as timm/resnet18.a1_in1k.")
+@click.option(
+    "--parser-steps", type=shared.COUNT, help="For an NMN, of question coding.  [default: by the data]"
+)
+@click.option(
+    "--perception-steps", type=shared.COUNT, help="For an NMN, of module training.  [default: by the data]"
+)
+@click.option("--joint-steps", type=shared.COUNT, help="NMNs only.  [default: by the data]")
+@click.option(
+    "--stage",
+    metavar="STAGE",
+    help="NMNs: run only 1 or question-coding, 2 or module-training, 3 or joint-training.",
+)
+@click.option(
+    "--preset", type=shared.one_of("default", "paper"), default="default", help="NMNs: sizes and settings."
+)
+@click.option("--beta", default=0.1, help="Prob-NMN: the weight of the program's KL.")
+@click.option(
+    "--program-prior", type=shared.one_of("syntactic", "empirical"), default="syntactic", help="Prob-NMN."
+)
+@click.option(
+    "--modules", type=shared.one_of("token", "operation"), default="token", help="NMNs: one module for each."
+)
+@click.option("--supervision-weight", type=float, help="NMNs: the paper's alpha.  [default: by the preset]")
+@click.option("--answer-weight", type=float, help="NMNs: the paper's gamma.  [default: by the preset]")
+@click.option(
+    "--baseline",
+    type=shared.one_of("leave-one-out", "moving-average"),
+    help="NMNs.  [default: by the preset]",
+)
+@click.option(
+    "--samples", type=shared.COUNT, help="NMNs: programs drawn for a question.  [default: by the preset]"
+)
+@click.option(
+    "--length-normalised/--no-length-normalised", default=None, help="NMNs.  [default: by the preset]"
+)
+@click.option(
+    "--calibration-images",
+    type=shared.COUNT,
+    help="Keep so many images out of training, and calibrate on them.",
+)
+@click.option("--resume", is_flag=True, help="Go on with RUN, with its options. Name the same data again.")
+@click.option("--force", is_flag=True, help="Replace the run that is in RUN.")
+@shared.seed
+@shared.device
+def train(
+    method: str,
+    data: Path,
+    out: Path,
+    split: str,
+    questions: Path | None,
+    domain: Path | None,
+    resume: bool,
+    force: bool,
+    **options: Any,
+) -> None:
+    """Fit a model to DATA, and save it as it goes. The NMNs are prob-nmn and nmn.
+
+    By default CBNS has the log-uniform prior and variational dropout, and an NMN has point weights.
+    """
+    from inspect import signature
+
+    from cbns import runs
+    from cbns.layer_options import per_layer
+
+    out = out.expanduser()
+    kind, source = getattr(cbns, shared.METHODS[method]), click.get_current_context().get_parameter_source
+    given = {name: value for name, value in options.items() if source(name) is not ParameterSource.DEFAULT}
+    given = _by_layer(given)
+    making, fitting = signature(kind).parameters, signature(kind.fit).parameters
+    for name in given:
+        if name not in making and name not in fitting:
+            raise InputError(f"--{name.replace('_', '-')} is not an option of the method {method}")
+    if "stage" in given:
+        from cbns.modular_method import goes_on
+
+        resume = resume or goes_on(given["stage"])
+    if resume and runs.holds_run(out):
+        stored = runs.read_record(out).arguments()
+        for name in ("prior", "guide"):
+            if isinstance(given.get(name), dict):
+                given[name] = per_layer(name, stored.get(name)) | given[name]
+        given = stored | given
+    dataset = cbns.load(data, questions=questions, domain=domain)
+    model = kind(dataset.domain, **{name: value for name, value in given.items() if name in making})
+    try:
+        own = {name: value for name, value in given.items() if name in fitting}
+        model.fit(dataset[split], **own, out=out, resume=resume, force=force)
+    except KeyboardInterrupt:
+        if model.supervision and runs.holds_run(out):
+            stage = f" --stage {given['stage']}" if "stage" in given else ""
+            click.echo(f"The work so far is in {out}. Go on with --resume{stage}.", err=True)
+        raise
+    facts = (model.supervision, model.calibration, f"Saved the run in {out}.")
+    click.echo("\n".join(str(fact) for fact in facts if fact))
+
+
+@click.command()
+@click.argument("run", type=shared.PATH)
+@shared.data
+@click.option("--out", type=shared.PATH, required=True, metavar="RUN", help="The folder for the new run.")
+@click.option("--split", default="train", metavar="NAME", help="The split that RUN learned from.")
+@shared.questions
+@shared.domain
+@_priors_and_guides
+@click.option("--kl-weight", type=float, help="[default: RUN's]")
+@click.option("--steps", type=shared.COUNT, help="For each layer.  [default: 200]")
+@click.option("--examples", type=shared.COUNT, help="The most that perception learns from.  [default: all]")
+@click.option("--force", is_flag=True, help="Replace the run that is in --out.")
+@shared.seed
+@shared.device
+def refit(
+    run: Path,
+    data: Path,
+    out: Path,
+    split: str,
+    questions: Path | None,
+    domain: Path | None,
+    force: bool,
+    device: str | None,
+    **options: Any,
+) -> None:
+    """Keep RUN's feature networks, and fit its random layers again under another prior or guide."""
+    from cbns import runs
+
+    model = shared.open_run(run, device)
+    runs.claim(out.expanduser(), force)
+    model = model.refit(cbns.load(data, questions=questions, domain=domain)[split], **_by_layer(options))
+    model.save(out, force=force)
+    click.echo(f"{model.layers().T.to_string(float_format='{:.3g}'.format)}\nSaved the run in {out}.")
