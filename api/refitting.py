@@ -39,7 +39,7 @@ def refitted(
     old = model._predictive(seed=training.options.seed)
     layers = model._layers.changed(prior, guide, model._random_by_default)
     layers.require_trainable({part: old.model.head(part).weight_shape for part in PARTS})
-    new = _with_layers(model, layers, kl_weight, options.seed)
+    new = _with_layers(model, layers, kl_weight, training.options.seed)
     new._warn_of_light_kl()
 
     fitted_on, reserved = model._reserve(split, training.options)
@@ -85,7 +85,7 @@ def at_means(model: Model) -> Model:
 
 
 def _with_layers(model: Model, layers: Layers, kl_weight: float | None, seed: int) -> Model:
-    """Shares no parameter with `model`. Its guide is new."""
+    """Shares no parameter with `model`. Its guide is as it would be at the start of a fit with `seed`."""
     vocabulary, state = model._predictive().model.parser.vocabulary, model._networks.state_dict()
     new, old = copy.copy(model), model._options
     new._layers, new._losses, new._calibration, new._origin = layers, {}, None, "the model"

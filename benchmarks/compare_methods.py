@@ -39,6 +39,11 @@ _CHANGES = [
 _TABLES = {
     # 5, 10, 15 and 20% of the 212 distinct training questions.
     "shapes": [Row(method, programs) for programs in (11, 21, 32, 42) for method in _METHODS],
+    "matched": [
+        Row("CBNS", 11),
+        Row("Prob-NMN", 11),
+        Row("Prob-NMN", 11, (("guide", "variational-dropout"),)),
+    ],
     "ablations": [Row("Prob-NMN", 11, change) for change in _CHANGES],
     "clevr": [Row("NMN", 1000), Row("Prob-NMN", 1000)],
 }

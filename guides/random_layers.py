@@ -31,8 +31,10 @@ class RandomLayers(nn.Module):
     def __init__(self, model: QuestionAnswering, family: WeightGuide | Mapping[str, WeightGuide]) -> None:
         super().__init__()
         self.kl_weights, left_out = model.kl_weights, {}
-        for part in PARTS:
-            prior, initial = model.priors[part], model.head(part).initial_weight()
+        # Drawn first, so that one seed starts every guide from the same weights.
+        initials = {part: model.head(part).initial_weight() for part in PARTS}
+        for part, initial in initials.items():
+            prior = model.priors[part]
             layer = layer_guide(by_part(family)[part], prior, initial)
             self.add_module(part, layer)
             drawn = _sites_of(layer, initial.shape)

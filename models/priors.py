@@ -10,7 +10,8 @@ import torch
 from jaxtyping import Float
 from pyro import poutine
 from torch import Tensor
-from torch.distributions import Distribution, Transform
+from torch.distributions import Distribution, Transform, biject_to, transform_to
+from torch.distributions.constraints import MixtureSameFamilyConstraint
 
 from cbns.executors.errors import InputError
 from cbns.models.log_uniform import LogUniformDistribution
@@ -76,6 +77,13 @@ class ScaleMixture(_Prior, frozen=True, tag="scale-mixture"):
         which = dist.Categorical(like.new_tensor([self.share, 1 - self.share]))
         each = dist.Normal(like.new_zeros(2), like.new_tensor([self.scale, self.narrow]))
         return dist.MixtureSameFamily(which, each).expand(like.shape).to_event(2)
+
+
+@biject_to.register(MixtureSameFamilyConstraint)
+@transform_to.register(MixtureSameFamilyConstraint)
+def _to_mixture_support(support: MixtureSameFamilyConstraint) -> Transform:
+    """torch has none, and so no autoguide or NUTS could run under a mixture."""
+    return biject_to(support.base_constraint)
 
 
 class Horseshoe(_Prior, frozen=True, tag="horseshoe"):

@@ -71,8 +71,8 @@ def test_replicates_are_not_copies_of_the_observations(name, seen, request):
 
 
 def test_a_prior_check_needs_no_fit_and_leaves_none(seen):
-    model = cbns.CBNS(seen.domain, prior="horseshoe", device="cpu")
-    checks = model.prior_check(seen[::4])
+    model = cbns.CBNS(seen.domain, prior="normal", device="cpu")
+    checks = model.prior_check(seen)
     assert "agreement" in checks.failed and checks["program length"].replicated.std() > 0
     with pytest.raises(InputError, match="no weights yet"):
         model.layers()

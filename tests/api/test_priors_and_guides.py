@@ -121,7 +121,8 @@ def test_a_users_own_code_reopens_in_a_fresh_process_and_is_never_replaced(few, 
         cbns.CBNS.load(tmp_path, prior=own_code.learned_scale, guide="mean-field")
     script = (
         "import sys, cbns, own_code\n"
-        "model = cbns.CBNS.load(sys.argv[1], prior=own_code.learned_scale, guide=own_code.shared_noise, device='cpu')\n"
+        "own = {'prior': own_code.learned_scale, 'guide': own_code.shared_noise}\n"
+        "model = cbns.CBNS.load(sys.argv[1], **own, device='cpu')\n"
         "print(model.predict(cbns.load(sys.argv[2])['train'][::32][:4], draws=5).confidence.tolist())"
     )
     printed = subprocess.check_output(

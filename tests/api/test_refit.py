@@ -16,7 +16,8 @@ def test_a_refit_keeps_the_features_and_learns_its_layers_from_the_start(name, s
     before = {key: value.clone() for key, value in model._networks.state_dict().items()}
     options = {"prior": "normal:scale=1", "guide": "mean-field", "kl_weight": 0.01, "examples": 256}
     begun, new = (model.refit(shapes["train"], **options, steps=steps) for steps in (1, 60))
-    assert accuracy(begun, val) < 0.8 < accuracy(model, val) - 0.05 < accuracy(new, val)
+    assert accuracy(new, val) > accuracy(model, val) - 0.05 > 0.8
+    assert (begun.layers()["noise_rms"] < 0.02).all() and (new.layers()["noise_rms"] > 0.05).all()
     kept = new._networks.state_dict()
     assert all(torch.equal(value, kept[key]) for key, value in before.items() if key.startswith("model."))
     assert all(torch.equal(before[key], value) for key, value in model._networks.state_dict().items())
