@@ -3,7 +3,9 @@
 import hashlib
 import logging
 import os
+from collections import defaultdict
 from collections.abc import Mapping
+from itertools import count
 from numbers import Real
 from pathlib import Path
 
@@ -13,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 from cbns.domains.domain_files import as_domain
-from cbns.domains.images import ImageSource, read_image
+from cbns.domains.images import ImageSource, Size, read_image
 from cbns.domains.table_dataset import TRAIN, TableDataset, names_splits
 from cbns.domains.table_questions import QUESTION_COLUMNS
 from cbns.domains.table_scenes import object_columns
@@ -42,7 +44,8 @@ def from_frame(
     pixels, and a column for each attribute. With no `split` column all questions are in `train`, except
     that `held_out` images, a number or a share chosen by `seed`, make `val`.
     """
-    domain, folder, in_memory = as_domain(domain), _folder(images), _ImagesInMemory()
+    domain, folder = as_domain(domain), _folder(images)
+    in_memory = _ImagesInMemory(folder or Path())
     questions = _table(frame, "the frame", QUESTION_COLUMNS, in_memory)
     labels = None if objects is None else _table(objects, "objects", object_columns(domain), in_memory)
     if held_out is not None:
@@ -83,9 +86,12 @@ def _check(data: TableDataset) -> None:
 class _ImagesInMemory:
     """Numbers images as they come. Those with the same pixels are one image."""
 
-    def __init__(self) -> None:
+    def __init__(self, folder: Path) -> None:
+        # A frame may also name files, such as those that an earlier save numbered in the same way.
+        numbered = (f"image_{number:06d}.png" for number in count())
+        free = (name for name in numbered if not (folder / name).exists())
+        self._by_pixels: dict[tuple[Size, bytes], str] = defaultdict(lambda: next(free))
         self.by_name: dict[str, ImageSource] = {}
-        self._by_pixels: dict[tuple[tuple[int, int], bytes], str] = {}
         # Holding on to each image keeps its id from being used again.
         self._by_id: dict[int, tuple[ImageSource, str]] = {}
 
@@ -93,7 +99,7 @@ class _ImagesInMemory:
         if id(image) not in self._by_id:
             pixels, size = read_image(image)
             digest = hashlib.sha256(pixels.numpy().tobytes()).digest()
-            name = self._by_pixels.setdefault((size, digest), f"image_{len(self._by_pixels):06d}.png")
+            name = self._by_pixels[size, digest]
             self.by_name.setdefault(name, image)
             self._by_id[id(image)] = image, name
         return self._by_id[id(image)][1]

@@ -1,0 +1,82 @@
+import csv
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from cbns import InputError
+from cbns.domains.tables import Columns, Table, read_table, write_table
+
+COLUMNS = Columns(("image", "question"), ("answer",))
+CLEAN = 'image,question,answer\n007,"Red, or ""blue""; é?",None\nb.png,Any?,\n'
+CELLS = [
+    {"image": "007", "question": 'Red, or "blue"; é?', "answer": "None"},
+    {"image": "b.png", "question": "Any?"},
+]
+
+
+def read(folder, content):
+    path = folder / "t.csv"
+    path.write_bytes(content if isinstance(content, bytes) else content.encode())
+    return read_table(path, COLUMNS)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        CLEAN,
+        CLEAN.encode("utf-8-sig"),
+        CLEAN.encode("utf-16"),
+        CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        "\n,,\n" + CLEAN.replace("\n", "\n\n , ,\n"),
+        CLEAN.replace("\n", ",,\n"),
+        CLEAN.removesuffix(",\n"),
+        ' Image , QUESTION,Answer \n 007 , "Red, or ""blue""; é?",None \nb.png,Any?, \n',
+        'image;question;answer\n007;"Red, or ""blue""; é?";None\nb.png;Any?;\n',
+        'image\tquestion\tanswer\n007\tRed, or "blue"; é?\tNone\nb.png\tAny?\t\n',
+        ',answer,notes,question,image\n0,None,x,"Red, or ""blue""; é?",007\n1,,y,Any?,b.png\n',
+    ],
+)
+def test_ordinary_mess_changes_no_cell(tmp_path, content):
+    assert [row.cells for row in read(tmp_path, content).rows] == CELLS
+
+
+def test_rows_are_numbered_as_in_a_spreadsheet(tmp_path):
+    table = read(tmp_path, 'image,question\n\na,"two\nlines"\nb,one\n')
+    assert [row.place.rpartition(": ")[2] for row in table.rows] == ["row 3", "row 4"]
+
+
+@pytest.mark.parametrize(
+    ("content", "cause"),
+    [
+        ("", r"the first row must name the columns \(image, question\)"),
+        ("My data\nimage,question\n", "the first row must name the columns"),
+        ("file,question\na,b\n", r"the column 'image' is missing \(found: file, question\)"),
+        ("image,question,Image\n", "2 columns called 'image'"),
+        ("image,question\na,Red, or blue?\n", "row 2: more cells than the 2 named columns"),
+        ('image,question\na,b\nc,"open\nd,e\n', "row 3: a quote is misplaced or not closed"),
+        (CLEAN.encode("cp1252"), "save it as UTF-8"),
+    ],
+)
+def test_a_bad_file_names_its_cause(tmp_path, content, cause):
+    with pytest.raises(InputError, match=rf"t\.csv: .*{cause}"):
+        read(tmp_path, content)
+
+
+def test_a_misspelt_optional_column_is_pointed_out(tmp_path, caplog):
+    read(tmp_path, "image,question,answers,notes\n")
+    assert [message.partition("t.csv: ")[2] for message in caplog.messages] == [
+        "the column 'answers' is ignored. Should it be 'answer'?"
+    ]
+
+
+@given(st.lists(st.text("=+-@'\",; \t\r\n\\aé1", max_size=6), max_size=8))
+def test_written_text_is_no_formula_and_reads_back_unchanged(tmp_path, texts):
+    table = Table.of("t", enumerate({"image": "a", "question": text} for text in ["=1+1", "'=", *texts]))
+    write_table(path := tmp_path / "t.csv", table.rows, COLUMNS)
+    with path.open(encoding="utf-8-sig", newline="") as file:
+        written = [question for _, question in csv.reader(file)]
+    assert written[:3] == ["question", "'=1+1", "''="]
+    assert not [cell for cell in written if cell.lstrip().startswith(("=", "+", "-", "@"))]
+    assert [row.cells for row in read_table(path, COLUMNS).rows] == [row.cells for row in table.rows]
