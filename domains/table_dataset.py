@@ -15,6 +15,7 @@ from cbns.domains.table_images import find_files, write_images
 from cbns.domains.table_questions import QUESTION_COLUMNS, read_question
 from cbns.domains.table_scenes import object_columns, read_scenes
 from cbns.domains.tables import Row, Table, read_table, write_table
+from cbns.domains.text import as_name
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located
 
@@ -135,7 +136,8 @@ def _by_split(rows: Sequence[Row]) -> dict[str, list[int]]:
     named = names_splits(rows)
     numbers = defaultdict(list)
     for number, row in enumerate(rows):
-        numbers[row.require("split").casefold() if named else TRAIN].append(number)
+        name = row.require("split") if named else TRAIN
+        numbers[as_name(name) or name].append(number)
     return dict(sorted(numbers.items()))
 
 

@@ -125,7 +125,7 @@ def test_centres_are_in_the_images_own_pixels_even_where_others_would_fit_better
 def test_a_messy_frame_gives_the_same_data(frame, objects, photos):
     frame["image"] = ["a.png", "A.PNG ", photos / "a.png", "b", "photos\\c.png"]
     frame["answer"] = [2.0, True, " No.", "None", np.int64(0)]
-    frame["split"] = ["train", "Train", " TRAIN", "val", "Val"]
+    frame["split"] = ["train", "Train.", " TRAIN", "val", "Val"]
     frame.loc[1, "program"] = "Scene . filter_icing['Pink'].unique().relate[ above ].exist()"
     frame.loc[0, "program"] = CAKES.program("count(scene)")
     frame.loc[9] = [None, np.nan, pd.NA, " ", ""]
