@@ -3,13 +3,17 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := api inference guides models domains executors
 
-.PHONY: demo test lint install
+.PHONY: demo lab test lint install
 
 demo: install
 	$(BIN)/cbns demo
 
+lab: install
+	$(BIN)/pip install --quiet --editable ".[dev,lab]" --config-settings editable_mode=strict
+	$(BIN)/jupyter lab notebooks $(LAB_OPTIONS)
+
 test: install
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 lint: install
 	$(BIN)/ruff check .

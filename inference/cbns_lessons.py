@@ -48,5 +48,5 @@ class CBNSLessons(Lessons):
             )
         elif given.perception == "answers" and not isinstance(self.domain.layout, Grid):
             _log.warning(
-                "No scene has attributes and pixel_coords. Answers alone teach a detector very little."
+                "No image has objects with attributes and centres. Answers alone teach a detector little."
             )

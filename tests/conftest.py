@@ -6,6 +6,7 @@ from pathlib import Path
 import flat_clevr
 import pytest
 import torch
+from filelock import FileLock
 from hypothesis import HealthCheck, settings
 
 import cbns
@@ -16,6 +17,11 @@ settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+
+SIDE_BY_SIDE = "PYTEST_XDIST_WORKER" in os.environ
+if SIDE_BY_SIDE:
+    torch.set_num_threads(1)
+    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 
 def pytest_runtest_setup(item):
@@ -29,6 +35,23 @@ def _seeded():
 
 
 @pytest.fixture(scope="session")
+def made_once(tmp_path_factory):
+    """A folder that one worker fills, and all read."""
+    root = tmp_path_factory.getbasetemp()
+    root = root.parent if SIDE_BY_SIDE else root
+
+    def make(name, fill):
+        with FileLock(root / f"{name}.lock"):
+            if not (done := root / f"{name}.done").exists():
+                (root / name).mkdir(exist_ok=True)
+                fill(root / name)
+                done.touch()
+        return root / name
+
+    return make
+
+
+@pytest.fixture(scope="session")
 def real_data():
     if not os.environ.get("CBNS_TEST_DATA"):
         pytest.skip("CBNS_TEST_DATA is not set")
@@ -36,10 +59,8 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def shapes_folder(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shapes")
-    cbns.generate("shapes", images=2048, out=folder)
-    return folder
+def shapes_folder(made_once):
+    return made_once("shapes", lambda folder: cbns.generate("shapes", images=2048, out=folder))
 
 
 @pytest.fixture(scope="session")
@@ -48,10 +69,9 @@ def shapes(shapes_folder):
 
 
 @pytest.fixture(scope="session")
-def shapes_run(shapes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("shapes_run")
-    cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], programs=42, perception_steps=300, out=folder)
-    return folder
+def shapes_run(shapes, made_once):
+    model, steps = cbns.CBNS(shapes.domain, device="cpu"), {"perception_steps": 300}
+    return made_once("shapes_run", lambda out: model.fit(shapes["train"], programs=42, **steps, out=out))
 
 
 @pytest.fixture
@@ -60,12 +80,9 @@ def shapes_model(shapes_run):
 
 
 @pytest.fixture(scope="session")
-def prob_nmn_run(shapes, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("prob_nmn_run")
-    cbns.ProbNMN(shapes.domain, device="cpu").fit(
-        shapes["train"], programs=42, parser_steps=250, joint_steps=20, out=folder
-    )
-    return folder
+def prob_nmn_run(shapes, made_once):
+    model, steps = cbns.ProbNMN(shapes.domain, device="cpu"), {"parser_steps": 250, "joint_steps": 20}
+    return made_once("prob_nmn_run", lambda out: model.fit(shapes["train"], programs=42, **steps, out=out))
 
 
 @pytest.fixture
@@ -74,11 +91,12 @@ def prob_nmn(prob_nmn_run):
 
 
 @pytest.fixture(scope="session")
-def clevr_original(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("clevr")
-    flat_clevr.write(folder, "train", 24)
-    flat_clevr.write(folder, "val", 4)
-    return folder
+def clevr_original(made_once):
+    def write(folder):
+        flat_clevr.write(folder, "train", 24)
+        flat_clevr.write(folder, "val", 4)
+
+    return made_once("clevr", write)
 
 
 @pytest.fixture
@@ -93,12 +111,9 @@ def clevr(clevr_original):
 
 
 @pytest.fixture(scope="session")
-def clevr_run(clevr, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("clevr_run")
-    cbns.CBNS(clevr.domain, device="cpu").fit(
-        clevr["train"], parser_steps=150, perception_steps=150, out=folder
-    )
-    return folder
+def clevr_run(clevr, made_once):
+    model, steps = cbns.CBNS(clevr.domain, device="cpu"), {"parser_steps": 150, "perception_steps": 150}
+    return made_once("clevr_run", lambda out: model.fit(clevr["train"], **steps, out=out))
 
 
 @pytest.fixture
