@@ -83,6 +83,8 @@ class Layers:
                     require_pair(self.densities[part], self.families[part], like)
 
     def options(self, kl_weight: float, backbone: object) -> ModelOptions:
+        if kl_weight != 1 and all(guide is None for guide in self.guides.values()):
+            raise InputError("kl_weight needs a prior or a guide on the weights; the program's KL has beta")
         priors, guides = ([_stored(own[part]) for part in PARTS] for own in (self.priors, self.guides))
         return ModelOptions(
             priors[0] if priors[0] == priors[1] else PriorByLayer(*priors),

@@ -65,8 +65,6 @@ class ModularMethod(Method):
     ) -> None:
         """`options` are those of `ModularOptions`. None follows the preset."""
         super().__init__(domain, prior, guide, kl_weight, backbone, device)
-        if self._options.guide is None and kl_weight != 1:
-            raise InputError("kl_weight needs a prior or a guide on the weights; the program's KL has beta")
         require_known("preset", preset, PRESETS)
         self._recipe = recipe_for(domain, preset)
         self._augments = self._recipe.aided

@@ -45,14 +45,15 @@ def to_arviz(result: "Result", weights: bool) -> Any:
         groups["observed_data"] = xr.Dataset({"answer": labelled}, _questions(result, rows))
     if weights:
         groups["posterior"].update(_weights(result._origin))
-    if origin := result._kept_origin:
-        if known := [row for row, answer in zip(rows, truth, strict=True) if answer != UNLABELLED]:
-            groups["log_likelihood"] = _log_likelihood(result, known)
+    known = [row for row, answer in zip(rows, truth, strict=True) if answer != UNLABELLED]
+    for name, group, some in (
+        ("log_likelihood", _log_likelihood, known),
+        ("prior_predictive", _prior_draws, rows),
+    ):
         try:
-            prior = replicate(_predictive(origin), origin.split[rows], origin.gold_scenes, from_prior=True)
-            groups["prior_predictive"] = _answer_draws(result, rows, prior.answers)
-        except InputError as error:
-            groups["posterior"].attrs["no_prior_predictive"] = str(error)
+            groups |= {name: group(result, some)} if some else {}
+        except InputError as error:  # the prior cannot be sampled, or the images are gone
+            groups["posterior"].attrs[f"no_{name}"] = str(error)
     numbered = {"chain": [0], "draw": np.arange(len(drawn))}
     return arviz_export.container(
         {name: own.assign_coords(numbered) if "draw" in own.dims else own for name, own in groups.items()}
@@ -133,6 +134,12 @@ def _answer_draws(result: "Result", rows: Sequence[int], drawn: np.ndarray) -> x
     valid = (drawn[None] < len(labels) - 1).astype(np.int8)
     variables = {"answer": (axes, drawn[None], {"labels": labels}), "valid": (axes, valid)}
     return xr.Dataset(variables, _questions(result, rows))
+
+
+def _prior_draws(result: "Result", rows: list[int]) -> xr.Dataset:
+    origin = result._origin
+    made = replicate(_predictive(origin), origin.split[rows], origin.gold_scenes, from_prior=True)
+    return _answer_draws(result, rows, made.answers)
 
 
 def _log_likelihood(result: "Result", rows: list[int]) -> xr.Dataset:

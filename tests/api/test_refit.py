@@ -67,7 +67,9 @@ def test_dropout_without_a_cap_makes_a_layer_sparse(shapes_model, shapes):
     assert (sparse.layers()["sparsity"] > 0.5).all() and not shapes_model.layers()["sparsity"].any()
 
 
-def test_a_refit_needs_a_fit_and_its_data(shapes_model, shapes):
+def test_a_refit_needs_a_fit_and_its_data(shapes_model, prob_nmn, shapes):
+    with pytest.raises(InputError, match="kl_weight needs a prior"):
+        prob_nmn.refit(shapes["train"], kl_weight=0.1)
     with pytest.raises(InputError, match="trained by fit"):
         cbns.CBNS(shapes.domain).refit(shapes["train"])
     with pytest.raises(InputError, match="fitted on other data"):
@@ -103,3 +105,14 @@ def test_elbos_are_compared_only_as_bounds_on_one_evidence(shapes_model, shapes)
     ]:
         with pytest.raises(InputError, match=reason):
             cbns.compare({"brief": brief, "other": other}).elbo()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("guide", ["low-rank", "auto-normal", "nuts:draws=4,warmup=4,max_tree_depth=2"])
+def test_a_refit_and_its_checks_run_on_a_gpu(shapes_run, shapes, guide):
+    model = cbns.CBNS.load(shapes_run, device="cuda")
+    new, val = (
+        model.refit(shapes["train"], prior="horseshoe", guide=guide, steps=5, examples=8),
+        shapes["val"][:8],
+    )
+    assert new.predict(val).uncertainty().notna().all(axis=None) and "agreement" in new.prior_check(val)

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -85,3 +86,14 @@ def test_an_orthogonalised_update_keeps_its_directions_and_evens_their_sizes():
     sizes = left.T @ optimizers.orthogonalised(left @ torch.tensor([10, 3, 1, 0.3]).diag() @ right) @ right.T
     torch.testing.assert_close(sizes, sizes.diag().diag(), atol=1e-3, rtol=0)
     assert 0.6 < sizes.diag().min() <= sizes.diag().max() < 1.3
+
+
+def test_one_seed_gives_one_result_on_two_threads(shapes, request):
+    request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
+    torch.set_num_threads(2)
+    steps = {"parser_steps": 3, "perception_steps": 3, "joint_steps": 3}
+    first, second = (
+        cbns.ProbNMN(shapes.domain, device="cpu").fit(shapes["train"][::8], **steps)._networks.state_dict()
+        for _ in range(2)
+    )
+    assert all(torch.equal(first[name], second[name]) for name in first)
