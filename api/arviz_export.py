@@ -20,8 +20,8 @@ class Loo(NamedTuple):
 
     def __repr__(self) -> str:
         return (
-            f"<Loo of {len(self.pareto_k):,} answers: elpd {self.elpd:.1f} ± {self.se:.1f}, "
-            f"{self.effective_parameters:.1f} effective parameters, "
+            f"<Loo of {len(self.pareto_k):,} answers: elpd {self.elpd:.4g} ± {self.se:.2g}, "
+            f"{self.effective_parameters:.2g} effective parameters, "
             f"{(self.pareto_k > 0.7).sum():,} with k above 0.7>"
         )
 

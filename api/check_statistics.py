@@ -63,7 +63,7 @@ def statistics(split: Split, made: Replicates, gold_scenes: bool) -> Iterator[Ch
         )
         for kind in np.unique(types[known]):
             rows = known & (types == kind)
-            yield _frequencies(f"answers, {kind}", domain.answers, truth[rows], made.answers[:, rows])
+            yield _frequencies(f"answers ({kind})", domain.answers, truth[rows], made.answers[:, rows])
         yield _counts(domain.answers, truth[known], made.answers[:, known])
         yield Check("invalid programs", "share", 0.0, (made.answers[:, known] == invalid).mean(1))
         yield _agreement(truth[known], made.answers[:, known], invalid + 1)

@@ -181,7 +181,7 @@ def _seed_agreement(runs: Sequence[Result]) -> Finding:
         [a.answer == b.answer for pair in pairs for a, b in zip(*pair, strict=True) if a.answer and b.answer]
     )
     text = (
-        f"Two of the {len(runs)} runs give the same answer to {same:.1%} of the questions, and their "
+        f"On average, two runs give the same answer to {same:.1%} of the questions, and their "
         f"probabilities are {distance:.3f} apart in total variation."
     )
     if same >= _AGREEMENT:
