@@ -2,7 +2,7 @@
 
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -24,6 +24,7 @@ from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.prediction import Prediction
 
 _ABSTAINED = -1.0  # below every threshold
+_NOT_SHOWN = "is not shown for answers of this confidence"
 
 _log = logging.getLogger("cbns")
 
@@ -73,6 +74,15 @@ class Calibration:
     ) -> "Calibration":
         split = split[[question.answer is not None for question in split]]
         _require_held_out(split, fitted)
+        return cls.of(
+            split, predictive.predict(split, gold_scenes), predictive.draws, predictive.seed, gold_scenes
+        )
+
+    @classmethod
+    def of(
+        cls, split: Split, predictions: Iterable[Prediction], draws: int, seed: int, gold_scenes: bool
+    ) -> "Calibration":
+        """From predictions that have not been recalibrated, of questions that all have an answer."""
         numbers: dict[str, int] = {}
         rows = [
             (
@@ -81,7 +91,7 @@ class Calibration:
                 _own_confidence(prediction),
                 prediction.answer == question.answer,
             )
-            for question, prediction in zip(split, predictive.predict(split, gold_scenes), strict=True)
+            for question, prediction in zip(split, predictions, strict=True)
             if prediction.answer is not None
         ]
         if not rows:
@@ -90,8 +100,7 @@ class Calibration:
         image, surprise, confidence, correct = map(np.array, zip(*rows, strict=True))
         answered = confidence != _ABSTAINED
         record = CalibrationRecord(
-            *(len(numbers), len(rows), int((~correct).sum()), predictive.draws, predictive.seed),
-            bool(gold_scenes),
+            *(len(numbers), len(rows), int((~correct).sum()), draws, seed, bool(gold_scenes)),
             *fit_platt(confidence[answered], correct[answered]),
         )
         return cls(record, HeldOut(*map(torch.from_numpy, (image, surprise, confidence, correct))))
@@ -123,7 +132,7 @@ class Calibration:
         """Gives a prediction back, as an abstention if the bound on errors does not cover it."""
         image, _, confidence, correct = (column.numpy() for column in self.held_out)
         least = selective_threshold(confidence, correct, image, max_error)
-        reason = f"an error rate under {100 * max_error:g}% is not shown for answers of this confidence"
+        reason = f"an error rate under {100 * max_error:g}% {_NOT_SHOWN}"
         if math.isinf(least):
             _log.warning(
                 f"The {self.record.images:,} calibration images show an error rate under "
@@ -163,7 +172,13 @@ def _surprise(domain: Domain, prediction: Prediction, answer: str) -> float:
     """The conformal score. It is least for the answer that was given, which is thus in every set."""
     if answer not in domain.answers:
         return math.inf
-    return 0.0 if answer == prediction.answer else 1 - probability_of(answer, prediction, len(domain.answers))
+    if answer == prediction.answer:
+        return 0.0
+    answers, trust = len(domain.answers), 1.0
+    # Draws can agree on a guess. So what an abstention took from the confidence is shared by all answers.
+    if prediction.abstain and not (prediction.reason or "").endswith(_NOT_SHOWN):
+        trust = prediction.confidence / probability_of(prediction.answer or "", prediction, answers)
+    return 1 - trust * probability_of(answer, prediction, answers) - (1 - trust) / answers
 
 
 def _own_confidence(prediction: Prediction) -> float:

@@ -47,6 +47,7 @@ def test_calibration_corrects_confidences_and_sets_cover(request, method, noisy)
     assert result[:7].answer_sets(0.95) == sets[:7]
 
     assert result.selective(0.05).abstain.all() and "under 5%" in result.selective(0.05).reason[0]
+    assert result.selective(0.05).answer_sets(0.95) == sets
     assert not result.selective(0.4).abstain.any()
 
 
@@ -54,6 +55,15 @@ def test_an_abstention_keeps_its_low_confidence_and_its_reason(calibrated_run, s
     strange = replace(shapes["val"], questions=[replace(shapes["val"][0], text="is a purple shape a circle")])
     result = cbns.CBNS.load(calibrated_run).predict(strange, draws=10).selective(0.1)
     assert result[0].to_dict() == shapes_model.predict(strange, draws=10)[0].to_dict()
+
+
+def test_a_guess_gets_a_larger_set_than_an_answer_with_the_same_draws(shapes_model, shapes):
+    held_out = shapes["test"]
+    unknown = [replace(q, text=f"{q.text} purple", answer="yes") for q in held_out[::4]]
+    asked = replace(held_out, questions=[*held_out, *unknown])
+    result = shapes_model.calibrate(asked, draws=10).predict(asked, draws=10)
+    sizes = np.array([len(own) for own in result.answer_sets(0.97)])
+    assert sizes[result.abstain].mean() > 1.5 and sizes[~result.abstain].mean() < 1.1
 
 
 def test_a_calibration_is_only_for_its_own_draws(calibrated_run, shapes_model, shapes, caplog):
