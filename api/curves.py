@@ -13,6 +13,7 @@ from cbns.plots import Figure
 from cbns.results import Result
 
 _GUIDE_LINE = {"color": "0.7", "linewidth": 1, "linestyle": ":", "zorder": 0}
+_FEWEST_ON_THE_LINE = 10  # a smaller bin is mostly noise, and gets only its dot
 _DASHES = ("-", "--", "-.")  # for when the ten colours are used up
 
 
@@ -48,7 +49,8 @@ def plot_curves(named: Mapping[str, Curves]) -> Figure:
     left, middle, right = figure.subplots(1, 3)
     for number, (bins, roc, risk) in enumerate(named.values()):
         style = {"color": f"C{number}", "linestyle": _DASHES[number // 10 % len(_DASHES)]}
-        left.plot(bins.confidence, bins.accuracy, linewidth=1, **style)
+        joined = bins[bins.questions >= _FEWEST_ON_THE_LINE]
+        left.plot(joined.confidence, joined.accuracy, linewidth=1, **style)
         areas = 8 + 150 * np.sqrt(bins.questions / bins.questions.sum())
         left.scatter(bins.confidence, bins.accuracy, areas, color=style["color"], alpha=0.7, clip_on=False)
         middle.plot(roc.false_positive_rate, roc.true_positive_rate, **style)
