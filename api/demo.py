@@ -1,24 +1,31 @@
-"""The whole job on generated SHAPES: data, training, scores and some answers."""
+"""The whole job on generated SHAPES: data, training, scores, some answers and a report."""
 
-from collections.abc import Iterable, Iterator
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from statistics import fmean
 
-from cbns import runs
+from cbns import report, runs
 from cbns.cbns_method import CBNS
+from cbns.comparison import compare
+from cbns.domains.dataset import Split
 from cbns.domains.grid_generator import generate
-from cbns.evaluation import Evaluation
-from cbns.inference.metrics import Estimate
 from cbns.prob_nmn import ProbNMN
 from cbns.readable import readable
+from cbns.results import Result
 
 _PROGRAMS = 42
+_FEW_PROGRAMS, _FEW_STEPS = 11, 80
+_REPORTED = slice(None, None, 3)  # the report's checks draw every answer 200 more times
 _RUNS = ("run", "prob-nmn")
 _STRANGE_QUESTION = "Is a purple shape above a circle?"
 
 
 def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterator[str]:
-    """Yields paragraphs as they are ready. With `out`, keeps the data and the runs there."""
+    """Yields paragraphs as they are ready. With `out`, keeps the data, the runs and the report there."""
     if out:
+        out = out.expanduser()
+        report.claim(out)
         for name in _RUNS:
             runs.claim(out / name, force)
     data = generate("shapes", seed=seed, out=out and out / "data", force=force)
@@ -28,35 +35,46 @@ def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterat
     model.fit(train, programs=_PROGRAMS, seed=seed, out=out and out / _RUNS[0], force=force)
     other.fit(train, programs=_PROGRAMS, seed=seed, out=out and out / _RUNS[1], force=force)
     yield f"CBNS and Prob-NMN each learned from the same {_PROGRAMS} programs, and to see from answers alone."
-    yield _side_by_side({"CBNS": model.evaluate(val), "Prob-NMN": other.evaluate(val)})
+    result, others = model.predict(val), other.predict(val)
+    results = {"CBNS": result, "Prob-NMN": others}
+    yield _side_by_side(results, val)
 
-    result = model.predict(val)
     for title, row in {
         "An answer": len(val) // 2,
         "The least confident": int(result.confidence.argmin()),
     }.items():
         yield f"{title} of CBNS: {val[row].text}? (truly {val[row].answer})\n{readable(result[row])}"
-        yield f"The same of Prob-NMN:\n{readable(other.predict(val[[row]])[0])}"
+        yield f"The same of Prob-NMN:\n{readable(others[row])}"
     image = val.picture(val[0].image).pixels
     yield f"An unknown word: {_STRANGE_QUESTION}\n{readable(model.ask(image, _STRANGE_QUESTION))}"
     yield f"What Prob-NMN would ask of one image to get each answer:\n\n{other.sensitivity(image, top=3)}"
     if out:
         yield f"The data is in {out / 'data'}, CBNS in {out / _RUNS[0]}, and Prob-NMN in {out / _RUNS[1]}."
 
+    yield f"Confidence is judged on mistakes, so a hurried CBNS now learns from {_FEW_PROGRAMS} programs."
+    hurried = CBNS(data.domain, device=device).fit(
+        train[::4], programs=_FEW_PROGRAMS, seed=seed, parser_steps=_FEW_STEPS, perception_steps=_FEW_STEPS
+    )
+    reported = {name: own[_REPORTED] for name, own in results.items()}
+    comparison = compare(reported | {"hurried CBNS": hurried.predict(val[_REPORTED])})
+    page = comparison.save(out or tempfile.mkdtemp(prefix="cbns-demo-"))
+    yield f"Open the report, with curves, checks and mistakes on a third of the questions:\n{page.resolve().as_uri()}"
 
-def _side_by_side(methods: dict[str, Evaluation]) -> str:
-    first = next(iter(methods.values()))
-    baselines = {name.replace("_", "-"): estimate for name, estimate in first.baselines.items()}
 
-    def row(title: str, score: str, form: str, more: Iterable[Estimate] = ()) -> list[str]:
-        estimates = (*(getattr(scores, score) for scores in methods.values()), *more)
-        return [title, *(f"{estimate.value:{form}}" for estimate in estimates)]
-
-    table = [
-        [f"on {first.scored:,} questions", *methods, *baselines],
-        row("accuracy", "accuracy", ".2%", baselines.values()),
-        row("program exact match", "program_exact_match", ".2%"),
-        row("log score", "log_score", ".4f"),
-        row("Brier score", "brier", ".4f"),
+def _side_by_side(results: dict[str, Result], val: Split) -> str:
+    scores = compare(results).to_frame()
+    scores["programs"] = {
+        name: fmean(own == str(question.program) for own, question in zip(result.program, val, strict=True))
+        for name, result in results.items()
+    }
+    rows = {
+        "accuracy": ("accuracy", ".2%"),
+        "program exact match": ("programs", ".2%"),
+        "log score": ("log_score", ".4f"),
+        "Brier score": ("brier", ".4f"),
+    }
+    table = [[f"on {len(val):,} questions", *scores.index]] + [
+        [title, *(f"{value:{form}}" for value in scores[column].dropna())]
+        for title, (column, form) in rows.items()
     ]
     return "\n".join(f"{title:20}{''.join(f'{cell:>15}' for cell in cells)}" for title, *cells in table)

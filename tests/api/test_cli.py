@@ -46,6 +46,8 @@ def test_the_demo_trains_and_shows_answers(cli, tmp_path):
     assert min(accuracy["CBNS"], accuracy["Prob-NMN"]) > 97
     assert max(accuracy["majority"], accuracy["question-only"]) < 85
     assert "program     is(find[" in printed and "does not know 'purple'" in printed
+    assert printed.split()[-1] == (tmp_path / "report.html").as_uri()
+    assert "The answer is" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
 def test_a_finished_run_is_replaced_only_by_force(cli, refusal, clevr_folder, tmp_path):

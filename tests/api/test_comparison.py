@@ -109,7 +109,8 @@ def test_the_report_stands_alone_and_a_users_text_stays_text(hurried, shapes, tm
     for html in (page, comparison._repr_html_(), result._repr_html_()):
         assert "<script" not in html and "=&lt;script&gt;alert(1)&lt;/script&gt; $\\oops{$" in html
     sources = re.findall(r'src="([^"]*)"', page)
-    assert len(sources) == 2 + 2 * 6 and all(source.startswith("data:image/") for source in sources)
+    assert len(re.findall(r"<article>\s*<img", page)) == 2 * 6
+    assert all(source.startswith("data:image/") for source in sources)
     surest = result.to_frame().query("not correct").confidence.max()
     assert re.search(r"with confidence\s+([\d.]+)\.", page)[1] == f"{surest:.3f}"
     assert pd.read_csv(tmp_path / "table.csv").method[0] == f"'{HOSTILE}"
