@@ -4,10 +4,15 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-import arviz
 import numpy as np
 import xarray as xr
 from jaxtyping import Float
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", FutureWarning)  # 0.23 announces release 1, which is supported too
+    import arviz
+
+_NUDGE = 1e-9
 
 
 class Loo(NamedTuple):
@@ -30,16 +35,21 @@ def container(groups: Mapping[str, xr.Dataset]) -> Any:
     return arviz.InferenceData(**groups) if _before_one() else xr.DataTree.from_dict(dict(groups))
 
 
-def loo(log_likelihood: Float[np.ndarray, "draws questions"]) -> Loo:
-    """An answer whose likelihood is the same in every draw has equal weights, and so no tail to fit."""
-    varies = np.ptp(log_likelihood, axis=0) > 1e-9
-    elpd, k = log_likelihood[0].copy(), np.zeros(len(varies))
-    if varies.any():
-        answers = xr.Dataset({"answer": (("chain", "draw", "question"), log_likelihood[None][..., varies])})
-        with warnings.catch_warnings(), np.errstate(all="ignore"):
-            warnings.simplefilter("ignore")  # of large k, which the result holds
-            found = arviz.loo(container({"log_likelihood": answers}), pointwise=True, reff=1.0)
-        elpd[varies], k[varies] = found.loo_i if _before_one() else found.elpd_i, found.pareto_k
+def without_ties(
+    log_likelihood: Float[np.ndarray, "draws questions"],
+) -> Float[np.ndarray, "draws questions"]:
+    """ArviZ cannot fit a tail to equal values, as a sure answer has in every draw."""
+    return log_likelihood + np.linspace(0, _NUDGE, len(log_likelihood))[:, None]
+
+
+def loo(log_likelihood: Float[np.ndarray, "draws questions"], floor: float) -> Loo:
+    """A likelihood at the `floor` hides how heavy its tail is, so its k is infinite."""
+    answers = xr.Dataset({"answer": (("chain", "draw", "question"), without_ties(log_likelihood)[None])})
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")  # of large k, which the result holds
+        found = arviz.loo(container({"log_likelihood": answers}), pointwise=True, reff=1.0)
+    elpd = np.asarray(found.loo_i if _before_one() else found.elpd_i)
+    k = np.where(log_likelihood.min(0) <= np.log(floor) + _NUDGE, np.inf, found.pareto_k)
     fitted = np.log(np.exp(log_likelihood).mean(0))
     return Loo(float(elpd.sum()), float(np.sqrt(len(elpd) * elpd.var())), float((fitted - elpd).sum()), k)
 

@@ -64,9 +64,8 @@ def loo(result: "Result") -> arviz_export.Loo:
     origin, rows = result._origin, _answered(result)
     if why := why_no_loo(origin, origin.split[rows]):
         raise InputError(f"loo does not apply: {why}; use log_score on held-out questions")
-    return arviz_export.loo(
-        marginals.log_likelihood(_predictive(origin), origin.split[rows], origin.gold_scenes)
-    )
+    values = marginals.log_likelihood(_predictive(origin), origin.split[rows], origin.gold_scenes)
+    return arviz_export.loo(values, marginals.LIKELIHOOD_FLOOR)
 
 
 def log_score(result: "Result") -> metrics.Estimate:
@@ -144,7 +143,9 @@ def _prior_draws(result: "Result", rows: list[int]) -> xr.Dataset:
 
 def _log_likelihood(result: "Result", rows: list[int]) -> xr.Dataset:
     origin, split = result._origin, result._origin.split[rows]
-    values = marginals.log_likelihood(_predictive(origin), split, origin.gold_scenes)
+    values = arviz_export.without_ties(
+        marginals.log_likelihood(_predictive(origin), split, origin.gold_scenes)
+    )
     notes: dict[str, object] = {"floor": marginals.LIKELIHOOD_FLOOR, "programs_per_draw": marginals.PROGRAMS}
     if why := why_no_loo(origin, split):
         notes["not_for_loo"] = why

@@ -13,6 +13,7 @@ from cbns import pages
 from cbns.comparison_views import Summary, plot_all_curves, plot_scores, tables
 from cbns.conditions import training_seed
 from cbns.domains.dataset import Question, Split
+from cbns.domains.tables import spreadsheet_text
 from cbns.executors.errors import InputError
 from cbns.inference.metrics import clusters_of
 from cbns.inference.prediction import Prediction
@@ -21,7 +22,6 @@ from cbns.results import Result
 REPORT, TABLE = "report.html", "table.csv"
 _OUR_MARK = '<meta name="generator" content="cbns">'
 _DRAWS_LINK = re.compile(r'<a href="([a-z0-9-]+\.nc)">')
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 _MISTAKES = 6  # for each method
 _LARGEST_PICTURE = (480, 480)
 _DPI = 150
@@ -65,7 +65,7 @@ def write(
     for path in earlier:
         path.unlink(missing_ok=True)
     (folder / REPORT).write_text(page, encoding="utf-8")
-    table.rename(index=_never_a_formula).to_csv(folder / TABLE)
+    table.rename(index=lambda name: spreadsheet_text(name.lstrip(" "))).to_csv(folder / TABLE)
     for name, result in draws.items():
         result.to_arviz().to_netcdf(str(folder / name))
     return folder / REPORT
@@ -93,11 +93,6 @@ def _file_names(results: Mapping[str, Sequence[Result]]) -> dict[str, Result]:
                 stem += f"-{len(files) + 1}"
             files[f"{stem}.nc"] = result
     return files
-
-
-def _never_a_formula(text: str) -> str:
-    """A spreadsheet takes what follows an apostrophe as text."""
-    return f"'{text}" if text.lstrip(" ").startswith(_FORMULA_STARTS) else text
 
 
 def _surest_mistakes(split: Split, results: Sequence[Result]) -> list[Mistake]:

@@ -37,8 +37,13 @@ class Baselines(NamedTuple):
         bias[majority] = 0
         rows = np.random.default_rng(0).permutation(len(labels))[:_MOST_QUESTIONS]
         if len(set(labels[rows])) > 1:
-            fitted = LogisticRegression(C=_INVERSE_PENALTY, solver="newton-cg", tol=1e-3)
-            fitted.fit(_features([questions[row] for row in rows]), labels[rows])
+            fitted = LogisticRegression(solver="newton-cg", tol=1e-3)
+            # Weights stand in for the penalty's argument, whose name differs between releases.
+            fitted.fit(
+                _features([questions[row] for row in rows]),
+                labels[rows],
+                np.full(len(rows), _INVERSE_PENALTY),
+            )
             scored = fitted.classes_[-len(fitted.coef_) :]  # of two answers, only the second has weights
             bias[fitted.classes_] = 0
             weight[scored], bias[scored] = (

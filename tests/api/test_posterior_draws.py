@@ -68,8 +68,9 @@ def test_loo_matches_the_closed_form_for_a_gaussian_mean():
     others, variance = (y.sum() - y) / 29, 1 + 1 / 29
     exact = (-0.5 * (y - others) ** 2 / variance - 0.5 * np.log(2 * np.pi * variance)).sum()
     with_a_constant = np.c_[-0.5 * (y - draws) ** 2 - 0.5 * np.log(2 * np.pi), np.full(4000, -1.0)]
-    found = arviz_export.loo(with_a_constant)
+    found = arviz_export.loo(with_a_constant, floor=1e-12)
     assert found.elpd == pytest.approx(exact - 1, abs=0.1) and found.pareto_k.max() < 0.7
+    assert arviz_export.loo(with_a_constant[:100, -1:], floor=np.exp(-1)).pareto_k.tolist() == [np.inf]
 
 
 def test_loo_is_only_for_fitted_answers_under_random_weights(
