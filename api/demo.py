@@ -58,7 +58,7 @@ def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterat
     reported = {name: own[_REPORTED] for name, own in results.items()}
     comparison = compare(reported | {"hurried CBNS": hurried.predict(val[_REPORTED])})
     page = comparison.save(out or tempfile.mkdtemp(prefix="cbns-demo-"))
-    yield f"Open the report, with curves, checks and mistakes on a third of the questions:\n{page.resolve().as_uri()}"
+    yield f"Open the report of all three, on a third of the questions:\n{page.resolve().as_uri()}"
 
 
 def _side_by_side(results: dict[str, Result], val: Split) -> str:
