@@ -27,7 +27,8 @@ def learner_for(stage: str, model: ProbNMNModel, guide: ProbNMNGuide, objective:
         with torch.no_grad():
             programs = guide(Batch(words=batch.words))["program"]
         given = replace(batch, words=None, programs=programs)
-        return objective(poutine.block(model, hide=["program"]), guide, given) / model.terms.answer
+        with poutine.scale(scale=1 / model.terms.answer):  # gamma belongs to joint training
+            return objective(poutine.block(model, hide=["program"]), guide, given)
 
     if stage == PRIOR:
         return Learner(model.program_prior, nn.Module(), prior_loss)
