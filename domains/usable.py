@@ -1,5 +1,6 @@
 """Finds which of a split's images and scenes can be learned from."""
 
+import hashlib
 import zlib
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ class UsableImages:
         self.split = split
         self.sizes: dict[str, Size] = {}
         self.checksums: dict[str, int] = {}
+        self.digests: dict[str, bytes] = {}  # long enough that no two images share one
         self.faults: dict[str, str] = {}
         self._kept: dict[str, Tensor] = {}
         for name in tqdm(dict.fromkeys(q.image for q in split), "reading images", unit="image", delay=2):
@@ -35,6 +37,7 @@ class UsableImages:
                 self.faults[name] = str(error)
                 continue
             self.checksums[name] = zlib.crc32(pixels.numpy().tobytes())
+            self.digests[name] = hashlib.sha256(pixels.numpy().tobytes()).digest()
             if keep and len(self._kept) * pixels.numel() < _CACHE_BYTES:
                 self._kept[name] = pixels
 

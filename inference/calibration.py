@@ -72,8 +72,7 @@ class Calibration:
     def fit(
         cls, predictive: PosteriorPredictive, split: Split, gold_scenes: bool, fitted: FittedData | None
     ) -> "Calibration":
-        split = split[[question.answer is not None for question in split]]
-        _require_held_out(split, fitted)
+        split = _held_out(split[[question.answer is not None for question in split]], fitted)
         return cls.of(
             split, predictive.predict(split, gold_scenes), predictive.draws, predictive.seed, gold_scenes
         )
@@ -158,14 +157,21 @@ def required(calibration: Calibration | None, draws: int, gold_scenes: bool) -> 
     return calibration
 
 
-def _require_held_out(split: Split, fitted: FittedData | None) -> None:
+def _held_out(split: Split, fitted: FittedData | None) -> Split:
+    """A few copies of fitted images under other names are ordinary. Many mean the wrong split."""
     if fitted is None:
         _log.warning("This run does not record its images: make sure that it was not fitted on these.")
-    elif seen := {question.image for question in split[fitted.has_image(split)]}:
+        return split
+    known = fitted.has_image(split)
+    if not (seen := len({question.image for question in split[known]})):
+        return split
+    if 2 * seen >= len({question.image for question in split}):
         raise InputError(
-            f"{split.source}: the model was fitted on {len(seen):,} of these images; "
+            f"{split.source}: the model was fitted on {seen:,} of these images; "
             "reserve some before fitting, with fit(calibration_images=N) or split.by_image(N)"
         )
+    _log.warning(f"The calibration leaves out {seen:,} of its images, which the model was fitted on.")
+    return split[~known]
 
 
 def _surprise(domain: Domain, prediction: Prediction, answer: str) -> float:

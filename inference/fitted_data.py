@@ -10,11 +10,12 @@ from torch import Tensor
 
 from cbns.domains.dataset import Question, Split
 from cbns.domains.usable import UsableImages
+from cbns.executors.domain import Grid
 from cbns.inference.randomness import seed_of
 
 
 class FittedData(NamedTuple):
-    """An image counts as the same if both its name and its pixels are."""
+    """An image is known by its pixels. On a grid, where equal ones come about by chance, by its name too."""
 
     images: Int[Tensor, "images"]
     answers: Int[Tensor, "questions"]  # those in the likelihood, which scene labels would replace
@@ -37,7 +38,8 @@ class FittedData(NamedTuple):
 
 
 def _image_key(images: UsableImages, name: str) -> int:
-    return seed_of(name, images.checksums.get(name))
+    digest = images.digests.get(name)
+    return seed_of(digest if digest and not isinstance(images.split.domain.layout, Grid) else (name, digest))
 
 
 def _answer_key(images: UsableImages, question: Question) -> int:

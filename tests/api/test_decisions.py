@@ -85,6 +85,13 @@ def test_fitted_images_and_questions_without_answers_do_not_calibrate(shapes_mod
         shapes_model.calibrate(replace(shapes["val"], questions=[replace(shapes["val"][0], answer=None)]))
 
 
+def test_a_copy_of_a_fitted_image_under_another_name_is_left_out(clevr_model, clevr_folder, caplog):
+    original, copy = (min((clevr_folder / "images" / name).iterdir()) for name in ("train", "val"))
+    copy.write_bytes(original.read_bytes())
+    assert clevr_model.calibrate(cbns.load(clevr_folder)["val"], draws=2).calibration.images == 3
+    assert "leaves out 1 of its images" in caplog.text
+
+
 def test_scenes_that_taught_only_the_parser_do_not_calibrate(clevr_folder):
     for image in (clevr_folder / "images/train").iterdir():
         image.unlink()
