@@ -11,7 +11,8 @@ from cbns.origin import Origin
 from cbns.runs import Run
 
 ABSENT = "n/a"
-_SEED_DEPENDENT = ("seeds", "which programs")
+_SEED_DEPENDENT = ("seeds", "refit seeds", "which programs")
+_RESERVE_DEPENDENT = ("which images", "answers given", "labelled images")
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,7 @@ def conditions_table(methods: Mapping[str, Sequence[Origin]]) -> dict[str, list[
 def apart_from_seed(origin: Origin) -> tuple[object, ...]:
     """Equal for runs that differ only in their seed."""
     reserved = origin.run.training and origin.run.training.options.calibration_images
-    by_seed = (*_SEED_DEPENDENT, "which images") if reserved else _SEED_DEPENDENT
+    by_seed = _SEED_DEPENDENT + _RESERVE_DEPENDENT if reserved else _SEED_DEPENDENT
     return tuple((name, value) for name, value in _conditions(origin).items() if name not in by_seed)
 
 
@@ -55,7 +56,9 @@ def _conditions(origin: Origin) -> dict[str, object]:
         "prior": run.options.prior,
         "guide": run.options.guide or "point weights",
         "KL weight": run.options.kl_weight if run.options.guide else ABSENT,
+        **{f"the {part} prior's fingerprint": f"{own:.4g}" for part, own in run.own_priors.items()},
         "refitted": _refitted(run),
+        **({"refit seeds": str(run.refit.seed)} if run.refit and run.refit.layers else {}),
         **_named(asdict(run.modular) if run.modular else {}),
         "recalibration": f"on {calibration.images:,} images" if calibration and applies else None,
         "draws": origin.draws,
@@ -75,6 +78,8 @@ def _supervision(origin: Origin) -> dict[str, object]:
         "which programs": _Selection(seed_of(given.questions, given.program_rows)),
         "programs read by the prior": given.unaligned_programs,
         "scene labels": given.perception == "scene labels",
+        "labelled images": "not recorded" if given.labelled_images is None else given.labelled_images,
+        "answers given": "not recorded" if given.answers is None else given.answers,
         "training images": len(fitted.images) if fitted else "not recorded",
         "which images": _Selection(seed_of(sorted(fitted.images.tolist()))) if fitted else "not recorded",
         **{f"{part} steps": getattr(training.options, f"{part}_steps") or "default" for part in parts},

@@ -10,6 +10,7 @@ import numpy as np
 from jaxtyping import Float
 
 from cbns import arviz_export, pages, posterior_draws
+from cbns.conditions import apart_from_seed
 from cbns.executors.errors import InputError
 from cbns.guides.weights import NUTS
 from cbns.models.question_answering import PARTS
@@ -104,7 +105,7 @@ def _fit(result: Result, losses: dict[str, np.ndarray]) -> Iterator[Finding]:
             chains = True
     if not losses and not chains:
         yield Finding("ELBO", "not judged", "The run holds no record of its losses.")
-    if run.options.point_estimate:
+    if all(map(run.is_point, PARTS)):
         yield Finding(
             "weights", "not judged", "They are a point estimate, so no doubt about them is counted."
         )
@@ -175,6 +176,8 @@ def _seed_agreement(runs: Sequence[Result]) -> Finding:
         (own.training and own.training.options.seed, own.refit and own.refit.seed)
         for own in (run._origin.run for run in runs)
     }
+    if len({apart_from_seed(run._origin) for run in runs}) > 1:
+        return Finding(topic, "not judged", "The runs differ in more than their seed. compare says how.")
     if len(seeds) < 2:
         return Finding(topic, "not judged", "All the runs were fitted with the same seed.")
     same = np.mean(

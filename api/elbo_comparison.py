@@ -19,10 +19,14 @@ def elbo_table(methods: Mapping[str, Sequence[Run]]) -> pd.DataFrame:
                 f"{run.options.prior or 'flat'}. An improper prior's is defined only up to a constant, and "
                 "under proper ones each is a bound of unknown slack on another evidence"
             )
+        if not run.same_own_priors(first.own_priors):
+            raise _refusal(
+                f"{first_name!r} and {name!r} have different priors of the name {run.options.prior}"
+            )
         if run.options.kl_weight != first.options.kl_weight:
             raise _refusal(f"{first_name!r} and {name!r} have different KL weights")
     for name, run in every:
-        if not run.refit or run.refit.elbo is None or any(map(run.options.is_point, PARTS)):
+        if not run.refit or run.refit.elbo is None or any(map(run.is_point, PARTS)):
             raise _refusal(f"{name!r} has none, which needs a refit under a variational guide with noise")
     for name, runs in methods.items():
         if sorted(map(_target, runs)) != sorted(map(_target, methods[first_name])):

@@ -14,7 +14,6 @@ from cbns.inference.objectives import Baseline
 from cbns.inference.recipes import Preset
 from cbns.models.module_banks import ModuleKind
 from cbns.models.priors import Prior
-from cbns.models.question_answering import PARTS
 
 MAX_SAMPLES = 100
 _LEAST_BAYESIAN_KL_WEIGHT = 1e-3
@@ -67,10 +66,6 @@ class ModelOptions(msgspec.Struct, frozen=True):
     def light_kl(self) -> bool:
         """Whether the KL is too light to matter, so that any noise left in the weights is no posterior."""
         return self.kl_weight < _LEAST_BAYESIAN_KL_WEIGHT
-
-    @property
-    def point_estimate(self) -> bool:
-        return self.light_kl or all(map(self.is_point, PARTS))
 
 
 class ModularOptions(msgspec.Struct, frozen=True, kw_only=True):

@@ -80,7 +80,7 @@ def log_score(result: "Result") -> metrics.Estimate:
 
 def why_no_loo(origin: Origin, split: Split) -> str | None:
     options = origin.run.options
-    if options.light_kl or options.is_point("perception"):
+    if origin.run.is_point("perception"):
         return "the weights that learned from answers are a point estimate"
     if origin.fitted is None:
         return "the run does not record which answers it was fitted on"

@@ -5,6 +5,7 @@ step. So a folder always holds a whole run, whenever its writer is stopped.
 """
 
 import hashlib
+import math
 import os
 import re
 from importlib.metadata import version
@@ -79,10 +80,21 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     modular: ModularOptions | None = None
     vocabulary: tuple[str, ...]
     training: Training | None  # None if the weights were not fitted by `fit`
+    own_priors: dict[str, float] = {}  # by part, the fingerprint of a user's own
     refit: Refit | None = None
     calibration: CalibrationRecord | None = None
     libraries: dict[str, str] = {}
     weights: Annotated[str, msgspec.Meta(pattern=f"^{_WEIGHTS}$")] | None = None
+
+    def is_point(self, part: str) -> bool:
+        """Whether the layer's weights are no posterior, as they have no noise or their KL no weight."""
+        layer = self.training and self.training.random_layers.get(f"{part}.weight")
+        return self.options.light_kl or self.options.is_point(part) or bool(layer and layer.point_estimate)
+
+    def same_own_priors(self, others: dict[str, float]) -> bool:
+        """A run of format 1 or 2 has no fingerprints to go by."""
+        pairs = ((own, others[part]) for part, own in self.own_priors.items() if part in others)
+        return all(math.isclose(*pair, rel_tol=1e-4, abs_tol=1e-5) for pair in pairs)
 
     def arguments(self) -> dict[str, Any]:
         """Of the constructor and of `fit`, but for the user's own code."""

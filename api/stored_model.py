@@ -3,9 +3,11 @@
 import copy
 import inspect
 import logging
+import math
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
@@ -29,6 +31,7 @@ from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.randomness import seeded
 from cbns.inference.training import Progress, Stage
 from cbns.layer_options import GuideChoice, Layers, PriorChoice, with_own_code
+from cbns.models.priors import fingerprint
 from cbns.models.question_answering import PARTS
 from cbns.models.vocabulary import Vocabulary
 from cbns.options import Custom, FitOptions, ModularOptions, require_same
@@ -251,7 +254,7 @@ class StoredModel(ABC):
     ) -> runs.Training:
         shape = self._predictive().model.head(part).weight_shape
         layer = runs.RandomLayer(
-            shape, examples, steps, done, self._options.light_kl or self._options.is_point(part)
+            shape, examples, steps, done, self._options.light_kl or part in self._predictive().guide.points
         )
         return replace(training, random_layers=training.random_layers | {f"{part}.weight": layer})
 
@@ -267,6 +270,15 @@ class StoredModel(ABC):
 
         return cache(rebuilt)
 
+    def _own_priors(self) -> dict[str, float]:
+        model, found = self._predictive().model, {}
+        for part in PARTS:
+            if isinstance(self._options.of_layer(part)[0], Custom):
+                # Some distributions have no support to find a point in.
+                with seeded(self.device, "fingerprint"), suppress(NotImplementedError):
+                    found[part] = fingerprint(model.priors[part], model.head(part).weight_template())
+        return {part: value for part, value in found.items() if math.isfinite(value)}
+
     def _record(self) -> runs.Run:
         return runs.Run(
             method=self.name,
@@ -275,6 +287,7 @@ class StoredModel(ABC):
             modular=self._modular,
             vocabulary=self._predictive().model.parser.vocabulary.words,
             training=self._training,
+            own_priors=self._own_priors(),
             refit=self._refit,
             calibration=self.calibration,
         )
@@ -305,6 +318,8 @@ class StoredModel(ABC):
         self._optimizer, baselines = _take(tensors, _OPTIMIZER), _take(tensors, _BASELINES)
         fitted, held_out, self._losses = (_take(tensors, own) for own in (_FITTED, _HELD_OUT, _LOSSES))
         self._build(Vocabulary(run.vocabulary), seed=0, stored=tensors)
+        if not run.same_own_priors(self._own_priors()):
+            raise InputError(f"{folder}: it was made with another prior of the name {run.options.prior}")
         try:
             self._networks.load_state_dict(tensors)
         except RuntimeError:

@@ -1,21 +1,29 @@
-"""Which priors and guides cannot be trained together, and why."""
+"""Which priors and guides cannot be trained together, and why. Each is tried once to find out."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import pyro
 from pyro.distributions import constraints
-from pyro.infer import autoguide
-from torch import nn
 from torch.distributions import Distribution, biject_to, identity_transform
 
 from cbns.executors.errors import InputError
-from cbns.guides.pyro_guides import WeightGuide, takes_model
-from cbns.guides.weights import NUTS, Guide, Point
+from cbns.guides.pyro_guides import WeightGuide, layer_guide, takes_model
+from cbns.guides.random_layers import is_point, sites_of
+from cbns.guides.weights import NUTS, Guide
 from cbns.models.priors import Weight, WeightPrior, flat_prior, is_improper, look_at
 
-_MODES = (autoguide.AutoDelta, autoguide.AutoLaplaceApproximation)
+_FORMS = {
+    "prior": "A prior is a function of one argument, a tensor like the weight",
+    "guide": "A guide is a function of the initial weight, or of the model if its argument is named model",
+}
+
+_log = logging.getLogger("cbns")
 
 
 def require_prior(prior: WeightPrior, like: Weight) -> None:
-    with pyro.get_param_store().scope():
+    with _first_call("prior", _FORMS["prior"]):
         weights, sites = look_at(prior, like)
     if not isinstance(weights, Distribution):
         raise InputError(f"the prior must give a distribution, not {type(weights).__name__}")
@@ -34,30 +42,54 @@ def require_prior(prior: WeightPrior, like: Weight) -> None:
 
 def require_pair(prior: WeightPrior, family: WeightGuide, like: Weight) -> None:
     require_prior(prior, like)
-    weights, sites = look_at(prior, like)
-    point = isinstance(family, Point) or (takes_model(family) and _finds_mode(family))
-    if prior is not flat_prior and is_improper(weights) and (point or isinstance(family, NUTS)):
-        harm = "a point estimate falls into" if point else "NUTS sticks in"
+    weights, own_sites = look_at(prior, like)
+    log_uniform = prior is not flat_prior and is_improper(weights)
+    if isinstance(family, NUTS):
+        if log_uniform:
+            raise InputError(_infinite_mass("NUTS sticks in"))
+        return
+    automatic = takes_model(family)
+    hint = "Some autoguides need a prior with a finite mean, or settings of their own"
+    with _first_call("guide", hint if automatic else _FORMS["guide"]):
+        drawn = sites_of(layer_guide(family, prior, like), like.shape)
+        inside = weights.support.check(drawn["weight"].sample()).all()
+    if not all(own.has_rsample for own in drawn.values()):
         raise InputError(
-            f"the log-uniform prior has infinite mass at 0, which {harm}; "
-            "choose a proper prior, such as normal"
+            "the guide has a distribution without rsample, so the data would give it no gradient"
         )
-    if point and sites:
+    if is_point(drawn) and own_sites:
         raise InputError(
             "a hierarchical prior has no mode, as its density grows without limit when its scale shrinks; "
             "choose a guide with noise, such as mean-field"
         )
-    everywhere = isinstance(family, Guide) and not isinstance(family, NUTS) and not takes_model(family)
-    if everywhere and not _is_real(weights.support):
+    if is_point(drawn) and log_uniform:
+        if automatic or isinstance(family, Guide):
+            raise InputError(_infinite_mass("a point estimate falls into"))
+        _log.warning(f"Your guide is a point, and {_infinite_mass('it falls into')}.")
+    if not automatic and not _is_real(weights.support) and (isinstance(family, Guide) or not inside):
         raise InputError(
-            f"the prior rules out some weights, and {type(family).__name__} does not, so their KL is "
-            "infinite; choose an autoguide, such as auto-normal"
+            "the prior rules out some weights, and the guide does not, so their KL is infinite; "
+            "choose an autoguide, such as auto-normal"
         )
 
 
-def _finds_mode(family: WeightGuide) -> bool:
-    made = family(lambda: None)
-    return isinstance(made, nn.Module) and any(isinstance(module, _MODES) for module in made.modules())
+@contextmanager
+def _first_call(kind: str, hint: str) -> Iterator[None]:
+    """In Python, the error that it raised stays attached as the cause."""
+    try:
+        with pyro.get_param_store().scope():
+            yield
+    except InputError:
+        raise
+    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}".removesuffix(": ")
+        raise InputError(f"the {kind} failed when it was first called ({cause}). {hint}") from error
+
+
+def _infinite_mass(harm: str) -> str:
+    return (
+        f"the log-uniform prior has infinite mass at 0, which {harm}; choose a proper prior, such as normal"
+    )
 
 
 def _is_real(support: constraints.Constraint) -> bool:

@@ -11,7 +11,7 @@ from pyro.infer import autoguide
 from torch import Tensor, nn
 
 from cbns.executors.errors import InputError
-from cbns.models.priors import Weight, WeightPrior
+from cbns.models.priors import Weight, WeightPrior, for_pyro
 
 # Of the layer's initial weight or, if its first argument is named `model`, of the layer's Pyro model.
 WeightGuide = Callable[..., Any]
@@ -99,7 +99,7 @@ class _LayerPrior:
 
     def __call__(self) -> Tensor:
         initial = self.layer.initial
-        weights = self.prior(initial.new_zeros(()).expand(initial.shape))
+        weights = for_pyro(self.prior(initial.new_zeros(()).expand(initial.shape)))
         if not (self.layer.starting and weights.support.check(initial).all()):
             return pyro.sample("weight", weights)
         with autoguide.initialization.InitMessenger(lambda site: initial.clone()):

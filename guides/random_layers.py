@@ -6,6 +6,8 @@ import pyro
 import torch
 from jaxtyping import Float
 from pyro import poutine
+from pyro.distributions import Delta
+from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
@@ -16,7 +18,7 @@ from cbns.guides.pyro_guides import WeightGuide, layer_guide
 from cbns.guides.weights import StoredDraws
 from cbns.models.parameters import declare_parameters
 from cbns.models.prefix import Prefixed
-from cbns.models.priors import look_at
+from cbns.models.priors import for_pyro, look_at
 from cbns.models.question_answering import PARTS, QuestionAnswering, by_part, random_parts
 
 _MOMENT_DRAWS = 400
@@ -31,15 +33,17 @@ class RandomLayers(nn.Module):
     def __init__(self, model: QuestionAnswering, family: WeightGuide | Mapping[str, WeightGuide]) -> None:
         super().__init__()
         self.kl_weights, left_out = model.kl_weights, {}
+        self.points: set[str] = set()  # the layers whose draws are all the same
         # Drawn first, so that one seed starts every guide from the same weights.
         initials = {part: model.head(part).initial_weight() for part in PARTS}
         for part, initial in initials.items():
             prior = model.priors[part]
             layer = layer_guide(by_part(family)[part], prior, initial)
             self.add_module(part, layer)
-            drawn = _sites_of(layer, initial.shape)
+            drawn = sites_of(layer, initial.shape)
+            self.points |= {part} if is_point(drawn) else set()
             sites = {n: s for n, s in look_at(prior, initial)[1].items() if s["type"] == "sample"}
-            if sites.keys() - drawn and not isinstance(layer, StoredDraws):
+            if sites.keys() - drawn.keys() and not isinstance(layer, StoredDraws):
                 left_out[part] = PriorSites({name: sites[name] for name in sites if name not in drawn})
         self.prior_sites = nn.ModuleDict(left_out)
 
@@ -94,23 +98,27 @@ def _draw(layer: nn.Module) -> Tensor:
     with poutine.trace() as seen:
         own = layer()
     if isinstance(own, Distribution):
-        return pyro.sample("weight", own)
+        return pyro.sample("weight", for_pyro(own))
     # An outer handler has given the site its full name by now.
     drawn = {name.rpartition(".")[2]: site for name, site in seen.trace.iter_stochastic_nodes()}
     return drawn["weight"]["value"]
 
 
-def _sites_of(layer: nn.Module, shape: torch.Size) -> set[str]:
+def is_point(sites: Mapping[str, Distribution]) -> bool:
+    return all(isinstance(own, Delta) for own in sites.values())
+
+
+def sites_of(layer: nn.Module, shape: torch.Size) -> dict[str, Distribution]:
     with poutine.block(), poutine.trace() as seen:
         own = layer()
-    sites = {name: site for name, site in seen.trace.nodes.items() if site["type"] == "sample"}
+    sites = {name: site["fn"] for name, site in prune_subsample_sites(seen.trace).iter_stochastic_nodes()}
     if not isinstance(own, Distribution):
         if "weight" not in sites:
             raise InputError("the guide must give a distribution, or draw the site 'weight' itself")
-        own = sites["weight"]["fn"]
+        own = sites["weight"]
     if own.event_shape != shape or own.batch_shape:
         raise InputError(
             f"the guide's event shape must be the weight's, {tuple(shape)}, not {tuple(own.event_shape)}; "
             "use .to_event(2)"
         )
-    return set(sites)
+    return sites | {"weight": own}

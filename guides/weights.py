@@ -114,7 +114,9 @@ class Autoguide(_Guide, frozen=True, tag="autoguide"):
             raise unknown("autoguide", self.called, AUTOGUIDES)
 
     def __call__(self, model: object) -> nn.Module:
-        return getattr(autoguide, self.called)(model)
+        # By default these start at the prior's mean, which may be infinite.
+        start = {"init_loc_fn": autoguide.init_to_feasible} if self.called.endswith("Messenger") else {}
+        return getattr(autoguide, self.called)(model, **start)
 
     def __repr__(self) -> str:
         return self.called

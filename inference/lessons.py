@@ -33,6 +33,9 @@ class Supervision(msgspec.Struct, frozen=True):
     questions_unused: int  # by perception, for want of an image, labels, an answer or a sure parse
     fingerprint: str
     unaligned_programs: int = 0  # read by an empirical program prior, without their questions
+    # As given, before any was left out for want of a sure parse. Formats 1 and 2 do not say.
+    answers: int | None = None
+    labelled_images: int | None = None
 
     @property
     def programs(self) -> int:
@@ -81,6 +84,8 @@ class Lessons:
             questions_without_image=sum(question.image not in self.images for question in split),
             questions_unused=len(split) - len(used),
             fingerprint=f"{seed_of(contents):x}",
+            answers=len(self.answered),
+            labelled_images=len(self.scenes),
         )
         self._warn()
 

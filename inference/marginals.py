@@ -46,7 +46,10 @@ def uncertainty(
         programs, weights = next(_programs(predictive, batch))
         first, second = (predictive.outcomes(batch, programs, own) for own in (weights, weights.roll(1, 0)))
         rows.append(split_variance(first.double(), second.double()).cpu())
-    return torch.cat(rows).numpy()
+    shares = torch.cat(rows).numpy()
+    if "parser" in predictive.guide.points:  # what was found there is noise in the draws of programs
+        shares[:, 0], shares[:, 1] = 0, shares[:, :2].sum(-1)
+    return shares
 
 
 def split_variance(first: Outcomes, second: Outcomes) -> Float[Tensor, "questions sources"]:

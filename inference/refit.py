@@ -18,6 +18,7 @@ from tqdm.auto import tqdm
 
 from cbns.domains.batch import Batch
 from cbns.domains.dataset import Question
+from cbns.executors.errors import InputError
 from cbns.guides.random_layers import RandomLayers
 from cbns.guides.weights import NUTS
 from cbns.inference.objectives import negative_elbo
@@ -97,6 +98,8 @@ def fit_guide(
     layer: FrozenLayer, guide: RandomLayers, steps: int, seed: int
 ) -> tuple[Float[Tensor, "steps"], float]:
     """Gives the loss of each step, and the ELBO of the tempered density at the end, in nats."""
+    if not list(guide.layer(layer.part).parameters()):
+        raise InputError(f"the {layer.part} layer's guide has no parameters to fit")
     data, used, ends = layer.data, list[int](), list[Progress]()
 
     def some_batch(rng: np.random.Generator) -> Batch:

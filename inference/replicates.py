@@ -14,7 +14,7 @@ from cbns.executors.domain import END
 from cbns.executors.errors import InputError
 from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.randomness import seeded
-from cbns.models.priors import LogUniform, Prior, flat_prior, is_improper, look_at
+from cbns.models.priors import LogUniform, Prior, Weight, WeightPrior, flat_prior, is_improper, look_at
 from cbns.models.prob_nmn_model import ProbNMNModel
 from cbns.models.question_answering import PARTS
 from cbns.models.sequences import SequenceDistribution
@@ -68,9 +68,8 @@ def prior_weights(
         drawn = set() if model.priors["perception"] is flat_prior else {"perception"}
     for part in sorted(drawn):
         with seeded(predictive.device, "look"):
-            improper = is_improper(look_at(model.priors[part], model.head(part).weight_template())[0])
-        if improper:
-            name = "flat" if model.priors[part] is flat_prior else "log-uniform"
+            name = _if_it_cannot_be_sampled(model.priors[part], model.head(part).weight_template())
+        if name:
             raise InputError(
                 f"the {part} layer's prior is {name}, which cannot be sampled, so it has no prior "
                 f"predictive. These can: {_SAMPLED}"
@@ -87,3 +86,13 @@ def prior_weights(
 
 def _has_program_prior(predictive: PosteriorPredictive) -> bool:
     return isinstance(predictive.model, ProbNMNModel) and predictive.model.reconstructor is not None
+
+
+def _if_it_cannot_be_sampled(prior: WeightPrior, like: Weight) -> str | None:
+    """What to call it."""
+    try:
+        weights = look_at(prior, like)[0]
+        weights.sample()
+    except NotImplementedError:
+        return "a density alone"
+    return "flat" if prior is flat_prior else "log-uniform" if is_improper(weights) else None

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from cbns.domains.batch import Batch
+from cbns.executors.errors import InputError
 from cbns.inference.optimizers import Optimizer
 from cbns.inference.randomness import seeded
 
@@ -72,7 +73,12 @@ def train(
                 loss = learner.loss(stage.batch(rng).to(device)) / stage.examples
             with _in_fixed_order(device):
                 loss.backward()
-            nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM, error_if_nonfinite=True)
+            norm = nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM)
+            if not (loss + norm).isfinite():
+                raise InputError(
+                    f"the loss or its gradient is not finite in step {step + 1:,} of {stage.name}; "
+                    "the guide may give weights that the prior rules out"
+                )
             optimizer.step(1 if stage.kernel_rate is None else _schedule((step + 0.5) / stage.steps))
             losses.append(loss.item())
             bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)

@@ -19,7 +19,8 @@ class Named(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag_field="
         for field in fields(self):
             if field.type in (int, float):
                 value, whole = getattr(self, field.name), field.type is int
+                value = value.item() if hasattr(value, "item") else value  # a tensor cannot be stored
                 if not isinstance(value, Real) or not 0 < float(value) < math.inf or (whole and value % 1):
                     wanted = "a whole number above 0" if whole else "above 0"
                     raise InputError(f"the {self.kind}'s {field.name} must be {wanted}, not {value}")
-                force_setattr(self, field.name, field.type(value))  # NumPy's numbers cannot be stored
+                force_setattr(self, field.name, field.type(value))

@@ -1,6 +1,7 @@
 """Priors over a layer's weights. Each is a function from a tensor like the weight to a distribution."""
 
 import copy
+import math
 from collections.abc import Callable
 from typing import Any, ClassVar
 
@@ -9,6 +10,7 @@ import pyro.distributions as dist
 import torch
 from jaxtyping import Float
 from pyro import poutine
+from pyro.infer.autoguide.initialization import InitMessenger
 from torch import Tensor
 from torch.distributions import Distribution, Transform, biject_to, transform_to
 from torch.distributions.constraints import MixtureSameFamilyConstraint
@@ -139,6 +141,32 @@ def _moved(value: Any, device: torch.device) -> Any:
 def flat_prior(like: Weight) -> dist.TorchDistribution:
     """For point estimates. Its density is constant; its samples are a stand-in."""
     return Normal()(like).mask(False)
+
+
+def for_pyro(own: Distribution) -> dist.TorchDistribution:
+    """A site cannot take one of torch's own distributions."""
+    if callable(own):
+        return own
+    if isinstance(own, torch.distributions.Independent):
+        return dist.Independent(own.base_dist, own.reinterpreted_batch_ndims)
+    return dist.Independent(own, 0)
+
+
+@torch.no_grad()
+def fingerprint(prior: WeightPrior, like: Weight) -> float:
+    """The mean log density at one fixed point. It tells apart two priors of one name."""
+
+    def fixed(site: dict) -> Tensor:
+        to_support, shape = biject_to(site["fn"].support), site["fn"].shape()
+        free = to_support.inverse_shape(shape)
+        return to_support(torch.linspace(-0.3, 0.4, math.prod(free), device=like.device).view(free))
+
+    with poutine.block(), poutine.trace() as seen, InitMessenger(fixed):
+        pyro.sample("weight", for_pyro(prior(like)))
+    sites = poutine.util.prune_subsample_sites(seen.trace).iter_stochastic_nodes()
+    return float(
+        sum(site["fn"].log_prob(site["value"]).mean() / site["fn"].event_shape.numel() for _, site in sites)
+    )
 
 
 def look_at(prior: WeightPrior, like: Weight) -> tuple[dist.TorchDistribution, dict[str, dict]]:

@@ -17,7 +17,7 @@ from cbns.executors.walk import Walk
 from cbns.models.parameters import declare_parameters
 from cbns.models.parser import Parser
 from cbns.models.prefix import Prefixed
-from cbns.models.priors import WeightPrior
+from cbns.models.priors import WeightPrior, for_pyro
 from cbns.models.random_head import RandomHead
 
 PARTS = ("parser", "perception")
@@ -45,7 +45,7 @@ class QuestionAnswering(nn.Module):
 
     def draw_weight(self, part: str) -> Float[Tensor, "... outputs inputs"]:
         with Prefixed(f"{part}."):
-            return pyro.sample("weight", self.priors[part](self.head(part).weight_template()))
+            return pyro.sample("weight", for_pyro(self.priors[part](self.head(part).weight_template())))
 
     def plate(self, name: str, rows: int, total: int | None) -> pyro.plate:
         """Only the number of rows matters, as no parameter is indexed by row."""

@@ -114,7 +114,7 @@ def test_uncertainty_adds_up_and_point_weights_have_none_of_their_own(unsure, sh
     table, fixed = result.uncertainty(), unsure.with_mean_weights().predict(val).uncertainty()
     disagreement = 1 - (answer_table(val.domain, result) ** 2).sum(-1)
     assert table["total"].mean() == pytest.approx(disagreement.mean(), abs=0.03)
-    assert table["parser_epistemic"].mean() > 0.02 > 10 * fixed["parser_epistemic"].mean()
+    assert table["parser_epistemic"].mean() > 0.02 and not fixed["parser_epistemic"].any()
     assert fixed["perception_epistemic"].max() < 1e-6
 
 
@@ -126,18 +126,16 @@ def test_convergence_tells_a_falling_loss_from_a_noisy_one():
 
 
 def test_diagnose_speaks_plainly_and_shows_no_r_hat(unsure, fitted_rows, shapes):
-    other = unsure.refit(shapes["train"], steps=1, examples=8, seed=1)
-    found = cbns.diagnose([unsure.predict(fitted_rows), other.predict(fitted_rows, draws=4)])
-    verdicts = {own.topic: own for own in found.findings}
+    found = cbns.diagnose(unsure.predict(fitted_rows))
+    seeds = [unsure.refit(shapes["train"], steps=20, examples=8, seed=seed) for seed in (0, 1)]
+    few = cbns.diagnose([model.predict(fitted_rows, draws=4) for model in seeds])
+    verdicts = {own.topic: own for own in (*found.findings, *few.findings)}
     assert (
         verdicts["agreement between seeds"].verdict
         == verdicts["run 2, Monte Carlo error"].verdict
         == "doubtful"
     )
-    assert (
-        "of 48 fitted answers" in verdicts["run 1, Pareto k"].text
-        and "run 1, ELBO of parser layer" in verdicts
-    )
+    assert "of 48 fitted answers" in verdicts["Pareto k"].text and "ELBO of parser layer" in verdicts
     assert "r-hat" not in repr(found) + found._repr_html_() and found.plot().png()
     with pytest.raises(InputError, match="different questions"):
         cbns.diagnose([unsure.predict(fitted_rows[:2]), unsure.predict(fitted_rows[2:4])])

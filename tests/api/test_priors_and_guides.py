@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -148,6 +149,57 @@ def test_a_bounded_prior_needs_a_guide_that_keeps_within_it(barely_fitted, few):
     assert 0.4 < model._predictive().guide.sample("parser", 2).abs().max() < 0.5
 
 
+@pytest.mark.parametrize("prior", ["log-uniform", "horseshoe", "student-t:df=1"])
+def test_messenger_guides_under_priors_without_a_mean(barely_fitted, few, prior):
+    refit = partial(barely_fitted.refit, few, prior=prior, steps=2, examples=8)
+    assert np.isfinite(refit(guide="auto-normal-messenger")._refit.elbo)
+    with pytest.raises(InputError, match="finite mean"):
+        refit(guide="auto-hierarchical-normal-messenger")
+
+
+def torch_normal(like, scale):
+    return torch.distributions.Independent(torch.distributions.Normal(like, scale), 2)
+
+
+def test_two_priors_of_one_name_are_told_apart(barely_fitted, few, tmp_path):
+    narrow, wide = (partial(torch_normal, scale=torch.tensor(scale)) for scale in (0.1, 10.0))
+    first = barely_fitted.refit(few, prior=narrow, guide="auto-normal", steps=2)
+    second = barely_fitted.refit(
+        few, prior=wide, guide=lambda initial: torch_normal(pyro.param("loc", initial), 0.1), steps=2
+    )
+    first.save(tmp_path)
+    assert cbns.CBNS.load(tmp_path, prior=narrow, device="cpu").layers().equals(first.layers())
+    with pytest.raises(InputError, match="another prior of the name partial"):
+        cbns.CBNS.load(tmp_path, prior=wide)
+    comparison = cbns.compare({"first": first.predict(few[:4]), "second": second.predict(few[:4])})
+    assert comparison.conditions().loc["the parser prior's fingerprint"].nunique() == 2
+    with pytest.raises(InputError, match="different priors"):
+        comparison.elbo()
+
+
+def test_a_point_guide_of_ones_own_is_recorded_as_one(barely_fitted, few):
+    model = barely_fitted.refit(
+        few, prior=priors.Normal(torch.tensor(0.5)), guide=partial(autoguide.AutoDelta), steps=2
+    )
+    with pytest.raises(InputError, match="point estimate"):
+        model.predict(few[:2]).loo()
+
+
+def test_a_prior_with_only_a_density_has_no_prior_predictive(barely_fitted, few):
+    prior = dist.ImproperUniform(dist.constraints.real, (), ())
+    model = barely_fitted.refit(few, prior=prior, guide="mean-field", steps=2)
+    with pytest.raises(InputError, match=r"cannot be sampled.*These can: normal"):
+        model.prior_check(few)
+    assert "cannot be sampled" in model.predict(few[:2]).to_arviz()["posterior"].attrs["no_prior_predictive"]
+
+
+def test_a_comparison_shows_that_one_run_had_fewer_answers(barely_fitted, few):
+    fewer = replace(few, questions=[*few[:40], *(replace(question, answer=None) for question in few[40:])])
+    results = {"all": barely_fitted.predict(few[:4]), "fewer": fitted(cbns.CBNS, fewer).predict(few[:4])}
+    assert cbns.compare(results).conditions().loc["answers given"].tolist() == ["64", "40"]
+    assert "more than their seed" in cbns.diagnose(list(results.values())).findings[-1].text
+
+
 def with_parameter(like):
     return dist.Normal(torch.zeros_like(like), pyro.param("scale", torch.ones(()))).to_event(2)
 
@@ -171,6 +223,14 @@ def with_parameter(like):
         ({"prior": lambda like: dist.Normal(like, 1.0)}, "to_event"),
         ({"prior": with_parameter}, "never trained"),
         ({"guide": lambda initial: None}, "must give a distribution"),
+        ({"guide": lambda m: autoguide.AutoNormal(m)}, "if its argument is named model"),
+        ({"prior": lambda: None}, "a function of one argument"),
+        (
+            {"guide": lambda initial: dist.VonMises(pyro.param("a", initial), 9.0).to_event(2)},
+            "without rsample",
+        ),
+        ({"guide": lambda model: autoguide.AutoDelta(model)}, "infinite mass at 0"),
+        ({"guide": own_code.shared_noise, "prior": dist.Uniform(-0.01, 0.01)}, "rules out some weights"),
         ({"guide": "nuts"}, "NUTS sticks"),
         ({"guide": "nuts", "prior": "normal"}, "and then refit"),
     ],
