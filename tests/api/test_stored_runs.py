@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 import cbns
@@ -32,3 +33,14 @@ def test_a_prob_nmn_run_of_format_2_still_answers_rightly(request, name):
     scores = model.evaluate(request.getfixturevalue(name)["val"])
     assert scores.accuracy.value > 0.9 > scores.baselines["question_only"].value > 0.3
     assert scores.coding.reconstruction.value > 0.8
+
+
+def test_a_calibrated_refit_of_format_3_opens_whole(shapes):
+    model = cbns.ProbNMN.load(STORED / "format-3-refit-shapes", device="cpu")
+    assert model.layers()["prior"].tolist() == ["Normal(scale=1.0)", "Horseshoe(scale=0.1)"]
+    result = model.predict(shapes["val"][::2])
+    assert result.to_frame()["correct"].mean() > 0.9
+    assert model.calibration.images == 200 and np.mean([len(own) for own in result.answer_sets(0.9)]) < 1.2
+    assert cbns.diagnose(result).findings[0].verdict == "fine"
+    with pytest.raises(cbns.InputError, match="fitted on"):
+        model.calibrate(shapes["train"][:20])
