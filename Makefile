@@ -28,5 +28,5 @@ $(BIN)/pip:
 
 # A strict editable install links each file, so it is redone when a folder's listing changes.
 $(VENV)/installed: pyproject.toml $(FOLDERS) | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable ".[dev]" --config-settings editable_mode=strict
+	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" --config-settings editable_mode=strict
 	touch $@
