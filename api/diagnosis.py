@@ -88,8 +88,10 @@ def convergence(stage: str, losses: Float[np.ndarray, "steps"]) -> Finding:
         np.sqrt((np.diff(before).var() + np.diff(last).var()) / 2 / tenth),
     )
     change = f"Late in {len(losses):,} steps, the loss went from {before.mean():.4g} to {last.mean():.4g}"
-    if abs(gain) <= max(3 * noise, _SETTLED_NATS, _SETTLED_SHARE * abs(last.mean())):
+    if abs(gain) <= max(_SETTLED_NATS, _SETTLED_SHARE * abs(last.mean())):
         return Finding(topic, "fine", f"{change}, so it has settled.")
+    if abs(gain) <= 3 * noise:
+        return Finding(topic, "fine", f"{change}, which is within the noise of its steps.")
     advice = "still falling. Train for more steps" if gain > 0 else "rising. Try another seed or guide"
     return Finding(topic, "doubtful", f"{change}, so it is {advice}.")
 
