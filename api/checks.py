@@ -19,7 +19,7 @@ from cbns.inference.replicates import prior_weights, replicate
 from cbns.plots import Figure
 
 FEWEST_DRAWS = round(2 / LEVEL)  # with fewer, no two-sided check could fail
-_COLUMNS, _MOST_ANSWERS = 3, 12
+_COLUMNS, _MOST_ANSWERS, _BINS = 3, 12, 30
 _MODEL, _DATA, _FAILED = "#4c78a8", "black", "#d1432f"
 
 
@@ -118,10 +118,15 @@ def _interval(replicated: np.ndarray) -> np.ndarray:
     return np.percentile(replicated, [2.5, 97.5], axis=0)
 
 
+def _edges(values: np.ndarray) -> list[float]:
+    """Means of counts lie on a lattice, so each bin holds equally many of its points."""
+    step = min(np.diff(np.unique(values.round(9))), default=0.001)
+    width = step * (np.ptp(values) / step // _BINS + 1)
+    return np.arange(values.min() - step / 2 - 2 * width, values.max() + 3 * width, width).tolist()
+
+
 def _plot_statistic(axes: Axes, check: Check) -> None:
-    values = np.append(check.replicated, check.observed)
-    margin = 0.05 * np.ptp(values) or 0.01
-    axes.hist(check.replicated, 31, range=(values.min() - margin, values.max() + margin), color=_MODEL)
+    axes.hist(check.replicated, _edges(np.append(check.replicated, check.observed)), color=_MODEL)
     axes.axvline(check.observed, color=_DATA)
     axes.set(xlabel=check.unit, yticks=[])
     axes.ticklabel_format(axis="x", useOffset=False)
