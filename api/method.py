@@ -24,7 +24,7 @@ from cbns.options import RefitOptions
 from cbns.origin import Origin
 from cbns.refitting import at_means, refitted
 from cbns.results import Result
-from cbns.stored_model import StoredModel
+from cbns.trainable_model import TrainableModel
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +36,7 @@ _WIDEST_BEAM = 1000
 _log = logging.getLogger("cbns")
 
 
-class Method(StoredModel):
+class Method(TrainableModel):
     def model(self, batch: Batch) -> None:
         """The Pyro model that `fit` and `predict` run."""
         self._predictive().model(batch)

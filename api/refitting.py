@@ -17,9 +17,9 @@ from cbns.inference.refit_data import parser_data, perception_data
 from cbns.layer_options import GuideChoice, Layers, PriorChoice
 from cbns.models.question_answering import PARTS
 from cbns.options import ModelOptions, RefitOptions
-from cbns.stored_model import StoredModel
+from cbns.trainable_model import TrainableModel
 
-Model = TypeVar("Model", bound=StoredModel)
+Model = TypeVar("Model", bound=TrainableModel)
 
 
 def refitted(
@@ -96,5 +96,5 @@ def _with_layers(model: Model, layers: Layers, kl_weight: float | None, seed: in
     return new
 
 
-def _fitted_with(model: StoredModel) -> ModelOptions:
+def _fitted_with(model: TrainableModel) -> ModelOptions:
     return model._refit.fitted_with if model._refit else model._options

@@ -1,8 +1,7 @@
-"""A model's state: how it is built, checkpointed, saved and opened again."""
+"""A model's state: how it is built, saved and opened again."""
 
 import copy
 import inspect
-import logging
 import math
 import os
 from abc import ABC, abstractmethod
@@ -13,7 +12,7 @@ from pathlib import Path
 from typing import Any, ClassVar, Literal, Self
 
 import torch
-from msgspec.structs import asdict, replace
+from msgspec.structs import asdict
 from torch import Tensor, nn
 
 from cbns import runs
@@ -21,15 +20,13 @@ from cbns.domains.dataset import Split
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.guides.random_layers import RandomLayers
-from cbns.guides.weights import NUTS
 from cbns.inference.baselines import Baselines
 from cbns.inference.calibration import Calibration, CalibrationRecord, HeldOut
 from cbns.inference.devices import choose_device
 from cbns.inference.fitted_data import FittedData
-from cbns.inference.lessons import Lessons, Supervision
+from cbns.inference.lessons import Supervision
 from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.randomness import seeded
-from cbns.inference.training import Progress, Stage
 from cbns.layer_options import GuideChoice, Layers, PriorChoice, with_own_code
 from cbns.models.priors import fingerprint
 from cbns.models.question_answering import PARTS
@@ -40,13 +37,10 @@ Folder = str | os.PathLike[str]
 _OPTIMIZER, _BASELINES, _FITTED = "optimizer.", "baselines.", "fitted."
 _HELD_OUT, _LOSSES = "held_out.", "losses."
 
-_log = logging.getLogger("cbns")
-
 
 class StoredModel(ABC):
     name: ClassVar[Literal["cbns", "prob-nmn", "nmn"]]
     _random_by_default: ClassVar[bool]
-    _augments = True  # its labelled questions
 
     def __init__(
         self,
@@ -115,14 +109,7 @@ class StoredModel(ABC):
         """The "model", the "guide" and anything else with a state. `stored` weights will replace theirs."""
 
     @abstractmethod
-    def _lessons(self, split: Split, options: FitOptions) -> Lessons: ...
-
-    @abstractmethod
     def _predictive(self, draws: int = 100, seed: int = 0) -> PosteriorPredictive: ...
-
-    @abstractmethod
-    def _note(self, training: runs.Training, stage: Stage, done: int) -> runs.Training:
-        """The record, with so many of a stage's steps done."""
 
     def _unused_options(self, training: runs.Training | None) -> set[str]:
         """Those that have had no effect yet, and so may change when training goes on."""
@@ -148,47 +135,6 @@ class StoredModel(ABC):
     def _same_method(cls, run: runs.Run, folder: Path) -> None:
         if run.method != cls.name:
             raise InputError(f"{folder}: this is a run of the method {run.method}, not {cls.name}")
-
-    def _open(self, options: FitOptions, out: Folder | None, resume: bool, force: bool) -> Path | None:
-        """Before any work is done: take up the run that is in `out`, or claim the folder for a new one."""
-        if any(isinstance(guide, NUTS) for guide in self._layers.guides.values()):
-            raise InputError("NUTS cannot train the feature networks; fit with another guide, and then refit")
-        folder = None if out is None else Path(out).expanduser()
-        if resume and folder and runs.holds_run(folder):
-            self._restore(folder, runs.read_record(folder), options)
-        elif folder:
-            runs.claim(folder, force)
-            if resume and not self._training:
-                _log.warning(f"{folder} holds no run to resume, so training starts from the beginning.")
-        self._warn_of_light_kl()
-        return folder
-
-    def _warn_of_light_kl(self) -> None:
-        if self._options.light_kl and not all(map(self._options.is_point, PARTS)):
-            _log.warning("The KL weight is too small to matter: this is a point estimate, not a posterior.")
-
-    def _begin(self, lessons: Lessons, options: FitOptions, folder: Path | None, resume: bool) -> None:
-        if (
-            resume
-            and self._training
-            and (folder is None or runs.holds_run(folder) or not self._training.finished)
-        ):
-            require_same(self._origin, self._training.options, options, self._unused_options(self._training))
-            if self._training.supervision.fingerprint != lessons.supervision.fingerprint:
-                raise InputError(f"{self._origin}: it was started on other data than {lessons.split.source}")
-            self._training = replace(self._training, options=options)
-        else:
-            self._build(lessons.vocabulary, options.seed)
-            self._training, self._optimizer = runs.Training(options, lessons.supervision), {}
-            self._refit, self._losses = None, {}
-            self._baselines, self._fitted = Baselines.fit(lessons.split), lessons.fitted_data()
-            self._calibration = None
-
-    @staticmethod
-    def _reserve(split: Split, options: FitOptions) -> tuple[Split, Split | None]:
-        """What to train on, and what to calibrate on."""
-        count = options.calibration_images
-        return split.by_image(count, seed=options.seed) if count else (split, None)
 
     def _build(self, vocabulary: Vocabulary, seed: int, stored: Mapping[str, Tensor] | None = None) -> None:
         with seeded(torch.device("cpu"), seed, "initial weights"):
@@ -220,43 +166,13 @@ class StoredModel(ABC):
 
     def _same_domain(self, other: Domain, source: object) -> None:
         if not self.domain.matches(other):
+            if self.domain == other:
+                order = ", ".join([*self.domain.attributes, *self.domain.relations])
+                raise InputError(f"{source}: {self._origin} needs the domain's names in this order: {order}")
             theirs = "another of that name" if other.name == self.domain.name else repr(other.name)
             raise InputError(
                 f"{self._origin} is for the domain {self.domain.name!r}, but {source} is for {theirs}"
             )
-
-    def _require_finished(self) -> None:
-        if self._training and not self._usable(self._training):
-            raise InputError(f"{self._origin}: training was not finished; go on with --resume")
-
-    def _usable(self, training: runs.Training) -> bool:
-        return training.finished
-
-    def _progress(self, stage: str, done: int) -> Progress:
-        return (
-            Progress(done, self._optimizer, self._losses.get(stage, torch.zeros(0))) if done else Progress()
-        )
-
-    def _checkpoint(self, folder: Path | None, stage: Stage, last_stage: bool, progress: Progress) -> None:
-        assert self._training is not None
-        done = progress.step == stage.steps
-        self._training = replace(
-            self._note(self._training, stage, progress.step), finished=done and last_stage
-        )
-        self._optimizer = {} if done else progress.optimizer
-        self._refit = self._calibration = None  # they were of other weights
-        self._losses = self._losses | {stage.name: progress.losses}
-        if folder:
-            self._write(folder)
-
-    def _note_layer(
-        self, training: runs.Training, part: str, examples: int, steps: int, done: int
-    ) -> runs.Training:
-        shape = self._predictive().model.head(part).weight_shape
-        layer = runs.RandomLayer(
-            shape, examples, steps, done, self._options.light_kl or part in self._predictive().guide.points
-        )
-        return replace(training, random_layers=training.random_layers | {f"{part}.weight": layer})
 
     def _snapshot(self) -> Callable[[], Any]:
         """Gives the model as it is now. Only the weights are copied until it is asked for."""

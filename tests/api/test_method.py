@@ -5,6 +5,7 @@ import pyro
 import pyro.distributions as dist
 import pytest
 import torch
+from msgspec import structs
 from PIL import Image
 
 import cbns
@@ -29,6 +30,12 @@ def test_a_short_fit_learns_to_find_objects(clevr_model, clevr):
     assert scores.accuracy.value > 0.9
     assert scores.objects.found.value == scores.objects.attributes["color"].value == 1
     assert set(scores.accuracy_by_type) == {"count", "exist", "query_attribute"}
+
+
+def test_a_domain_in_another_order_is_told_the_right_one(shapes_model, shapes):
+    turned = structs.replace(shapes.domain, attributes=dict(reversed(shapes.domain.attributes.items())))
+    with pytest.raises(InputError, match="in this order: color, shape, left"):
+        shapes_model.predict(replace(shapes["val"], domain=turned))
 
 
 def test_real_clevr_questions_are_parsed_after_a_short_fit(real_data):
