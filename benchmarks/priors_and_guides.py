@@ -2,6 +2,7 @@
 
 import json
 import multiprocessing
+import re
 import statistics
 import tempfile
 from collections.abc import Callable, Iterator, Sequence
@@ -26,7 +27,7 @@ _SWEEP = [
     *(("log-uniform", "variational-dropout", weight) for weight in (1, 0.01)),
     *((f"normal:scale={scale}", "mean-field", weight) for scale in (0.1, 1) for weight in (1, 0.01)),
 ]
-_NUTS = "nuts:draws=50,warmup=40"
+_LONG_NUTS, _SHORT_NUTS = "nuts:draws=200,warmup=80", "nuts:draws=50,warmup=40"
 _NUTS_EXAMPLES = 256
 _LITTLE = {"shapes": 11, "clevr": 90}  # programs
 _PERCEPTION_STEPS = {"shapes": 300, "clevr": 500}
@@ -63,29 +64,38 @@ class Job(NamedTuple):
     def default(self) -> cbns.CBNS:
         return self.fitted(_LITTLE[self.train.domain.name], *_SWEEP[0])
 
+    def small_refit(self, prior: str, guide: str) -> cbns.CBNS:
+        """On few enough examples for NUTS."""
+        run = self.folder / f"{self.train.domain.name}_refit_{prior}_{guide}_{self.seed}".replace(":", "_")
+        if not (run / "run.json").exists():
+            options = {"prior": prior, "guide": guide, "examples": _NUTS_EXAMPLES, "seed": self.seed}
+            self.default().refit(self.train, **options).save(run)
+        return cbns.CBNS.load(run, device="cpu")
+
     def predict(self, model: cbns.CBNS, seed: int = 0) -> cbns.Result:
         result = model.predict(_load(self.data)["val"], seed=seed)
         return result[[answer is not None for answer in result.answer]]
 
 
 def _pairs(prior: str, job: Job) -> Iterator[Row]:
-    """Seed 0 on SHAPES is also set against NUTS."""
-    base, on_shapes = job.default(), job.train.domain.name == "shapes"
-    refit = partial(base.refit, job.train, prior=prior, examples=_NUTS_EXAMPLES, seed=job.seed)
-    reference = None
-    if on_shapes and job.seed == 0 and prior != "log-uniform":
-        chains = refit(guide=_NUTS)
-        chains.save(job.folder / f"nuts_{prior}", force=True)
-        reference = job.predict(chains)
-        yield (
-            (prior, "nuts"),
-            _scores(reference) | {"distance": job.predict(chains, 1).distance_from(reference)},
-        )
-    for guide in _GUIDES if on_shapes else ("variational-dropout", "mean-field"):
-        if not (guide == "point" and prior in ("log-uniform", "horseshoe")):
-            result = job.predict(refit(guide=guide))
-            distance = {"distance": result.distance_from(reference)} if reference else {}
-            yield (prior, guide), _scores(result) | distance
+    for guide in _guides_for(prior):
+        if job.train.domain.name == "shapes" or guide in ("variational-dropout", "mean-field"):
+            yield (prior, guide), _scores(job.predict(job.small_refit(prior, guide)))
+
+
+def _distances(prior: str, job: Job) -> Iterator[Row]:
+    """From a long run of NUTS. A short run shows how far the reference itself still moves."""
+    long, short = (job.small_refit(prior, guide) for guide in (_LONG_NUTS, _SHORT_NUTS))
+    reference = job.predict(long)
+    others = {"the same draws": job.predict(long, seed=1), "short NUTS": job.predict(short)}
+    others |= {guide: job.predict(job.small_refit(prior, guide)) for guide in _guides_for(prior)}
+    r_hats = re.findall(r"r-hat is at most ([\d.]+)", str(cbns.diagnose(reference).findings))
+    distances = {name: result.distance_from(reference) for name, result in others.items()}
+    yield (prior,), _scores(reference) | {"r-hat": max(map(float, r_hats))} | distances
+
+
+def _guides_for(prior: str) -> list[str]:
+    return [guide for guide in _GUIDES if guide != "point" or prior not in ("log-uniform", "horseshoe")]
 
 
 def _sweep(programs: int | None, setting: tuple[str, str, float], job: Job) -> Iterator[Row]:
@@ -112,6 +122,7 @@ def _uncertainty(job: Job) -> Iterator[Row]:
 
 _TABLES: dict[str, tuple[Sequence[str], list[Callable[[Job], Iterator[Row]]]]] = {
     "pairs": (("prior", "guide"), [partial(_pairs, prior) for prior in _PRIORS]),
+    "nuts": (("prior",), [partial(_distances, prior) for prior in _PRIORS[1:]]),
     "sweep": (
         ("programs", "prior", "guide", "KL weight", "fit"),
         [partial(_sweep, programs, setting) for programs in (_LITTLE["shapes"], None) for setting in _SWEEP],
@@ -139,7 +150,8 @@ def main(table: str, data: str, seeds: int, jobs: int, keep: Path | None) -> Non
             ):
                 for names, scores in found:
                     rows.setdefault(tuple(names), []).append(scores)
-    columns = _COLUMNS | ({"distance": ".3f"} if any("distance" in own[0] for own in rows.values()) else {})
+    found_names = (name for runs in rows.values() for name in runs[0])
+    columns = _COLUMNS | {name: ".3f" for name in found_names if name not in _COLUMNS}
     click.echo(f"{machine()}\n\n| {' | '.join([*titles, *columns])} |")
     click.echo("| --- " * (len(titles) + len(columns)) + "|")
     for names, runs in rows.items():
