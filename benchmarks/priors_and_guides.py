@@ -27,7 +27,7 @@ _SWEEP = [
     *(("log-uniform", "variational-dropout", weight) for weight in (1, 0.01)),
     *((f"normal:scale={scale}", "mean-field", weight) for scale in (0.1, 1) for weight in (1, 0.01)),
 ]
-_LONG_NUTS, _SHORT_NUTS = "nuts:draws=200,warmup=80", "nuts:draws=50,warmup=40"
+_NUTS = "nuts:draws=50,warmup=40"
 _NUTS_EXAMPLES = 256
 _LITTLE = {"shapes": 11, "clevr": 90}  # programs
 _PERCEPTION_STEPS = {"shapes": 300, "clevr": 500}
@@ -84,10 +84,10 @@ def _pairs(prior: str, job: Job) -> Iterator[Row]:
 
 
 def _distances(prior: str, job: Job) -> Iterator[Row]:
-    """From a long run of NUTS. A short run shows how far the reference itself still moves."""
-    long, short = (job.small_refit(prior, guide) for guide in (_LONG_NUTS, _SHORT_NUTS))
-    reference = job.predict(long)
-    others = {"the same draws": job.predict(long, seed=1), "short NUTS": job.predict(short)}
+    """NUTS's own draws, under another seed, show how much of a distance is sampling noise."""
+    chains = job.small_refit(prior, _NUTS)
+    reference = job.predict(chains)
+    others = {"NUTS again": job.predict(chains, seed=1)}
     others |= {guide: job.predict(job.small_refit(prior, guide)) for guide in _guides_for(prior)}
     r_hats = re.findall(r"r-hat is at most ([\d.]+)", str(cbns.diagnose(reference).findings))
     distances = {name: result.distance_from(reference) for name, result in others.items()}
