@@ -135,7 +135,10 @@ def interrupt_at(monkeypatch):
 
         monkeypatch.setattr(Optimizer, "step", interrupted)
 
-    return arm
+    # A shell's background jobs start with Ctrl-C ignored.
+    previous = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield arm
+    signal.signal(signal.SIGINT, previous)
 
 
 @pytest.fixture
