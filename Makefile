@@ -3,6 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 FOLDERS := api inference guides models domains executors
 
+# Modules are compiled when first imported. Without that cache, each process takes twice as long to start.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo lab test lint install
 
 demo: install

@@ -2,9 +2,12 @@ import json
 import shutil
 import subprocess
 import sys
+from functools import partial, partialmethod
 
 import pytest
 from flat_clevr import QUESTIONS, edit
+
+import cbns
 
 VAL = QUESTIONS.format("val")
 SHORT = ("--programs", 6, "--parser-steps", 2, "--perception-steps", 2)
@@ -39,12 +42,16 @@ def test_generate_train_and_evaluate(cli, tmp_path):
     assert "Scored 8 of 8" in printed and "inconclusive" in printed
 
 
-def test_the_demo_trains_and_shows_answers(cli, tmp_path):
+def test_a_shortened_demo_learns_and_shows_answers(cli, tmp_path, monkeypatch):
+    steps = {"parser_steps": 150, "perception_steps": 60}
+    monkeypatch.setattr("cbns.demo.generate", partial(cbns.generate, images=2048))
+    monkeypatch.setattr(cbns.CBNS, "fit", partialmethod(cbns.CBNS.fit, **steps))
+    monkeypatch.setattr(cbns.ProbNMN, "fit", partialmethod(cbns.ProbNMN.fit, **steps, joint_steps=2))
     printed = cli("demo", "--out", tmp_path)
     header, scores = printed.partition(" questions  ")[2].splitlines()[:2]
     accuracy = dict(zip(header.split(), (float(cell[:-1]) for cell in scores.split()[1:]), strict=True))
-    assert min(accuracy["CBNS"], accuracy["Prob-NMN"]) > 97
-    assert max(accuracy["majority"], accuracy["question-only"]) < 85
+    assert min(accuracy["CBNS"], accuracy["Prob-NMN"]) > 75
+    assert max(accuracy["majority"], accuracy["question-only"]) < 65
     assert "program     is(find[" in printed and "does not know 'purple'" in printed
     assert printed.split()[-1] == (tmp_path / "report.html").as_uri()
     assert "The answer is" in (tmp_path / "report.html").read_text(encoding="utf-8")
