@@ -70,7 +70,7 @@ def shapes(shapes_folder):
 
 @pytest.fixture(scope="session")
 def shapes_run(shapes, made_once):
-    model, steps = cbns.CBNS(shapes.domain, device="cpu"), {"parser_steps": 300, "perception_steps": 150}
+    model, steps = cbns.CBNS(shapes.domain, device="cpu"), {"perception_steps": 300}
     return made_once("shapes_run", lambda out: model.fit(shapes["train"], programs=42, **steps, out=out))
 
 
