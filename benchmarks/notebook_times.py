@@ -11,6 +11,8 @@ from nbclient import NotebookClient
 
 import cbns
 
+PAIRS = (("laplace:scale=1", "low-rank"), ("normal:scale=1", "mean-field"))
+
 
 @click.command()
 @click.argument("data", type=click.Path(exists=True))
@@ -20,10 +22,11 @@ def main(data: str, keep: Path | None) -> None:
     click.echo(f"{machine()}\n\n| what | seconds |\n| --- | --- |")
     shapes = cbns.load(data)
     model = cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], programs=21)
-    start = time.perf_counter()
-    other = model.refit(shapes["train"], prior=cbns.priors.Laplace(1.0), guide=cbns.guides.LowRank())
-    repr(cbns.compare({"default": model.predict(shapes["val"]), "Laplace": other.predict(shapes["val"])}))
-    click.echo(f"| refit and compare | {time.perf_counter() - start:.0f} |")
+    for prior, guide in PAIRS:
+        start = time.perf_counter()
+        other = model.refit(shapes["train"], prior=prior, guide=guide)
+        repr(cbns.compare({"default": model.predict(shapes["val"]), prior: other.predict(shapes["val"])}))
+        click.echo(f"| refit and compare: {prior}, {guide} | {time.perf_counter() - start:.0f} |")
     for path in sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb")):
         notebook, start = nbformat.read(path, as_version=4), time.perf_counter()
         with tempfile.TemporaryDirectory() as scratch:
