@@ -43,14 +43,16 @@ def test_generate_train_and_evaluate(cli, tmp_path):
 
 
 def test_a_shortened_demo_learns_and_shows_answers(cli, tmp_path, monkeypatch):
-    steps = {"parser_steps": 150, "perception_steps": 60}
     monkeypatch.setattr("cbns.demo.generate", partial(cbns.generate, images=2048))
-    monkeypatch.setattr(cbns.CBNS, "fit", partialmethod(cbns.CBNS.fit, **steps))
-    monkeypatch.setattr(cbns.ProbNMN, "fit", partialmethod(cbns.ProbNMN.fit, **steps, joint_steps=2))
+    for method, steps in {
+        cbns.CBNS: {"parser_steps": 150, "perception_steps": 60},
+        cbns.ProbNMN: {"parser_steps": 300, "perception_steps": 400, "joint_steps": 2},
+    }.items():
+        monkeypatch.setattr(method, "fit", partialmethod(method.fit, **steps))
     printed = cli("demo", "--out", tmp_path)
     header, scores = printed.partition(" questions  ")[2].splitlines()[:2]
     accuracy = dict(zip(header.split(), (float(cell[:-1]) for cell in scores.split()[1:]), strict=True))
-    assert min(accuracy["CBNS"], accuracy["Prob-NMN"]) > 75
+    assert min(accuracy["CBNS"], accuracy["Prob-NMN"]) > 97
     assert max(accuracy["majority"], accuracy["question-only"]) < 65
     assert "program     is(find[" in printed and "does not know 'purple'" in printed
     assert printed.split()[-1] == (tmp_path / "report.html").as_uri()
