@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cbns import guides, priors
-    from cbns.cbns_method import CBNS
+    from cbns.cbns_method import CBNS, CBNSCL, MLE, NSCL, NSVQA
     from cbns.comparison import compare
     from cbns.diagnosis import diagnose
     from cbns.domains.clevr import CLEVR
@@ -15,14 +15,22 @@ if TYPE_CHECKING:
     from cbns.domains.shapes import SHAPES
     from cbns.executors.domain import Domain, Free, Grid
     from cbns.executors.errors import InputError
+    from cbns.mac_method import MAC, MACEDL, MACPU
     from cbns.prob_nmn import NMN, ProbNMN
     from cbns.results import Result
 
 __version__ = "0.1.0"
 __all__ = [
     "CBNS",
+    "CBNSCL",
     "CLEVR",
+    "MAC",
+    "MACEDL",
+    "MACPU",
+    "MLE",
     "NMN",
+    "NSCL",
+    "NSVQA",
     "SHAPES",
     "Domain",
     "Free",
@@ -41,7 +49,8 @@ __all__ = [
 
 # Imported on first use, so that `cbns --help` does not wait for torch.
 _HOMES = {
-    "CBNS": "cbns_method",
+    **dict.fromkeys(("CBNS", "CBNSCL", "MLE", "NSVQA", "NSCL"), "cbns_method"),
+    **dict.fromkeys(("MAC", "MACPU", "MACEDL"), "mac_method"),
     "NMN": "prob_nmn",
     "ProbNMN": "prob_nmn",
     "CLEVR": "domains.clevr",

@@ -29,6 +29,7 @@ def commands() -> None:
 for _command in (
     cli_training.train,
     cli_training.refit,
+    cli_training.suggest,
     cli_judging.evaluate,
     cli_judging.compare,
     cli_judging.diagnose,

@@ -39,8 +39,8 @@ def evaluate(
 ) -> None:
     """Score answers, programs, scenes and confidences on a split."""
     model = shared.open_run(run, device)
-    if coding and model.name == "cbns":
-        raise InputError("--coding is not an option of the method cbns")
+    if coding and not hasattr(model, "evaluate_coding"):
+        raise InputError(f"--coding is not an option of the method {model.name}")
     asked = cbns.load(data, questions=questions, domain=domain)[split]
     scores = (
         model.evaluate_coding(asked, seed=options["seed"]) if coding else model.evaluate(asked, **options)

@@ -9,7 +9,18 @@ import cbns
 
 PATH = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
-METHODS = {"cbns": "CBNS", "prob-nmn": "ProbNMN", "nmn": "NMN"}
+METHODS = {
+    "cbns": "CBNS",
+    "cbns-cl": "CBNSCL",
+    "prob-nmn": "ProbNMN",
+    "nmn": "NMN",
+    "mle": "MLE",
+    "ns-vqa": "NSVQA",
+    "ns-cl": "NSCL",
+    "mac": "MAC",
+    "mac-pu": "MACPU",
+    "mac-edl": "MACEDL",
+}
 
 data = click.argument("data", type=PATH)
 split = click.option("--split", required=True, metavar="NAME", help="Such as val.")

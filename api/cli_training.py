@@ -1,5 +1,6 @@
-"""The commands that make runs."""
+"""The commands that make runs, and that say what would make them better."""
 
+import json
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -41,6 +42,12 @@ def _by_layer(options: dict[str, Any]) -> dict[str, Any]:
     return options
 
 
+def _parts(settings: tuple[str, ...]) -> dict[str, str]:
+    """A name alone switches its part on."""
+    named = (setting.partition("=") for given in settings for setting in given.split(",") if setting.strip())
+    return {name: value if equals else "on" for name, equals, value in named}
+
+
 @click.command()
 @click.argument("method", type=shared.one_of(*shared.METHODS))
 @shared.data
@@ -58,16 +65,29 @@ def _by_layer(options: dict[str, Any]) -> dict[str, Any]:
     "--parser-steps", type=shared.COUNT, help="For an NMN, of question coding.  [default: by the data]"
 )
 @click.option(
-    "--perception-steps", type=shared.COUNT, help="For an NMN, of module training.  [default: by the data]"
+    "--perception-steps",
+    type=shared.COUNT,
+    help="For an NMN, of module training; for MAC, all.  [default: by the data]",
 )
-@click.option("--joint-steps", type=shared.COUNT, help="NMNs only.  [default: by the data]")
+@click.option(
+    "--joint-steps",
+    type=shared.COUNT,
+    help="Of the last stage, in which answers teach the parser.  [default: by the data]",
+)
 @click.option(
     "--stage",
     metavar="STAGE",
     help="NMNs: run only 1 or question-coding, 2 or module-training, 3 or joint-training.",
 )
 @click.option(
-    "--preset", type=shared.one_of("default", "paper"), default="default", help="NMNs: sizes and settings."
+    "--preset", type=shared.one_of("default", "paper"), default="default", help="Sizes and settings."
+)
+@click.option(
+    "--part",
+    "parts",
+    multiple=True,
+    metavar="NAME=VALUE",
+    help="CBNS and its symbolic baselines: change a part, as in agreement=off or beam=5. May be repeated.",
 )
 @click.option("--beta", default=0.1, help="Prob-NMN: the weight of the program's KL.")
 @click.option(
@@ -111,7 +131,8 @@ def train(
 ) -> None:
     """Fit a model to DATA, and save it as it goes. The NMNs are prob-nmn and nmn.
 
-    By default CBNS has the log-uniform prior and variational dropout, and an NMN has point weights.
+    By default cbns and cbns-cl have the log-uniform prior and variational dropout, and the others have point
+    weights.
     """
     from inspect import signature
 
@@ -125,7 +146,10 @@ def train(
     making, fitting = signature(kind).parameters, signature(kind.fit).parameters
     for name in given:
         if name not in making and name not in fitting:
-            raise InputError(f"--{name.replace('_', '-')} is not an option of the method {method}")
+            flag = "part" if name == "parts" else name.replace("_", "-")
+            raise InputError(f"--{flag} is not an option of the method {method}")
+    if "parts" in given:
+        given["parts"] = _parts(given["parts"])
     if "stage" in given:
         from cbns.modular_method import goes_on
 
@@ -135,6 +159,8 @@ def train(
         for name in ("prior", "guide"):
             if isinstance(given.get(name), dict):
                 given[name] = per_layer(name, stored.get(name)) | given[name]
+        if "parts" in given and "parts" in stored:
+            given["parts"] = stored["parts"].changed(given["parts"])
         given = stored | given
     dataset = cbns.load(data, questions=questions, domain=domain)
     model = kind(dataset.domain, **{name: value for name, value in given.items() if name in making})
@@ -183,3 +209,37 @@ def refit(
     model = model.refit(cbns.load(data, questions=questions, domain=domain)[split], **_by_layer(options))
     model.save(out, force=force)
     click.echo(f"{model.layers().T.to_string(float_format='{:.3g}'.format)}\nSaved the run in {out}.")
+
+
+@click.command()
+@shared.data
+@shared.model
+@click.option("--split", default="train", metavar="NAME", help="The questions to choose from.")
+@click.option("--count", type=shared.COUNT, default=10, help="How many to suggest.")
+@shared.questions
+@shared.domain
+@shared.as_json
+@shared.seed
+@shared.device
+def suggest(
+    data: Path,
+    run: Path,
+    split: str,
+    questions: Path | None,
+    domain: Path | None,
+    as_json: bool,
+    device: str | None,
+    **options: Any,
+) -> None:
+    """Say which questions should be given a program next, each with the parser's guess."""
+    model = shared.open_run(run, device)
+    if not hasattr(model, "suggest"):
+        raise InputError(f"{run}: suggest needs CBNS or one of its symbolic baselines, not {model.name}")
+    table = model.suggest(cbns.load(data, questions=questions, domain=domain)[split], **options)
+    rows = table.reset_index().to_dict("records")
+    lines = (
+        f"{r['question_index']}: {r['question']}\n    {r['doubt']:.0%} doubt in {r['program']}" for r in rows
+    )
+    click.echo(
+        json.dumps({"suggestions": rows}) if as_json else "\n".join(lines) or "All have a program already."
+    )

@@ -7,6 +7,7 @@ from msgspec.structs import asdict
 
 from cbns.inference.randomness import seed_of
 from cbns.inference.recipes import recipe_for
+from cbns.options import SymbolicOptions
 from cbns.origin import Origin
 from cbns.runs import Run
 
@@ -59,7 +60,7 @@ def _conditions(origin: Origin) -> dict[str, object]:
         **{f"the {part} prior's fingerprint": f"{own:.4g}" for part, own in run.own_priors.items()},
         "refitted": _refitted(run),
         **({"refit seeds": str(run.refit.seed)} if run.refit and run.refit.layers else {}),
-        **_named(asdict(run.modular) if run.modular else {}),
+        **_own_options(run),
         "recalibration": f"on {calibration.images:,} images" if calibration and applies else None,
         "draws": origin.draws,
         "prediction seed": origin.seed,
@@ -71,13 +72,15 @@ def _supervision(origin: Origin) -> dict[str, object]:
     if not (training := origin.run.training):
         return {}
     given, fitted = training.supervision, origin.fitted
-    parts = ("parser", "perception", "joint") if origin.run.modular else ("parser", "perception")
+    parts = ("perception",) if origin.run.mac else ("parser", "perception", "joint")
     return {
         "seeds": str(training.options.seed),
         "programs": given.programs,
         "which programs": _Selection(seed_of(given.questions, given.program_rows)),
         "programs read by the prior": given.unaligned_programs,
         "scene labels": given.perception == "scene labels",
+        "object positions": given.perception in ("scene labels", "positions and answers"),
+        "scenes for the parser": given.parser_scenes,
         "labelled images": "not recorded" if given.labelled_images is None else given.labelled_images,
         "answers given": "not recorded" if given.answers is None else given.answers,
         "training images": len(fitted.images) if fitted else "not recorded",
@@ -104,16 +107,26 @@ def _refitted(run: Run) -> str | None:
 
 
 def _aids(run: Run) -> dict[str, object]:
-    aided = not run.modular or recipe_for(run.domain, run.modular.preset).aided
-    labelled = run.training and run.training.supervision.perception == "scene labels"
+    own, seen = run.own_options, run.training and run.training.supervision.perception
+    if isinstance(own, SymbolicOptions):
+        reworded, typed, runner = own.parts.augmentation, own.parts.grammar, "symbolic executor"
+    else:
+        reworded = typed = bool(run.modular) and recipe_for(run.domain, own.preset).aided
+        runner = "neural modules" if run.modular else ABSENT
+    augmented = {"questions": reworded, "images": seen in ("scene labels", "positions and answers")}
     return {
-        "augmentation": "questions and images" if labelled else "questions" if aided else None,
-        "decoding constraints": "typed grammar" if aided else None,
-        "programs run by": "neural modules" if run.modular else "symbolic executor",
+        "augmentation": " and ".join(kind for kind in augmented if augmented[kind]) or None,
+        "decoding constraints": "typed grammar" if typed else None,
+        "programs run by": runner,
     }
 
 
-def _named(options: Mapping[str, object]) -> dict[str, object]:
+def _own_options(run: Run) -> dict[str, object]:
+    options = asdict(run.own_options)
+    if parts := options.pop("parts", None):
+        options |= {
+            name: own for name, own in asdict(parts).items() if name not in ("augmentation", "grammar")
+        }
     return {name.replace("_", " "): value for name, value in options.items()}
 
 

@@ -15,7 +15,7 @@ from cbns.inference import metrics
 from cbns.inference.baselines import Baselines
 from cbns.inference.cbns_predictive import CBNSPredictive
 from cbns.inference.confidence import probability_of
-from cbns.inference.metrics import FEWEST_ERRORS, Estimate, table_line
+from cbns.inference.metrics import FEWEST_ERRORS, Discrimination, Estimate, table_line
 from cbns.inference.modular_predictive import ModularPredictive
 from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.prediction import Prediction
@@ -49,6 +49,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     calibration_error: Estimate
     auroc: Estimate | None
     inconclusive: bool  # too few errors lie behind the calibration error and the AUROC
+    paper_aurocs: dict[str, Discrimination] = {}  # of CBNS's own scores: for answers, and for programs
 
     def to_dict(self) -> dict[str, Any]:
         return msgspec.to_builtins(self)
@@ -80,6 +81,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
             ),
             *([f"{'false objects':28}{self.objects.false_objects:7,}"] if self.objects else []),
             *(table_line(name, estimate, "7.4f", remark) for name, (estimate, remark) in scores.items()),
+            *(own.line(name) for name, own in self._paper_scores().items()),
         ]
         if self.inconclusive:
             lines += [
@@ -87,6 +89,11 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
                 f"Fewer than {FEWEST_ERRORS} errors: to judge the confidences, train with fewer programs.",
             ]
         return "\n".join(lines)
+
+    def _paper_scores(self) -> dict[str, Discrimination]:
+        """Those that have errors to find."""
+        named = self.paper_aurocs | (self.objects.paper_aurocs if self.objects else {})
+        return {f"  of {name.replace('_', ' ')}": own for name, own in named.items() if own.auroc}
 
 
 def evaluate(
@@ -154,7 +161,16 @@ def evaluate(
         calibration_error=metrics.calibration_error(*judged),
         auroc=metrics.auroc(*judged),
         inconclusive=errors < FEWEST_ERRORS,
+        paper_aurocs=_paper_aurocs(scores, cluster) if isinstance(predictive, CBNSPredictive) else {},
     )
+
+
+def _paper_aurocs(scores: dict[str, np.ndarray], cluster: metrics.Clusters) -> dict[str, Discrimination]:
+    found = {"paper_score": metrics.discrimination(scores["correct"], scores["paper_score"], cluster)}
+    if (rows := scores["has_program"]).any():
+        judged = (scores["exact"][rows], scores["program_confidence"][rows], cluster[rows])
+        found["program_confidence"] = metrics.discrimination(*judged)
+    return found
 
 
 def _scores(domain: Domain, question: Question, prediction: Prediction) -> dict[str, Any]:
@@ -165,7 +181,9 @@ def _scores(domain: Domain, question: Question, prediction: Prediction) -> dict[
         "confidence": prediction.confidence,
         "abstain": prediction.abstain,
         "log_score": np.log(probability_of(question.answer, prediction, len(domain.answers))),
-        "has_program": program is not None,
+        "paper_score": prediction.paper_score,
+        "program_confidence": prediction.paper_scores and prediction.paper_scores.program,
+        "has_program": program is not None and bool(prediction.program),
         "exact": program is not None and prediction.program == str(program),
         "type": question_type(domain, program, question.answer),
     }

@@ -3,7 +3,6 @@
 import copy
 import logging
 import os
-from abc import abstractmethod
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Self
@@ -144,8 +143,12 @@ class Method(TrainableModel):
         predictive = model._ready_for(split, draws, seed, gold_scenes)
         return predictive_checks(predictive, split, gold_scenes, from_prior=True)
 
-    @abstractmethod
-    def _require_ready(self, split: Split, gold_scenes: bool) -> None: ...
+    def _require_ready(self, split: Split | None, gold_scenes: bool) -> None:
+        if gold_scenes:
+            raise InputError(
+                f"{self._origin}: {self.name} has no symbolic scene, so it cannot use --gold-scenes"
+            )
+        self._require_finished()
 
     def _calibrate_after_fit(self, reserved: Split | None, folder: Path | None) -> None:
         if reserved and self._training and self._training.finished and not self._calibration:

@@ -28,9 +28,8 @@ from cbns.inference.training import Stage, train
 from cbns.inference.user_batches import modular_batch
 from cbns.layer_options import GuideChoice, PriorChoice
 from cbns.method import Method
-from cbns.models.backbones import read_backbone, third_stage
-from cbns.models.feature_maps import BackboneFeatures, CellFeatures, LearnedFeatures, half_size
-from cbns.models.module_network import Features, ModuleNetwork
+from cbns.models.backbones import image_features
+from cbns.models.module_network import ModuleNetwork
 from cbns.models.parser import Parser
 from cbns.models.prob_nmn_model import ProbNMNModel, TermWeights
 from cbns.models.program_priors import OwnProgramPrior, ProgramLSTM
@@ -39,7 +38,6 @@ from cbns.models.vocabulary import Vocabulary
 from cbns.options import Custom, FitOptions, ModularOptions, require_known
 from cbns.stored_model import Folder
 
-_STORED_BACKBONE = "model.perception.features.resnet."
 _BY_PRESET = ("supervision_weight", "answer_weight", "baseline", "samples", "length_normalised")
 _FIRST_USED_IN = {"perception_steps": MODULES, "joint_steps": JOINT, "answer_weight": JOINT}
 
@@ -48,7 +46,7 @@ _log = logging.getLogger("cbns")
 
 class ModularMethod(Method):
     _generative: ClassVar[bool]  # whether it has a program prior and a reconstructor
-    _modular: ModularOptions
+    _own: ModularOptions
     _random_by_default = False
 
     def __init__(
@@ -75,7 +73,7 @@ class ModularMethod(Method):
         if options["samples"] is None and options["baseline"] == "leave-one-out":
             options["samples"] = recipe_for(domain, "default").samples
         options |= {name: getattr(self._recipe, name) for name in _BY_PRESET if options[name] is None}
-        self._modular = ModularOptions(
+        self._own = ModularOptions(
             preset=preset,
             program_prior=Custom(type(program_prior).__name__) if self._own_prior else program_prior,
             **options,
@@ -175,10 +173,13 @@ class ModularMethod(Method):
         return self._training, self._origin
 
     def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:
-        domain, recipe, own = self.domain, self._recipe, self._modular
+        domain, recipe, own = self.domain, self._recipe, self._own
         # Built first, so that one seed starts both methods from the same parser and modules.
         parser = Parser(domain, vocabulary, recipe.sequences, typed=recipe.aided)
-        perception = ModuleNetwork(domain, self._features(stored), recipe.library, own.modules)
+        features = image_features(
+            domain.layout, self._options.backbone, stored, recipe.channels, recipe.backbone_view
+        )
+        perception = ModuleNetwork(domain, features, recipe.library, own.modules)
         program_prior = self._own_prior or ProgramLSTM(domain, recipe.program_prior, typed=recipe.aided)
         reconstructor = Reconstructor(domain, vocabulary, recipe.sequences)
         on_question = own.supervision_weight if recipe.alpha_on_question else 1
@@ -193,23 +194,8 @@ class ModularMethod(Method):
             "objective": ScoreFunctionELBO(own.baseline, own.samples, own.length_normalised),
         }
 
-    def _features(self, stored: Mapping[str, Tensor] | None) -> Features:
-        layout, name, recipe = self.domain.layout, self._options.backbone, self._recipe
-        if isinstance(layout, Grid):
-            return CellFeatures(layout)
-        if not name:
-            return LearnedFeatures(layout)
-        weights = (
-            read_backbone(name)
-            if stored is None
-            else {k.removeprefix(_STORED_BACKBONE): v for k, v in stored.items()}
-        )
-        return BackboneFeatures(
-            *third_stage(name, weights), recipe.channels, recipe.backbone_view or half_size(layout)
-        )
-
     def _lessons(self, split: Split, options: FitOptions) -> ModularLessons:
-        own, empirical = self._modular, self._modular.program_prior == "empirical"
+        own, empirical = self._own, self._own.program_prior == "empirical"
         return ModularLessons(split, options.programs, options.seed, self._recipe, own.samples, empirical)
 
     def _predictive(self, draws: int = 100, seed: int = 0) -> ModularPredictive:
@@ -217,13 +203,6 @@ class ModularMethod(Method):
         return ModularPredictive(
             *self._model_and_guide(), int(draws), int(seed), self._options.is_point("perception"), trained
         )
-
-    def _require_ready(self, split: Split | None, gold_scenes: bool) -> None:
-        if gold_scenes:
-            raise InputError(
-                f"{self._origin}: {self.name} has no symbolic scene, so it cannot use --gold-scenes"
-            )
-        self._require_finished()
 
     def _usable(self, training: runs.Training) -> bool:
         """Between two stages, a run may be used."""

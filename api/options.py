@@ -13,6 +13,7 @@ from cbns.guides.weights import Autoguide, Guide, Point
 from cbns.inference.objectives import Baseline
 from cbns.inference.recipes import Preset
 from cbns.models.module_banks import ModuleKind
+from cbns.models.parts import Parts
 from cbns.models.priors import Prior
 
 MAX_SAMPLES = 100
@@ -99,6 +100,17 @@ class ModularOptions(msgspec.Struct, frozen=True, kw_only=True):
             )
         force_setattr(self, "samples", int(self.samples))
         force_setattr(self, "length_normalised", bool(self.length_normalised))
+
+
+class SymbolicOptions(msgspec.Struct, frozen=True):
+    """What CBNS and its symbolic baselines have beside `ModelOptions`."""
+
+    preset: Preset = "default"
+    parts: Parts = Parts()
+
+
+class MACOptions(msgspec.Struct, frozen=True):
+    preset: Preset = "default"
 
 
 class _WholeNumbers(msgspec.Struct, frozen=True):

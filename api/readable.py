@@ -15,8 +15,9 @@ def readable(prediction: Prediction) -> str:
         f"answer      {prediction.answer}{' (a guess)' if prediction.abstain else ''}",
         f"confidence  {prediction.confidence:.3f}",
         f"p_valid     {prediction.p_valid:.3f}",
+        *([] if prediction.paper_score is None else [f"paper_score {prediction.paper_score:.3f}"]),
         *([f"abstains    {prediction.reason}"] if prediction.abstain else []),
-        f"program     {prediction.program}",
+        *([f"program     {prediction.program}"] if prediction.program else []),
         *(
             f"{number:4}  {step.operation:{width}}  {step.agreement:4.0%}  {_result(step, names)}"
             for number, step in enumerate(prediction.steps, 1)

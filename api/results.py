@@ -33,6 +33,7 @@ _COLUMNS = (
     "abstain",
     "reason",
     "program",
+    "paper_score",
 )
 
 
@@ -66,6 +67,11 @@ class Result(Sequence[Prediction]):
     def p_valid(self) -> Float[np.ndarray, "questions"]:
         """NaN where there is no answer."""
         return np.array([prediction.p_valid for prediction in self], float)
+
+    @property
+    def paper_score(self) -> Float[np.ndarray, "questions"]:
+        """CBNS's Eq. 14, which is no probability. NaN where there is no answer, or no symbolic scene."""
+        return np.array([prediction.paper_score for prediction in self], float)
 
     @property
     def abstain(self) -> Bool[np.ndarray, "questions"]:

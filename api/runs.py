@@ -23,11 +23,15 @@ from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.inference.calibration import CalibrationRecord
 from cbns.inference.lessons import Supervision
-from cbns.options import Custom, FitOptions, ModelOptions, ModularOptions
+from cbns.options import Custom, FitOptions, MACOptions, ModelOptions, ModularOptions, SymbolicOptions
 
-FORMAT = 3  # a record of an earlier format is one of this with some fields left out
+FORMAT = 4  # a record of an earlier format is one of this with some fields left out
 RECORD = "run.json"
 _WEIGHTS = r"weights-[0-9a-f]{16}\.safetensors"
+
+MethodName = Literal[
+    "cbns", "cbns-cl", "mle", "ns-vqa", "ns-cl", "prob-nmn", "nmn", "mac", "mac-pu", "mac-edl"
+]
 
 
 class RandomLayer(msgspec.Struct, frozen=True):
@@ -48,7 +52,7 @@ class Training(msgspec.Struct, frozen=True):
     supervision: Supervision
     random_layers: dict[str, RandomLayer] = {}  # by site
     finished: bool = False
-    stages: dict[str, StageProgress] = {}  # of Prob-NMN and the NMN; each of CBNS's is one random layer's
+    stages: dict[str, StageProgress] = {}  # but for CBNS's two that are each one random layer's
 
 
 class RefittedLayer(msgspec.Struct, frozen=True):
@@ -72,19 +76,27 @@ class Refit(msgspec.Struct, frozen=True):
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
     format: int = FORMAT
-    method: Literal["cbns", "prob-nmn", "nmn"] = "cbns"
+    method: MethodName = "cbns"
     domain: Domain
     # The weights follow the order of the attributes and relations, which a JSON editor need not keep.
     domain_order: tuple[str, ...] = ()
     options: ModelOptions
     modular: ModularOptions | None = None
+    symbolic: SymbolicOptions | None = None
+    mac: MACOptions | None = None
     vocabulary: tuple[str, ...]
     training: Training | None  # None if the weights were not fitted by `fit`
     own_priors: dict[str, float] = {}  # by part, the fingerprint of a user's own
     refit: Refit | None = None
     calibration: CalibrationRecord | None = None
+    perception_share: float | None = None  # Eq. 14's alpha, if it was tuned
     libraries: dict[str, str] = {}
     weights: Annotated[str, msgspec.Meta(pattern=f"^{_WEIGHTS}$")] | None = None
+
+    @property
+    def own_options(self) -> ModularOptions | SymbolicOptions | MACOptions:
+        """Those of its kind of method."""
+        return self.modular or self.mac or self.symbolic or SymbolicOptions()
 
     def is_point(self, part: str) -> bool:
         """Whether the layer's weights are no posterior, as they have no noise or their KL no weight."""
@@ -98,7 +110,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
 
     def arguments(self) -> dict[str, Any]:
         """Of the constructor and of `fit`, but for the user's own code."""
-        groups = (self.options, self.modular, self.training and self.training.options)
+        groups = (self.options, self.own_options, self.training and self.training.options)
         stored = {name: value for group in groups if group for name, value in asdict(group).items()}
         return {name: value for name, value in stored.items() if not isinstance(value, Custom)}
 
@@ -146,7 +158,8 @@ def read_record(folder: Path) -> Run:
     if (found := read_json(path, _Header).format) > FORMAT:
         raise InputError(f"{path}: format {found} is newer than this release reads ({FORMAT}); upgrade cbns")
     run = read_json(path, Run)
-    if (run.modular is None) != (run.method == "cbns"):
+    kind = ModularOptions if "nmn" in run.method else MACOptions if "mac" in run.method else SymbolicOptions
+    if not isinstance(run.own_options, kind):
         raise InputError(f"{path}: the options are not those of the method {run.method}")
     fields: dict[str, dict] = {"attributes": run.domain.attributes, "relations": run.domain.relations}
     ordered = {field: {n: own[n] for n in run.domain_order if n in own} for field, own in fields.items()}

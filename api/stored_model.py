@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache
 from pathlib import Path
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from msgspec.structs import asdict
@@ -31,7 +31,7 @@ from cbns.layer_options import GuideChoice, Layers, PriorChoice, with_own_code
 from cbns.models.priors import fingerprint
 from cbns.models.question_answering import PARTS
 from cbns.models.vocabulary import Vocabulary
-from cbns.options import Custom, FitOptions, ModularOptions, require_same
+from cbns.options import Custom, FitOptions, MACOptions, ModularOptions, SymbolicOptions, require_same
 
 Folder = str | os.PathLike[str]
 _OPTIMIZER, _BASELINES, _FITTED = "optimizer.", "baselines.", "fitted."
@@ -39,8 +39,9 @@ _HELD_OUT, _LOSSES = "held_out.", "losses."
 
 
 class StoredModel(ABC):
-    name: ClassVar[Literal["cbns", "prob-nmn", "nmn"]]
+    name: ClassVar[runs.MethodName]
     _random_by_default: ClassVar[bool]
+    _own: ModularOptions | SymbolicOptions | MACOptions  # the options of this kind of method
 
     def __init__(
         self,
@@ -59,7 +60,7 @@ class StoredModel(ABC):
         self._layers = Layers.of(prior, guide, self._random_by_default)
         self._layers.require_trainable()
         self._options = self._layers.options(kl_weight, backbone)
-        self._modular: ModularOptions | None = None
+        self._perception_share: float | None = None
         self._baselines: Baselines | None = None
         self._fitted: FittedData | None = None
         self._calibration: Calibration | None = None
@@ -120,9 +121,13 @@ class StoredModel(ABC):
         folder = Path(path).expanduser()
         run = runs.read_record(folder)
         cls._same_method(run, folder)
-        stored = asdict(run.options) | (asdict(run.modular) if run.modular else {})
+        stored = asdict(run.options) | asdict(run.own_options)
         options = {name: stored[name] for name in inspect.signature(cls).parameters if name in stored}
-        own |= {kind: with_own_code(folder, kind, options[kind], own[kind]) for kind in ("prior", "guide")}
+        own |= {
+            kind: with_own_code(folder, kind, options[kind], own[kind])
+            for kind in ("prior", "guide")
+            if kind in own
+        }
         options |= {name: given for name, given in own.items() if given is not None}
         for name, value in options.items():
             if isinstance(value, Custom):
@@ -200,12 +205,15 @@ class StoredModel(ABC):
             method=self.name,
             domain=self.domain,
             options=self._options,
-            modular=self._modular,
+            modular=self._own if isinstance(self._own, ModularOptions) else None,
+            symbolic=self._own if isinstance(self._own, SymbolicOptions) else None,
+            mac=self._own if isinstance(self._own, MACOptions) else None,
             vocabulary=self._predictive().model.parser.vocabulary.words,
             training=self._training,
             own_priors=self._own_priors(),
             refit=self._refit,
             calibration=self.calibration,
+            perception_share=self._perception_share,
         )
 
     def _write(self, folder: Path) -> None:
@@ -219,13 +227,16 @@ class StoredModel(ABC):
         others = {prefix + name: tensor for prefix, own in groups.items() for name, tensor in own.items()}
         runs.write_run(folder, self._record(), self._networks.state_dict() | others)
 
+    def _take_up(self, folder: Path, run: runs.Run, unused: set[str]) -> None:
+        """Refuses a run with other options of this kind of method."""
+        require_same(folder, run.own_options, self._own, unused)
+
     def _restore(self, folder: Path, run: runs.Run, to_resume: FitOptions | None = None) -> None:
         self._same_method(run, folder)
         self._same_domain(run.domain, folder)
         unused = self._unused_options(run.training)
         require_same(folder, run.options, self._options)
-        if run.modular and self._modular:
-            require_same(folder, run.modular, self._modular, unused)
+        self._take_up(folder, run, unused)
         if to_resume and not run.training:
             raise InputError(f"{folder}: this run was not made by fit, so it cannot be resumed")
         if to_resume and run.training:
@@ -247,6 +258,7 @@ class StoredModel(ABC):
         calibration = run.calibration if held_out else None
         self._calibration = Calibration(calibration, HeldOut(**held_out)) if calibration else None
         self._training, self._refit, self._origin = run.training, run.refit, str(folder)
+        self._perception_share = run.perception_share
 
 
 def _take(tensors: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:

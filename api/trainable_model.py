@@ -64,7 +64,7 @@ class TrainableModel(StoredModel):
             self._training, self._optimizer = runs.Training(options, lessons.supervision), {}
             self._refit, self._losses = None, {}
             self._baselines, self._fitted = Baselines.fit(lessons.split), lessons.fitted_data()
-            self._calibration = None
+            self._calibration = self._perception_share = None
 
     @staticmethod
     def _reserve(split: Split, options: FitOptions) -> tuple[Split, Split | None]:

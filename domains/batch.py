@@ -48,6 +48,15 @@ class Objects(NamedTuple):
         return Objects(*(field.to(device) for field in self))
 
 
+class Beams(NamedTuple):
+    """Questions whose program is latent, with the candidates that give their observed answers."""
+
+    words: Int[Tensor, "candidates words"]
+    programs: Int[Tensor, "candidates steps"]
+    places: Bool[Tensor, "questions width"]  # where the candidates stand, in reading order
+    scale: float  # of each question's likelihood
+
+
 @dataclass(frozen=True, kw_only=True)
 class Batch:
     """A model draws what is `None`, and leaves out a part whose input is missing.
@@ -62,7 +71,9 @@ class Batch:
     image_of: Int[Tensor, "questions"] | None = None
     images: UInt8[Tensor, "images 3 height width"] | None = None
     objects: Objects | None = None
+    asked_about: Bool[Tensor, "images slots"] | None = None  # the objects that augmentation did not add
     pairs: "Batch | None" = None  # for Prob-NMN: more questions, whose programs are observed
+    beams: Beams | None = None  # for CBNS: more questions, whose programs are summed out
     # For cropped or mirrored images: the scale and the shift that take a point back to the whole image.
     view: Float[Tensor, "images 2 2"] | None = None
     # By part, weights that were drawn beforehand. The priors and the guides are then passed over.

@@ -55,6 +55,10 @@ class SceneLabels:
     def has_attributes(self) -> bool:
         return bool((self.attributes != UNLABELLED).all())
 
+    def is_whole(self, relations: bool) -> bool:
+        """Whether programs can run on it, in a domain with or without `relations`."""
+        return self.has_attributes and (self.relations is not None or not relations)
+
 
 def value_index(attribute: str, known: Sequence[str], value: object) -> int:
     if value is None:
@@ -98,6 +102,12 @@ class Split(Sequence[Question]):
         chosen = set(random.Random(int(seed)).sample(sorted(present), count))
         held = np.array([question.image in chosen for question in self])
         return self[~held], self[held]
+
+    def with_programs(self, rows: slice | Iterable[int]) -> "Split":
+        """The same questions, of which only these `rows` keep their programs."""
+        kept = set(row_numbers(rows, len(self)))
+        questions = [q if row in kept else replace(q, read_program=None) for row, q in enumerate(self)]
+        return replace(self, questions=questions)
 
     def check_programs(self) -> None:
         """Raise `InputError` at the first program that is malformed. Nothing is kept of them."""

@@ -2,6 +2,7 @@
 
 import hashlib
 import zlib
+from collections.abc import Callable
 from dataclasses import replace
 
 import torch
@@ -10,7 +11,7 @@ from torch import Tensor
 from torch.nn.functional import avg_pool2d, grid_sample
 from tqdm.auto import tqdm
 
-from cbns.domains.dataset import SceneLabels, Split
+from cbns.domains.dataset import UNLABELLED, SceneLabels, Split
 from cbns.domains.images import Size
 from cbns.executors.domain import Grid
 from cbns.executors.errors import InputError
@@ -49,12 +50,27 @@ class UsableImages:
 
     def labels(self) -> dict[str, SceneLabels]:
         """The scenes that say where their objects are and what they are like, in perception's pixels."""
+        return self._located(lambda scene: scene.has_attributes)
+
+    def positions(self) -> dict[str, SceneLabels]:
+        """The scenes that say where their objects are, with nothing else left in them."""
+        relations = len(self.split.domain.relations)
+        return {
+            name: SceneLabels(
+                torch.full_like(scene.attributes, UNLABELLED),
+                scene.centres,
+                torch.zeros(relations, len(scene.attributes), len(scene.attributes), dtype=torch.bool),
+            )
+            for name, scene in self._located(lambda scene: True).items()
+        }
+
+    def _located(self, wanted: Callable[[SceneLabels], bool]) -> dict[str, SceneLabels]:
         if isinstance(self.split.domain.layout, Grid) or not self.sizes:
             return {}
         scenes = {
             name: scene
             for name in self.sizes
-            if (scene := self.split.scenes.get(name)) and scene.centres is not None and scene.has_attributes
+            if (scene := self.split.scenes.get(name)) and scene.centres is not None and wanted(scene)
         }
         given = {name: scene.centres for name, scene in scenes.items() if scene.centres is not None}
         centres = self._as_seen({name: own for name, own in given.items() if not scenes[name].in_own_pixels})

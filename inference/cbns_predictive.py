@@ -1,8 +1,10 @@
 """CBNS's answers: each draw has its own weights, program and scene, and the valid ones vote."""
 
+import math
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 
+import msgspec
 import numpy as np
 import torch
 from jaxtyping import Float, Int
@@ -10,9 +12,14 @@ from pyro import poutine
 from torch import Tensor
 
 from cbns.domains.batch import Batch
+from cbns.domains.text import Words
 from cbns.executors.domain import Grid
+from cbns.inference import paper_scores
+from cbns.inference.candidates import Candidate, Draws, ranked_beams, rescored
 from cbns.inference.confidence import LOW_P_VALID, answer_counts
 from cbns.inference.evidence import Evidence
+from cbns.inference.likeliest_scenes import ScoredScenes, likeliest_scenes
+from cbns.inference.paper_decision import decide
 from cbns.inference.posterior_predictive import (
     DRAWS_AT_ONCE,
     PosteriorPredictive,
@@ -20,13 +27,43 @@ from cbns.inference.posterior_predictive import (
     Weights,
     cell_centres,
 )
-from cbns.inference.prediction import Prediction
-from cbns.inference.reasons import Reasons, Sites, typical_draws
+from cbns.inference.prediction import PaperScores, Prediction
+from cbns.inference.randomness import seeded
+from cbns.inference.reasons import Reasons, Sites, site_values, typical_draws
 from cbns.models.cbns_model import CBNSModel
 
+PAPER_DRAWS = 16  # the paper's M
+_DIGITS = 5  # any more would show the rounding errors that depend on a question's batch
 
+
+@dataclass(frozen=True)
 class CBNSPredictive(PosteriorPredictive[CBNSModel]):
+    perception_share: float = paper_scores.EVEN_SHARE
+    _paper_weights: dict[str, Draws] = field(default_factory=dict, init=False, repr=False)
     _misfit = "the question does not fit the image"
+
+    def paper_weights(self, part: str) -> Draws:
+        """The draws behind the paper's scores. They are as many whatever `draws` is."""
+        if part not in self._paper_weights:
+            with seeded(self.device, self.seed, "paper", part):
+                self._paper_weights[part] = self.guide.sample(
+                    part, 1 if part in self.guide.points else PAPER_DRAWS
+                )
+        return self._paper_weights[part]
+
+    def beams(self, questions: Sequence[Words]) -> list[list[Candidate]]:
+        return ranked_beams(self.model, self.paper_weights("parser"), questions)
+
+    def scored_scenes(self, batch: Batch) -> ScoredScenes:
+        """A gold scene is its own, and all its scores are 1."""
+        if batch.objects is not None:
+            return ScoredScenes(batch.objects, torch.ones_like(batch.objects.attributes, dtype=torch.float64))
+        return likeliest_scenes(self.model, self.paper_weights("perception"), batch.features)
+
+    @torch.no_grad()
+    def seen(self, batch: Batch) -> Batch:
+        """With its images' slots, so that the convolutions run only once."""
+        return batch if batch.images is None else replace(batch, features=self.model.perception.slots(batch))
 
     @torch.no_grad()
     def sites(self, evidence: Evidence, batch: Batch, chunk: int = 0) -> Sites:
@@ -37,12 +74,7 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         }
         batch = replace(batch, weights=self.weights(chunk))
         with self._draws(batch), self._noise(keys, chunk):
-            trace = poutine.trace(self.model).get_trace(batch)
-        return {
-            name: site["value"].expand(site["fn"].shape())
-            for name, site in poutine.util.prune_subsample_sites(trace).nodes.items()
-            if site["type"] == "sample"
-        }
+            return site_values(poutine.trace(self.model).get_trace(batch))
 
     @torch.no_grad()
     def outcomes(self, batch: Batch, programs: Programs, weights: Weights) -> Float[Tensor, "... outcomes"]:
@@ -55,8 +87,8 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         return sites["answer"]["value"], objects.expand(programs.shape[:-1])
 
     def _answered(self, evidence: Evidence) -> list[Prediction]:
-        domain, questions, batch = self.model.domain, evidence.usable, self._batch(evidence)
-        assert batch.image_of is not None
+        domain, questions, batch = self.model.domain, evidence.usable, self.seen(self._batch(evidence))
+        assert batch.image_of is not None and batch.words is not None
         first = self.sites(evidence, batch)
         outcomes = [
             _outcomes(self.sites(evidence, batch, chunk) if chunk else first) for chunk in self.chunks
@@ -82,10 +114,58 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
                 domain, sites, batch.image_of, among, self._slot_centres(evidence, batch, sites)
             )
             reasons |= {row: typical[row] for row, own in enumerate(chunk_of) if own == chunk}
+
+        scenes = self.scored_scenes(batch)
+        if not self.model.parts.voting:
+            definite = Batch(objects=scenes.objects, image_of=batch.image_of)
+            beams, centres = (
+                self.beams([q.words for q in questions]),
+                self._slot_centres(evidence, batch, first),
+            )
+            best, decided = decide(self.model, beams, definite, first, centres)
+            reasons |= {row: own for row, own in enumerate(decided) if to_show[row] != invalid or own.failed}
+        shown = domain.encode(reasons[row].program for row in range(len(questions))).to(self.device)
+        programs = rescored(self.model, self.paper_weights("parser"), batch.words, shown)
         return [
-            self._prediction(q, draws[row], counts[row], best[row], reasons[row])
-            for row, q in enumerate(questions)
+            self._with_paper_scores(
+                self._prediction(question, draws[row], counts[row], best[row], reasons[row]),
+                reasons[row],
+                programs[row].confidence,
+                slots,
+            )
+            for row, (question, slots) in enumerate(
+                zip(questions, scenes.scores[batch.image_of].tolist(), strict=True)
+            )
         ]
+
+    def _with_paper_scores(
+        self, prediction: Prediction, reasons: Reasons, program: float, slots: list[list[float]]
+    ) -> Prediction:
+        """A program that does not run scores 0."""
+        domain, program = self.model.domain, round(program, _DIGITS)
+        objects = {
+            thing.slot: {
+                a: round(own, _DIGITS) for a, own in zip(domain.attributes, slots[thing.slot], strict=True)
+            }
+            for thing in reasons.objects
+        }
+        steps = paper_scores.step_scores(domain, reasons.program, reasons.steps, objects)
+        perception, attributes = (
+            paper_scores.perception_score(steps),
+            paper_scores.image_scores(domain, objects),
+        )
+        parts = PaperScores(
+            program,
+            perception,
+            tuple(steps),
+            tuple(objects.values()),
+            attributes,
+            math.prod(attributes.values()),
+        )
+        score = (
+            0.0 if reasons.failed else paper_scores.answer_score(perception, program, self.perception_share)
+        )
+        return msgspec.structs.replace(prediction, paper_score=score, paper_scores=parts)
 
     def _slot_centres(
         self, evidence: Evidence, batch: Batch, sites: Sites

@@ -19,17 +19,20 @@ _RESAVED = 0.1  # the chance of JPEG compression, and of a lower resolution
 
 
 def random_crops(
-    images: Sequence[UInt8[Tensor, "3 height width"]], objects: Objects, rng: np.random.Generator
+    images: Sequence[UInt8[Tensor, "3 height width"]],
+    objects: Objects,
+    rng: np.random.Generator,
+    crop: bool = True,
 ) -> Batch:
     """Half are mirrored. Relations keep their labels, because `view` leads back to the whole image."""
     whole = np.array(images[0].shape[:0:-1])
-    width, height = size = np.minimum(_CROP, whole)
+    width, height = size = np.minimum(_CROP, whole) if crop else whole
     crops, views = [], []
     for image in images:
         # More crops touch the border than chance would give, or the objects there would seldom be seen.
         left, top = (rng.uniform(-0.25, 1.25, 2).clip(0, 1) * (whole - size)).astype(int)
-        crop, mirrored = image[:, top : top + height, left : left + width], rng.random() < 0.5
-        crops.append(_resaved(crop.flip(-1) if mirrored else crop, rng).permute(1, 2, 0))
+        part, mirrored = image[:, top : top + height, left : left + width], rng.random() < 0.5
+        crops.append(_resaved(part.flip(-1) if mirrored else part, rng).permute(1, 2, 0))
         views.append([[-1 if mirrored else 1, 1], [left + width * mirrored, top]])
     view = torch.tensor(np.array(views), dtype=torch.float)
     centres = (objects.centres - view[:, None, 1]) / view[:, None, 0]

@@ -11,7 +11,7 @@ from cbns.domains.batch import Batch
 from cbns.domains.dataset import Split
 from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.randomness import seeded
-from cbns.models.sequences import SequenceDistribution, distinct_rows
+from cbns.models.sequences import distinct_rows
 
 PROGRAMS = 8  # drawn under each draw of the weights
 LIKELIHOOD_FLOOR = 1e-3  # so few programs cannot tell a smaller probability from 0
@@ -85,5 +85,5 @@ def _programs(
     for chunk in predictive.chunks:
         weights = predictive.weights(chunk)
         with seeded(predictive.device, predictive.seed, chunk, "programs", words.tolist()):
-            drawn = SequenceDistribution(predictive.model.parser, words, weights["parser"]).sample()
+            drawn = predictive.parses(words, weights["parser"]).sample()
         yield drawn.unflatten(1, (PROGRAMS, -1)).transpose(0, 1)[:, :, same], weights["perception"]

@@ -29,6 +29,17 @@ class Estimate(msgspec.Struct, frozen=True):
     count: int
 
 
+class Discrimination(msgspec.Struct, frozen=True):
+    """How well a score tells what is right from what is wrong."""
+
+    auroc: Estimate | None
+    errors: int
+
+    def line(self, name: str) -> str:
+        doubt = ", inconclusive" if self.errors < FEWEST_ERRORS else ""
+        return table_line(name, self.auroc, "7.4f", f"{self.errors:,} wrong{doubt}")
+
+
 def table_line(name: str, estimate: Estimate | None, form: str, remark: str) -> str:
     if estimate is None:
         return f"{name:28}undefined without both right and wrong answers"
@@ -79,6 +90,10 @@ def auroc(correct: Correct, confidence: Numbers, clusters: Clusters) -> Estimate
     return (
         _bootstrap(weighted_scores.auroc(correct, confidence), clusters) if 0 < correct.mean() < 1 else None
     )
+
+
+def discrimination(correct: Correct, score: Numbers, clusters: Clusters) -> Discrimination:
+    return Discrimination(auroc(correct, score, clusters), int((~correct).sum()))
 
 
 def resampled_clusters(clusters: Clusters) -> Iterator[Counts]:

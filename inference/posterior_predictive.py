@@ -28,6 +28,7 @@ from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import KeyedNoise, seeded
 from cbns.inference.reasons import Reasons
 from cbns.models.question_answering import PARTS, QuestionAnswering
+from cbns.models.sequences import SequenceDistribution
 
 MAX_DRAWS = 100_000
 BEAM_WIDTH = 3
@@ -64,10 +65,18 @@ class PosteriorPredictive(ABC, Generic[Model]):
         for evidence in self._evidence(split, gold_scenes, 1, "predicting"):
             answered = iter(self._answered(evidence) if evidence.usable else ())
             unusable = [question for question in evidence.questions if question.image in evidence.faults]
-            parses = iter(self.parse([question.words for question in unusable]) if unusable else ())
+            programs = iter(
+                self._programs_alone([question.words for question in unusable]) if unusable else ()
+            )
             for question in evidence.questions:
                 fault = evidence.faults.get(question.image)
-                yield next(answered) if fault is None else _unanswered(question, fault, next(parses)[0][0])
+                yield next(answered) if fault is None else _unanswered(question, fault, next(programs))
+
+    def _programs_alone(self, questions: Sequence[Words]) -> list[Program]:
+        return [beam[0][0] for beam in self.parse(questions)]
+
+    def parses(self, words: Int[Tensor, "questions words"], weights: Weights) -> SequenceDistribution:
+        return SequenceDistribution(self.model.parser, words, weights)
 
     def batches(
         self, split: Split, gold_scenes: bool, runs: int, title: str
@@ -193,7 +202,9 @@ class PosteriorPredictive(ABC, Generic[Model]):
             reason="; ".join(doubts) or None,
             program=str(reasons.program),
             probabilities={
-                answers[i]: probabilities[i] for i in np.argsort(-counts, stable=True) if counts[i] > _TRACE
+                answers[i]: probabilities[i]
+                for i in np.argsort(-counts, stable=True)
+                if counts[i] > _TRACE or (i == best and counts.any())
             },
             steps=reasons.steps,
             objects=reasons.objects,

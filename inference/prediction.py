@@ -25,6 +25,17 @@ class SeenObject(NamedTuple):
     centre: tuple[float, float] | None  # in the pixels of the image as it was given
 
 
+class PaperScores(NamedTuple):
+    """What `paper_score` is made of."""
+
+    program: float  # Eq. 10
+    perception: float  # the geometric mean of `steps`
+    steps: tuple[float | None, ...]  # Eq. 13, for each of the prediction's steps
+    objects: tuple[dict[str, float], ...]  # Eq. 12, for each of its objects and each attribute
+    attributes: dict[str, float]  # the least among the objects
+    image: float  # their product
+
+
 class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     """`program`, `steps` and `objects` come from one typical draw that gave this answer.
 
@@ -44,10 +55,13 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     steps: tuple[Step, ...] = ()
     objects: tuple[SeenObject, ...] = ()
     draws: Int[np.ndarray, "draws"] | None = None  # into `Domain.answers`; one past them where invalid
+    paper_score: float | None = None  # CBNS's Eq. 14, which is no probability
+    paper_scores: PaperScores | None = None
 
     def to_dict(self) -> dict[str, Any]:
         """Everything but the draws, ready for JSON."""
         fields = {name: value for name, value in msgspec.structs.asdict(self).items() if name != "draws"}
+        fields["paper_scores"] = self.paper_scores and self.paper_scores._asdict()
         return fields | {name: [row._asdict() for row in fields[name]] for name in ("steps", "objects")}
 
     def __repr__(self) -> str:

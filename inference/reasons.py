@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
+from pyro import poutine
 from torch import Tensor
 
 from cbns.executors.domain import END, Domain
@@ -21,6 +22,10 @@ class Reasons(NamedTuple):
     steps: tuple[Step, ...]
     objects: tuple[SeenObject, ...]
 
+    @property
+    def failed(self) -> bool:
+        return not self.steps or self.steps[-1].result == INVALID
+
     def failure(self) -> str:
         """Why the last step is invalid."""
         step = len(self.steps)
@@ -28,6 +33,14 @@ class Reasons(NamedTuple):
             return f"invalid at step {step}"
         found = f"{len(members)} objects match" if members else "no object matches"
         return f"invalid at step {step}: {found} {self.program.chains()[step - 2]}"
+
+
+def site_values(trace: poutine.Trace) -> Sites:
+    return {
+        name: site["value"].expand(site["fn"].shape())
+        for name, site in poutine.util.prune_subsample_sites(trace).nodes.items()
+        if site["type"] == "sample"
+    }
 
 
 def typical_draws(

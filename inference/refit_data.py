@@ -15,7 +15,7 @@ from cbns.inference.posterior_predictive import PosteriorPredictive
 from cbns.inference.question_augmentation import QuestionAugmenter
 from cbns.inference.randomness import seed_of, seeded
 from cbns.inference.refit import LayerData
-from cbns.inference.stages import CROPS, answered_batch, labelled_batch
+from cbns.inference.stages import CROPS, answered_batch, labelled_batch, located_batch
 
 _PAIRS, _FEWEST_COPIES = 256, 4
 _GRID_QUESTIONS, _FREE_QUESTIONS = 256, 64
@@ -54,7 +54,15 @@ def perception_data(
     rows, size = rng.permutation(len(questions))[:examples].tolist(), _GRID_QUESTIONS
     if not isinstance(domain.layout, Grid):  # questions about one image share its features
         rows, size = sorted(rows, key=lambda row: questions[row].image), _FREE_QUESTIONS
-    data = _in_batches(len(rows), rows, size, partial(answered_batch, domain, images, questions, programs))
+    batch = partial(answered_batch, domain, images, questions, programs)
+    if lessons.positions:
+        occlude = Occluder(images.pixels, lessons.positions)
+
+        def located(rows: list[int]) -> Batch:
+            with seeded(torch.device("cpu"), seed, "refit views", rows) as own:
+                return located_batch(domain, occlude, questions, programs, rows, own)
+
+    data = _in_batches(len(rows), rows, size, located if lessons.positions else batch)
     return replace(data, answered=[questions[row] for row in rows])
 
 

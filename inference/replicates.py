@@ -17,7 +17,6 @@ from cbns.inference.randomness import seeded
 from cbns.models.priors import LogUniform, Prior, Weight, WeightPrior, flat_prior, is_improper, look_at
 from cbns.models.prob_nmn_model import ProbNMNModel
 from cbns.models.question_answering import PARTS
-from cbns.models.sequences import SequenceDistribution
 
 _SAMPLED = ", ".join(str(own.__struct_config__.tag) for own in get_args(Prior) if own is not LogUniform)
 
@@ -50,7 +49,7 @@ def replicate(
                         model.program_prior().expand((len(weights["parser"]), batch.questions)).sample()
                     )
                 else:
-                    programs = SequenceDistribution(model.parser, batch.words, weights["parser"]).sample()
+                    programs = predictive.parses(batch.words, weights["parser"]).sample()
                 answers, objects = predictive.simulate(batch, programs, weights["perception"])
             lengths = (programs != END).cumprod(-1).sum(-1)
             chunks.append(torch.stack([answers, lengths, *([] if objects is None else [objects])]).cpu())

@@ -7,13 +7,13 @@ import msgspec
 import numpy as np
 import torch
 from scipy.optimize import linear_sum_assignment
+from torch import Tensor
 
 from cbns.domains.dataset import Split
 from cbns.domains.usable import UsableImages
 from cbns.inference.cbns_predictive import CBNSPredictive
 from cbns.inference.evidence import in_batches
-from cbns.inference.metrics import Estimate, proportion
-from cbns.inference.reasons import Sites
+from cbns.inference.metrics import Discrimination, Estimate, discrimination, proportion
 
 _MATCH_PIXELS = 16.0  # about the radius of a small CLEVR object
 
@@ -24,6 +24,8 @@ class SceneAccuracy(msgspec.Struct, frozen=True):
     found: Estimate
     attributes: dict[str, Estimate]
     false_objects: int
+    # By attribute, of Eq. 12's score among the objects that were found.
+    paper_aurocs: dict[str, Discrimination] = {}
 
 
 def scene_accuracy(predictive: CBNSPredictive, split: Split, images: Collection[str]) -> SceneAccuracy | None:
@@ -31,33 +33,42 @@ def scene_accuracy(predictive: CBNSPredictive, split: Split, images: Collection[
     one_each = {q.image: q for q in split if q.image in images and q.image in split.scenes}
     split = replace(split, questions=list(one_each.values()))
     labels = UsableImages(split, keep=False).labels()
-    rows, clusters, false_objects = [], [], 0
-    for number, (name, sites) in enumerate(_scene_draws(predictive, split, labels)):
-        scene, present = labels[name], sites["scene.exists"].mean(0) > 0.5
+    rows, scores, clusters, false_objects = [], [], [], 0
+    for number, (name, values, centres, steady) in enumerate(_seen(predictive, split, labels)):
+        scene = labels[name]
         assert scene.centres is not None
-        values = torch.stack([sites[f"scene.{a}"].mode(0).values for a in split.domain.attributes], -1)[
-            present
-        ]
-        distance = torch.cdist(scene.centres, sites["scene.centre"].mean(0)[present]).clamp(max=_MATCH_PIXELS)
+        distance = torch.cdist(scene.centres, centres).clamp(max=_MATCH_PIXELS)
         right = np.zeros((len(scene.centres), 1 + len(split.domain.attributes)), bool)
         for labelled, seen in zip(*linear_sum_assignment(distance.numpy()), strict=True):
             if distance[labelled, seen] < _MATCH_PIXELS:
                 right[labelled] = [True, *(values[seen] == scene.attributes[labelled]).tolist()]
+                scores.append(steady[seen].tolist())
         false_objects += len(values) - int(right[:, 0].sum())
         rows.append(right)
         clusters += [number] * len(right)
     if not clusters:
         return None
-    found, *shares = (proportion(column, np.array(clusters)) for column in np.concatenate(rows).T)
-    return SceneAccuracy(found, dict(zip(split.domain.attributes, shares, strict=True)), false_objects)
+    (found, *rights), cluster, names = np.concatenate(rows).T, np.array(clusters), split.domain.attributes
+    judged = zip(names, rights, np.array(scores).T, strict=False)  # none, if no object was found
+    return SceneAccuracy(
+        proportion(found, cluster),
+        {name: proportion(right, cluster) for name, right in zip(names, rights, strict=True)},
+        false_objects,
+        {name: discrimination(right[found], score, cluster[found]) for name, right, score in judged},
+    )
 
 
-def _scene_draws(
+def _seen(
     predictive: CBNSPredictive, split: Split, names: Collection[str]
-) -> Iterator[tuple[str, Sites]]:
+) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+    """Each image's name, and its objects' values, centres and scores."""
     labelled = replace(split, questions=[question for question in split if question.image in names])
     for evidence in in_batches(labelled, gold_scenes=False, size=len(labelled)):
-        sites = predictive.sites(evidence, evidence.batch(split.domain).to(predictive.device))
-        scenes = {site: value.cpu() for site, value in sites.items() if site.startswith("scene.")}
+        objects, scores = predictive.scored_scenes(
+            predictive.seen(evidence.batch(split.domain).to(predictive.device))
+        )
         for row, name in enumerate(evidence.pictures):
-            yield name, {site: value[:, row] for site, value in scenes.items()}
+            values, centres, steady = (
+                own[row, objects.exists[row]].cpu() for own in (objects.attributes, objects.centres, scores)
+            )
+            yield name, values, centres, steady

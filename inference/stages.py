@@ -1,5 +1,6 @@
 """What each part of CBNS is trained on, and for how long."""
 
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -17,22 +18,30 @@ from cbns.inference.lexicon import Pair
 from cbns.inference.occlusion import Occluder
 from cbns.inference.question_augmentation import QuestionAugmenter
 from cbns.inference.training import Stage
+from cbns.models.parts import Parts
 from cbns.models.vocabulary import Vocabulary
 
 _PAIRS, CROPS = 32, 8  # in a batch
+_PUBLISHED_PAIRS = 64
+WHOLE_IMAGES, PER_IMAGE = 6, 40
 
 
-def parser_stage(domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], steps: int | None) -> Stage:
-    augment = QuestionAugmenter(domain, pairs)
+def parser_stage(
+    domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], steps: int | None, parts: Parts
+) -> Stage:
+    augment = QuestionAugmenter(domain, pairs) if parts.augmentation else lambda pair, rng: pair
+    size = _PUBLISHED_PAIRS if parts.published_size else _PAIRS
 
     def batch(rng: np.random.Generator) -> Batch:
         words, programs = zip(
-            *(augment(pairs[row], rng) for row in random_rows(rng, len(pairs), _PAIRS)), strict=True
+            *(augment(pairs[row], rng) for row in random_rows(rng, len(pairs), size)), strict=True
         )
         return Batch(
             words=vocabulary.encode(words), programs=domain.encode(programs), total_questions=len(pairs)
         )
 
+    if parts.published_size:
+        return Stage("parser", steps or 20_000, len(pairs), batch, 7e-4, weight_decay=0, kernel_rate=None)
     return Stage(
         "parser", steps or usual_parser_steps(pairs), len(pairs), batch, learning_rate=5e-3, weight_decay=0.05
     )
@@ -63,6 +72,50 @@ def labelled_batch(
     return random_crops(pixels, Objects.of(domain, labels), rng)
 
 
+def located_perception_stage(
+    domain: Domain,
+    images: UsableImages,
+    positions: Mapping[str, SceneLabels],
+    questions: Sequence[Question],
+    programs: Int[Tensor, "questions steps"],
+    steps: int | None,
+) -> Stage:
+    """Eq. 11, beside the detector's own likelihood of the objects' centres."""
+    groups, occlude = rows_by_image(questions), Occluder(images.pixels, positions)
+
+    def batch(rng: np.random.Generator) -> Batch:
+        chosen = [groups[row] for row in random_rows(rng, len(groups), WHOLE_IMAGES)]
+        rows = [group[row] for group in chosen for row in random_rows(rng, len(group), PER_IMAGE)]
+        asked = located_batch(domain, occlude, questions, programs, rows, rng)
+        return replace(asked, total_questions=len(questions), total_images=len(groups))
+
+    usual = min(1200, 200 + 10 * len(groups))
+    return Stage("perception", steps or usual, len(questions), batch, learning_rate=6e-3, weight_decay=0.1)
+
+
+def located_batch(
+    domain: Domain,
+    occlude: Occluder,
+    questions: Sequence[Question],
+    programs: Int[Tensor, "questions steps"],
+    rows: list[int],
+    rng: np.random.Generator,
+) -> Batch:
+    """Whole images, as a question may ask about any of their objects."""
+    asked, names = _asked(domain, questions, programs, rows)
+    pixels, labels = zip(*(occlude(name, rng) for name in names), strict=True)
+    seen = random_crops(pixels, Objects.of(domain, labels), rng, crop=False)
+    own = Objects.of(domain, [occlude.scenes[name] for name in names]).exists
+    return replace(asked, images=seen.images, objects=seen.objects, view=seen.view, asked_about=own)
+
+
+def rows_by_image(questions: Sequence[Question]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for row, question in enumerate(questions):
+        groups[question.image].append(row)
+    return list(groups.values())
+
+
 def answered_perception_stage(
     domain: Domain,
     images: UsableImages,
@@ -87,13 +140,21 @@ def answered_batch(
     programs: Int[Tensor, "questions steps"],
     rows: list[int],
 ) -> Batch:
+    asked, names = _asked(domain, questions, programs, rows)
+    return replace(asked, images=torch.stack([images.pixels(name) for name in names]))
+
+
+def _asked(
+    domain: Domain, questions: Sequence[Question], programs: Int[Tensor, "questions steps"], rows: list[int]
+) -> tuple[Batch, list[str]]:
+    """With the names of the images that it needs."""
     places: dict[str, int] = {}
-    return Batch(
+    batch = Batch(
         programs=programs[rows],
         answers=torch.tensor([domain.answers.index(questions[row].answer or "") for row in rows]),
         image_of=torch.tensor([places.setdefault(questions[row].image, len(places)) for row in rows]),
-        images=torch.stack([images.pixels(name) for name in places]),
     )
+    return batch, list(places)
 
 
 def random_rows(rng: np.random.Generator, total: int, size: int) -> list[int]:

@@ -51,7 +51,9 @@ def modular_batch(predictive: PosteriorPredictive, split: Split, observe: bool, 
     return replace(batch(split[[not own for own in labelled]]), pairs=pairs)
 
 
-def whole_batch(predictive: PosteriorPredictive, split: Split, observe: bool, gold_scenes: bool) -> Batch:
+def whole_batch(
+    predictive: PosteriorPredictive, split: Split, observe: bool, gold_scenes: bool, reads_labels: bool
+) -> Batch:
     domain, (batch, evidence) = split.domain, _unobserved(predictive, split, gold_scenes)
     if not observe:
         return batch
@@ -67,7 +69,8 @@ def whole_batch(predictive: PosteriorPredictive, split: Split, observe: bool, go
         labelled=torch.tensor([program is not None for program in given]),
         answers=_answers(split),
     )
-    labels = {} if gold_scenes else UsableImages(split, keep=False).labels()
+    read = UsableImages.labels if reads_labels else UsableImages.positions
+    labels = {} if gold_scenes else read(UsableImages(split, keep=False))
     if labels and labels.keys() == evidence.pictures.keys():
         return replace(batch, objects=Objects.of(domain, [labels[name] for name in evidence.pictures]))
     return batch

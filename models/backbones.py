@@ -6,9 +6,12 @@ from pathlib import Path
 
 from torch import Tensor, nn
 
+from cbns.executors.domain import Free, Grid
 from cbns.executors.errors import InputError
+from cbns.models.feature_maps import BackboneFeatures, CellFeatures, LearnedFeatures, half_size
 from cbns.models.trunks import Trunk
 
+_STORED = "model.perception.features.resnet."
 _PLACE_IN_TRUNK = {"conv1": "fine.0", "bn1": "fine.1", "layer1": "fine.4", "layer2": "coarse"}
 
 
@@ -25,6 +28,24 @@ def load_backbone(name: str, network: nn.Module) -> None:
                 trunk.load_state_dict(weights)
     except RuntimeError:
         raise InputError(f"{name}: the backbone is not a ResNet-18") from None
+
+
+def image_features(
+    layout: Grid | Free,
+    backbone: str | None,
+    stored: Mapping[str, Tensor] | None,
+    channels: int,
+    view: tuple[int, int] | None,
+) -> CellFeatures | LearnedFeatures | BackboneFeatures:
+    """For a method with no objects. A run's `stored` weights hold its backbone, which sees `view` pixels."""
+    if isinstance(layout, Grid):
+        return CellFeatures(layout)
+    if not backbone:
+        return LearnedFeatures(layout)
+    weights = (
+        read_backbone(backbone) if stored is None else {k.removeprefix(_STORED): v for k, v in stored.items()}
+    )
+    return BackboneFeatures(*third_stage(backbone, weights), channels, view or half_size(layout))
 
 
 def third_stage(name: str, weights: Mapping[str, Tensor]) -> tuple[nn.Module, int]:

@@ -1,25 +1,36 @@
 """CBNS (Bao et al. 2023) as a Pyro model."""
 
 import pyro
+import torch
 from pyro import poutine
 from torch import Tensor
 
-from cbns.domains.batch import Batch
+from cbns.domains.batch import Batch, Beams
 from cbns.executors.domain import Domain
 from cbns.executors.scenes import Scene
 from cbns.executors.symbolic import execute
-from cbns.models.parser import Parser
+from cbns.models.parameters import declare_parameters
+from cbns.models.parser import PaperParser, Parser
+from cbns.models.parts import Parts
 from cbns.models.perception import Perception, given_scene
 from cbns.models.question_answering import Priors, QuestionAnswering, observe_answer
-from cbns.models.sequences import SequenceDistribution
+from cbns.models.sequences import Reading, SequenceDistribution
+from cbns.models.state_reconstructor import StateReconstructor
 
 
 class CBNSModel(QuestionAnswering):
     def __init__(
-        self, domain: Domain, parser: Parser, perception: Perception, prior: Priors, kl_weight: float
+        self,
+        domain: Domain,
+        parser: Parser | PaperParser,
+        perception: Perception,
+        prior: Priors,
+        kl_weight: float,
+        parts: Parts = Parts(),  # noqa: B008
     ) -> None:
         super().__init__(domain, prior, dict.fromkeys(("parser", "perception"), kl_weight))
-        self.parser, self.perception = parser, perception
+        self.parser, self.perception, self.parts = parser, perception, parts
+        self.reconstructor: StateReconstructor | None = None
 
     def forward(self, batch: Batch) -> None:
         """p(w) p(v) p(program | question, w) p(scene | image, v) p(answer | program, scene)."""
@@ -34,13 +45,32 @@ class CBNSModel(QuestionAnswering):
         if batch.questions and batch.scenes:
             with questions:
                 observe_answer(execute(self.domain, program, scene, batch.image_of), batch.answers)
+        if batch.beams:
+            self._answers_alone(batch.beams, weights["parser"])
 
     def _program(self, batch: Batch, weight: Tensor | None) -> Tensor:
         if batch.words is None or weight is None:
             return pyro.deterministic("program", batch.programs, 1)
         programs = SequenceDistribution(self.parser, batch.words, weight)
         with poutine.mask(mask=True if batch.labelled is None else batch.labelled):
+            if batch.programs is not None and (self.reconstructor or self.parts.agreement):
+                self._keep_the_question(programs.observing(batch.programs), batch.words)
             return pyro.sample("program", programs, obs=batch.programs)
+
+    def _keep_the_question(self, reading: Reading, words: Tensor) -> None:
+        """Eq. 4 and Eq. 5, which both ask the decoder to remember what was asked."""
+        if self.reconstructor:
+            declare_parameters("reconstructor", self.reconstructor)
+            again = self.reconstructor(reading, words.expand(*reading.shape, -1).flatten(0, -2))
+            pyro.factor("question", self.parts.reconstructor * again.view(reading.shape))
+        if self.parts.agreement:
+            pyro.factor("agreement", -self.parts.agreement * reading.agreement_loss().view(reading.shape))
+
+    def _answers_alone(self, beams: Beams, weight: Tensor) -> None:
+        """log p(answer | question, scene), with the latent program summed over the beam."""
+        each = SequenceDistribution(self.parser, beams.words, weight).log_prob(beams.programs)
+        by_question = each.new_full(beams.places.shape, -torch.inf).masked_scatter(beams.places, each)
+        pyro.factor("answer_loss", beams.scale * by_question.logsumexp(-1).sum())
 
     def _scene(self, batch: Batch, weight: Tensor | None) -> Scene:
         if batch.images is None and batch.objects is not None:

@@ -1,7 +1,8 @@
-"""The question parser: a transducer from a vocabulary's words to a domain's programs."""
+"""The question parsers: networks from a vocabulary's words to a domain's programs."""
 
 from cbns.executors.domain import Domain
 from cbns.executors.grammar import AnyOrder, Automaton, Grammar
+from cbns.models.paper_transducer import PaperTransducer
 from cbns.models.transducer import Sizes, Transducer
 from cbns.models.vocabulary import Vocabulary
 
@@ -11,6 +12,12 @@ class Parser(Transducer):
         self, domain: Domain, vocabulary: Vocabulary, sizes: Sizes | None = None, typed: bool = True
     ) -> None:
         super().__init__(len(vocabulary), program_grammar(domain, typed), sizes or Sizes())
+        self.vocabulary = vocabulary
+
+
+class PaperParser(PaperTransducer):
+    def __init__(self, domain: Domain, vocabulary: Vocabulary, sizes: Sizes, typed: bool) -> None:
+        super().__init__(len(vocabulary), program_grammar(domain, typed), sizes)
         self.vocabulary = vocabulary
 
 

@@ -5,7 +5,7 @@ import pyro.distributions as dist
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
-from torch.nn.functional import softplus
+from torch.nn.functional import pad, softplus
 
 from cbns.domains.batch import Batch, Objects
 from cbns.domains.dataset import UNLABELLED
@@ -17,6 +17,7 @@ from cbns.executors.scenes import (
     grid_relations,
     one_hot_attributes,
 )
+from cbns.models.concepts import EMBEDDING, CosineConcepts
 from cbns.models.glimpses import FEATURES
 from cbns.models.placement import Placement
 from cbns.models.random_head import RandomHead
@@ -27,31 +28,47 @@ _SHARPEST_CENTRE = 3.0  # pixels; any sharper, and the centres' likelihood drown
 
 
 class Perception(nn.Module):
-    def __init__(self, domain: Domain, resnet: bool = False) -> None:
+    def __init__(self, domain: Domain, resnet: bool = False, from_answers: bool = False) -> None:
+        """`from_answers` is the concept learner: it has cosine concepts, and reads only objects' centres."""
         super().__init__()
-        self.domain = domain
+        self.domain, self.from_answers = domain, from_answers
         layout = domain.layout
         self.slots = GridSlots(layout, resnet) if isinstance(layout, Grid) else DetectedSlots(layout, resnet)
         self.placement = None if isinstance(layout, Grid) else Placement(domain)
-        self.outputs = [1, *map(len, domain.attributes.values()), 0 if self.placement is None else 4]
+        values = [len(own) for own in domain.attributes.values()]
+        self.concepts = nn.ModuleList(CosineConcepts(n) if from_answers else nn.Identity() for n in values)
+        widths = [EMBEDDING] * len(values) if from_answers else values
+        self.outputs = [1, *widths, 0 if self.placement is None else 4]
         self.head = RandomHead(FEATURES, _RANDOM, sum(self.outputs))
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
+    def read(
+        self, slots: Slots, weight: Float[Tensor, "*draws hidden inputs"]
+    ) -> tuple[Tensor, list[Tensor], Tensor]:
+        """By slot: the log odds of an object, what `concepts` take, and the centre's offset and spread."""
+        presence, *embeddings, place = self.head(slots.features, weight).split(self.outputs, -1)
+        return presence[..., 0] + slots.evidence, embeddings, place
+
     def forward(self, batch: Batch, weight: Float[Tensor, "*draws hidden inputs"]) -> Scene:
-        """The scene is observed if it has labels, summed out if answers are observed, and otherwise drawn."""
+        """What has labels is observed. The rest is summed out if answers are observed, and else drawn."""
         slots: Slots = self.slots(batch) if batch.features is None else batch.features
         labels = slots.labels
-        presence, *logits, place = self.head(slots.features, weight).split(self.outputs, -1)
-        presence = presence[..., 0] + slots.evidence
+        presence, embeddings, place = self.read(slots, weight)
+        logits = [concepts(own) for concepts, own in zip(self.concepts, embeddings, strict=True)]
 
         if labels is None and batch.answers is not None:
             exists = presence.sigmoid()
-            attributes = torch.cat([part.softmax(-1) for part in logits], -1)
         else:
             seen = None if labels is None else labels.exists.float()
             exists = pyro.sample(
                 "scene.exists", dist.Bernoulli(logits=presence).to_event(1), obs=seen
             ).float()
+        if batch.asked_about is not None:
+            exists = exists * pad(batch.asked_about, (0, exists.shape[-1] - batch.asked_about.shape[-1]))
+
+        if batch.answers is not None and (labels is None or self.from_answers):
+            attributes = torch.cat([part.softmax(-1) for part in logits], -1)
+        else:
             choices = [
                 _attribute(name, part, None if labels is None else labels.attributes[..., column])
                 for column, (name, part) in enumerate(zip(self.domain.attributes, logits, strict=True))
@@ -75,6 +92,8 @@ class Perception(nn.Module):
                 pixels = pixels * batch.view[:, None, 0] + batch.view[:, None, 1]
             # The positions are summed out of each pair, as only relations are labelled.
             probs = expected_free_relations(self.domain, *self.placement(pixels, attributes))
+            if self.from_answers:
+                return probs
             pairs = labels.exists[:, None, :, None] & labels.exists[:, None, None, :]
             pairs = pairs & (labels.relations | labels.relations.mT).any(1, keepdim=True)
             related = dist.Bernoulli(probs).mask(pairs).to_event(3)

@@ -15,7 +15,7 @@ from cbns.domains.dataset import UNLABELLED
 from cbns.executors.domain import Domain
 from cbns.executors.walk import Walk
 from cbns.models.parameters import declare_parameters
-from cbns.models.parser import Parser
+from cbns.models.parser import PaperParser, Parser
 from cbns.models.prefix import Prefixed
 from cbns.models.priors import WeightPrior, for_pyro
 from cbns.models.random_head import RandomHead
@@ -26,7 +26,7 @@ Choice = TypeVar("Choice")
 
 
 class QuestionAnswering(nn.Module):
-    parser: Parser
+    parser: Parser | PaperParser
 
     def __init__(self, domain: Domain, prior: Priors, kl_weights: Mapping[str, float]) -> None:
         super().__init__()

@@ -12,7 +12,7 @@ from torch.nn.functional import pad
 
 from cbns.executors.domain import END
 from cbns.executors.grammar import DONE, START
-from cbns.models.transducer import Transducer
+from cbns.models.transducer import SequenceNetwork
 
 
 class Reading(NamedTuple):
@@ -22,6 +22,18 @@ class Reading(NamedTuple):
     tokens: Int[Tensor, "rows steps"]
     features: Float[Tensor, "rows steps features"]
     allowed: Bool[Tensor, "rows steps tokens"]
+    summary: Float[Tensor, "rows size"]  # the encoder's last states
+    states: Float[Tensor, "rows steps size"]  # the decoder's
+
+    @property
+    def running(self) -> Bool[Tensor, "rows steps"]:
+        """Up to the step that writes END."""
+        return pad(self.tokens[:, :-1] != END, (1, 0), value=True)
+
+    def agreement_loss(self) -> Float[Tensor, "rows"]:
+        """Eq. 5 of Bao et al. (2023): the squared distance between the two networks' last states."""
+        last = self.states.take_along_dim((self.running.sum(-1) - 1)[:, None, None], 1)[:, 0]
+        return (self.summary - last).square().sum(-1)
 
 
 class OverSequences(dist.TorchDistribution):
@@ -44,16 +56,24 @@ class SequenceDistribution(OverSequences):
 
     def __init__(
         self,
-        network: Transducer,
+        network: SequenceNetwork,
         words: Int[Tensor, "... questions words"],
         weight: Float[Tensor, "*draws hidden inputs"],
     ) -> None:
         self.network, self.words, self.weight = network, words, weight
+        self._observed: tuple[Tensor, Reading] | None = None
         batch_shape = torch.broadcast_shapes((*weight.shape[:-3], 1), words.shape[:-1])
         super().__init__(batch_shape, torch.Size([network.grammar.max_steps]), validate_args=False)
 
     def log_prob(self, value: Int[Tensor, "... questions steps"]) -> Float[Tensor, "... questions"]:
+        if self._observed and self._observed[0] is value and self._observed[1].shape == self.batch_shape:
+            return self.score(self._observed[1])
         return self.score(self.read(value))
+
+    def observing(self, value: Int[Tensor, "... questions steps"]) -> Reading:
+        """As `read`. The reading is kept for `log_prob`, so that the network runs once for both."""
+        self._observed = value, self.read(value)
+        return self._observed[1]
 
     def read(self, value: Int[Tensor, "... questions steps"]) -> Reading:
         """All of `log_prob` that does not depend on the random weight."""
@@ -67,12 +87,14 @@ class SequenceDistribution(OverSequences):
         previous = pad(programs[first, :-1], (1, 0), value=END)
         features = self.network.decode(
             memory.rows(source[first]), state[source[first]], previous, stack[first]
-        )[0]
+        )[0][same]
         allowed = self.network.grammar.allowed(stack, torch.arange(steps, device=programs.device)[:, None])
-        return Reading(shape, programs, features[same], allowed)
+        summary = memory.summary[source]
+        states = features[..., : summary.shape[-1]]
+        return Reading(shape, programs, self.network.dropout(features), allowed, summary, states)
 
     def score(self, reading: Reading) -> Float[Tensor, "... questions"]:
-        shape, programs, features, allowed = reading
+        shape, programs, features, allowed, *_ = reading
         weight = self._weights(shape)
         logits = self.network.head.paired(features.view(len(weight), -1, features.shape[-1]), weight)
         # A finite mask, because no token at all is allowed after a wrong one.

@@ -1,5 +1,6 @@
 """The sequence-to-sequence network with attention that parses questions and reconstructs them."""
 
+from abc import ABC, abstractmethod
 from typing import NamedTuple, Self
 
 import torch
@@ -13,7 +14,7 @@ from cbns.models.vocabulary import PAD, UNKNOWN
 _SHARPNESS = 0.25  # of attention; softer scores learn the alignment sooner
 WORD_DROPOUT = 0.02
 
-# The two LSTMs' hidden and cell states, side by side.
+# The decoder's hidden and cell states, side by side.
 State = Float[Tensor, "rows state"]
 
 
@@ -33,12 +34,69 @@ class Memory(NamedTuple):
     values: Float[Tensor, "rows words decoder"]
     padding: Bool[Tensor, "rows words"]
     gist: Float[Tensor, "rows 1 embedding"]  # for words such as "fewer", which matter only at the last step
+    summary: Float[Tensor, "rows both_directions"]  # the encoder's last states
 
     def rows(self, index: Int[Tensor, "chosen"]) -> "Memory":
         return Memory(*(field[index] for field in self))
 
 
-class Transducer(nn.Module):
+class SequenceNetwork(nn.Module, ABC):
+    """Reads one sequence, and writes another that `grammar` allows."""
+
+    grammar: Automaton
+    head: RandomHead
+    dropout: nn.Dropout
+
+    def train(self, mode: bool = True) -> Self:
+        """cuDNN gives no gradient through an LSTM in evaluation mode, and these act alike in both."""
+        super().train(mode)
+        for module in self.modules():
+            if isinstance(module, nn.LSTM):
+                module.train()
+        return self
+
+    @property
+    def noisy(self) -> bool:
+        """Whether equal rows may give different results."""
+        return self.training and self.dropout.p > 0
+
+    @abstractmethod
+    def encode(self, words: Int[Tensor, "rows words"]) -> tuple[Memory, State]: ...
+
+    @abstractmethod
+    def decode(
+        self,
+        memory: Memory,
+        state: State,
+        previous: Int[Tensor, "rows steps"],
+        stack: Int[Tensor, "rows steps"],
+    ) -> tuple[Float[Tensor, "rows steps features"], State]:
+        """The head's input at each step, given the token before it and the grammar's state.
+
+        It begins with the decoder's own output.
+        """
+
+
+def reversed_rows(
+    sequences: Float[Tensor, "rows words features"], padding: Bool[Tensor, "rows words"]
+) -> Float[Tensor, "rows words features"]:
+    """Reversing each row in place is several times faster on a CPU than packing the sequences."""
+    last = (~padding).sum(-1, keepdim=True) - 1
+    mirrored = (last - torch.arange(padding.shape[1], device=padding.device)).clamp(min=0)
+    return sequences[torch.arange(len(padding), device=padding.device)[:, None], mirrored]
+
+
+def read_both_ways(
+    forwards: nn.LSTM, backwards: nn.LSTM, inputs: Float[Tensor, "rows words inputs"], padding: Tensor
+) -> tuple[Float[Tensor, "rows words both_directions"], Float[Tensor, "rows both_directions"]]:
+    """Each word's states, and the last state in each direction."""
+    forward = forwards(inputs)[0]
+    backward = reversed_rows(backwards(reversed_rows(inputs, padding))[0], padding)
+    last = forward[torch.arange(len(inputs), device=inputs.device), (~padding).sum(-1) - 1]
+    return torch.cat([forward, backward], -1), torch.cat([last, backward[:, 0]], -1)
+
+
+class Transducer(SequenceNetwork):
     """The decoder attends twice. Its second LSTM reads what the first attended to, so it can keep its place
     in the question, and yet a given program is scored without a Python loop over its steps."""
 
@@ -63,34 +121,16 @@ class Transducer(nn.Module):
         self.dropout = nn.Dropout(dropout)
         self.head = RandomHead(2 * decoder + embedding, head, tokens)
 
-    def train(self, mode: bool = True) -> Self:
-        """cuDNN gives no gradient through an LSTM in evaluation mode, and these act alike in both."""
-        super().train(mode)
-        for lstm in (self.read_forward, self.read_backward, *self.decoders):
-            lstm.train()
-        return self
-
-    @property
-    def noisy(self) -> bool:
-        """Whether equal rows may give different results."""
-        return self.training and self.dropout.p > 0
-
     def encode(self, words: Int[Tensor, "rows words"]) -> tuple[Memory, State]:
         padding = words == PAD
         if self.noisy:
             words = words.masked_fill(torch.rand(words.shape, device=words.device) < WORD_DROPOUT, UNKNOWN)
         embedded = self.dropout(self.embed_word(words))
-        # Reversing each row in place is several times faster on a CPU than packing the sequences.
-        row = torch.arange(len(words), device=words.device)[:, None]
-        last = (~padding).sum(-1, keepdim=True) - 1
-        mirrored = (last - torch.arange(words.shape[1], device=words.device)).clamp(min=0)
-        forward = self.read_forward(embedded)[0]
-        backward = self.read_backward(embedded[row, mirrored])[0][row, mirrored]
-        read = self.dropout(torch.cat([forward, backward, embedded], -1))
+        states, summary = read_both_ways(self.read_forward, self.read_backward, embedded, padding)
+        read = self.dropout(torch.cat([states, embedded], -1))
         keys, values = self.to_memory(read).chunk(2, -1)
         gist = self.to_gist(read).masked_fill(padding[..., None], -torch.inf).amax(1, keepdim=True)
-        summary = torch.cat([forward[row, last][:, 0], backward[:, 0]], -1)
-        return Memory(_SHARPNESS * keys, values, padding, gist), self.to_state(summary).tanh()
+        return Memory(_SHARPNESS * keys, values, padding, gist, summary), self.to_state(summary).tanh()
 
     def decode(
         self,
@@ -99,7 +139,6 @@ class Transducer(nn.Module):
         previous: Int[Tensor, "rows steps"],
         stack: Int[Tensor, "rows steps"],
     ) -> tuple[Float[Tensor, "rows steps features"], State]:
-        """The head's input at each step, given the token before it and the grammar's state."""
         inputs = embedded = self.dropout(self.embed_token(previous) + self.embed_stack(stack))
         states = []
         for decoder, own in zip(self.decoders, state[None].chunk(2, -1), strict=True):
@@ -109,4 +148,4 @@ class Transducer(nn.Module):
             inputs = torch.cat([embedded, context], -1)
             states += after
         features = torch.cat([query, context, memory.gist.expand(-1, query.shape[1], -1)], -1)
-        return self.dropout(features), torch.cat(states, -1)[0]
+        return features, torch.cat(states, -1)[0]

@@ -1,0 +1,37 @@
+"""Which questions should be given a program next."""
+
+from collections import defaultdict
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
+
+from cbns.domains.text import Words
+from cbns.executors.programs import Program
+from cbns.inference.cbns_predictive import CBNSPredictive
+
+_NAMED = (
+    "scene",
+    "find",
+    "filter",
+    "unique",
+)  # these spell noun phrases, and say little of a question's form
+
+
+class Suggestion(NamedTuple):
+    words: Words
+    program: Program
+    doubt: float  # the chance that the program is wrong
+    unknown_words: list[str]
+
+
+def suggestions(predictive: CBNSPredictive, questions: Sequence[Words], count: int) -> list[Suggestion]:
+    """The most doubtful. The nth of one form of program counts for 1/n, as it has less that is new."""
+    vocabulary, forms = predictive.model.parser.vocabulary, defaultdict[Hashable, list[Suggestion]](list)
+    for words, [(program, probability)] in zip(questions, predictive.parse(questions, 1), strict=True):
+        unknown = vocabulary.unresolved(words)
+        doubt = 1.0 if unknown or not program.well_typed else max(1 - probability, 0)
+        forms[tuple(t.operation for t in program if t.operation not in _NAMED)].append(
+            Suggestion(words, program, doubt, unknown)
+        )
+    ranked = (sorted(own, key=lambda row: -row.doubt) for own in forms.values())
+    shared = [(row.doubt / place, row) for own in ranked for place, row in enumerate(own, 1)]
+    return [row for _, row in sorted(shared, key=lambda pair: -pair[0])[:count]]

@@ -1,0 +1,96 @@
+"""The parts of CBNS that can be switched on and off, which also make its symbolic baselines."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any, Literal, get_args
+
+import msgspec
+from msgspec.structs import asdict, replace
+
+from cbns.executors.errors import InputError, unknown
+
+AnswerLoss = Literal["off", "labelled", "all", "reinforce"]
+WIDEST_BEAM = 100
+_WORDS = dict.fromkeys(("on", "yes", "true"), True) | dict.fromkeys(("off", "no", "false"), False)
+
+
+class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The defaults are those of runs in formats 1 to 3, which record no parts."""
+
+    published_size: bool = False
+    augmentation: bool = True  # of the labelled questions
+    grammar: bool = True
+    reconstructor: float = 0.0  # the weight of Eq. 4
+    agreement: float = 0.0  # the weight of Eq. 5
+    answer_loss: AnswerLoss = "off"
+    voting: bool = True  # among all draws; otherwise the best program runs on the likeliest scene
+    averaging: bool = True  # Eq. 8; otherwise the beam is searched under the mean weights
+    beam: int = 3
+    calibrated_ranking: bool = True  # Eq. 9
+    variance_floor: float = 0.01  # added to Eq. 9's variance
+    program_confidence: float = 2.0  # the exponent of Eq. 10
+    selection: float = 0.0  # Algorithm 1's N_a, as a share of the programs on which its rankings agree
+    curriculum: bool = False
+    concept_confidence: bool = True  # whether Eq. 12 weighs the concepts
+
+    def changed(self, changes: "Mapping[str, Any] | Parts | None") -> "Parts":
+        """True stands for the paper's value, and False switches a part off."""
+        if isinstance(changes, Parts):
+            return changes
+        if not isinstance(changes, Mapping | None):
+            raise InputError(f"parts is a dictionary such as {{'agreement': False}}, not {changes!r}")
+        named = {part_named(name): value for name, value in (changes or {}).items()}
+        return replace(self, **{name: _setting(name, value) for name, value in named.items()})
+
+
+PAPER = Parts(
+    published_size=True,
+    augmentation=False,
+    grammar=False,
+    reconstructor=0.1,
+    agreement=0.01,
+    answer_loss="labelled",
+    voting=False,
+    selection=0.7,  # 45,000 of 64,000
+    curriculum=True,
+)
+
+
+def part_named(given: object) -> str:
+    name = "_".join(str(given).lower().replace("-", " ").split())
+    if name not in Parts.__struct_fields__:
+        raise unknown("part", given, Parts.__struct_fields__)
+    return name
+
+
+def _setting(name: str, given: Any) -> Any:
+    value = given.item() if hasattr(given, "item") else given
+    if isinstance(value, str):
+        value = _WORDS.get(text := value.strip().lower(), text)
+    paper = asdict(PAPER)[name]
+    if isinstance(paper, bool):
+        if value not in (True, False, "0", "1"):
+            raise InputError(f"the part {name} is on or off, not {given!r}")
+        return bool(int(value))
+    if isinstance(value, bool):
+        return paper if value else {"answer_loss": "off", "beam": 1}.get(name, 0.0)
+    if name == "answer_loss":
+        if value not in get_args(AnswerLoss):
+            raise unknown("answer loss", given, get_args(AnswerLoss))
+        return value
+    return _number(name, value)
+
+
+def _number(name: str, given: Any) -> float:
+    try:
+        value = float(given) if isinstance(given, str | Real) else math.nan
+    except ValueError:
+        value = math.nan
+    fits, wanted = {
+        "beam": (value in range(1, WIDEST_BEAM + 1), f"a whole number from 1 to {WIDEST_BEAM}"),
+        "selection": (0 <= value <= 1, "a share from 0 to 1"),
+    }.get(name, (0 <= value < math.inf, "a number of 0 or more"))
+    if not fits:
+        raise InputError(f"the part {name} is on, off or {wanted}, not {given!r}")
+    return int(value) if name == "beam" else value
