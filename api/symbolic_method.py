@@ -1,4 +1,4 @@
-"""What CBNS and its symbolic baselines share: the model, the guide, and their stages in the one training loop."""
+"""What CBNS and its symbolic baselines share: the model, the guide and their stages of training."""
 
 from collections.abc import Mapping
 from functools import partial
@@ -130,7 +130,7 @@ class SymbolicMethod(Method):
         return self
 
     def select_programs(self, split: Split, *, count: int | None = None, seed: int = 0) -> "pd.DataFrame":
-        """Algorithm 1, with a row for each question: its best program, the scores, and whether it is selected."""
+        """Algorithm 1. For each question: its best program, the scores, and whether it is selected."""
         from cbns.program_tables import selection_table
 
         return selection_table(self._parser_for(split, seed), split, count)

@@ -72,6 +72,7 @@ class Batch:
     images: UInt8[Tensor, "images 3 height width"] | None = None
     objects: Objects | None = None
     asked_about: Bool[Tensor, "images slots"] | None = None  # the objects that augmentation did not add
+    searched: int | None = None  # only so many labelled images, the first, teach the detector
     pairs: "Batch | None" = None  # for Prob-NMN: more questions, whose programs are observed
     beams: Beams | None = None  # for CBNS: more questions, whose programs are summed out
     # For cropped or mirrored images: the scale and the shift that take a point back to the whole image.

@@ -1,5 +1,6 @@
 """The parser learns from questions that have only an answer: by a sum over the beam, or by REINFORCE."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -7,7 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import pyro
 import torch
-from jaxtyping import Bool, Int
+from jaxtyping import Bool, Float, Int
 from pyro import poutine
 from torch import Tensor, nn
 
@@ -22,10 +23,12 @@ from cbns.inference.stages import random_rows
 from cbns.models.cbns_model import CBNSModel
 from cbns.models.perception import given_scene
 from cbns.models.sequences import SequenceDistribution
+from cbns.models.vocabulary import PAD
 
-WIDTH = 5  # of the beam
-_DRAWS = 4
-_NEGLIGIBLE = 1e-3  # of a question's sum, or of its loss
+_WIDTH = 8  # of the beam
+_MOST_SEARCHED = 12  # questions in a step
+_SURE = math.log(0.9)
+_NEGLIGIBLE = 0.01  # of a question's sum
 
 
 @dataclass(frozen=True)
@@ -48,16 +51,33 @@ class AnsweredQuestions:
 
 @torch.no_grad()
 def beams_for(model: CBNSModel, guide: RandomLayers, asked: Batch, scale: float) -> Beams | None:
-    """A question is left out if no candidate gives its answer, or if it has nothing left to teach."""
-    assert asked.words is not None
-    with _without_dropout(model.parser):
-        programs, scores = beam_search(model.parser, asked.words, guide.sample("parser", _DRAWS), WIDTH)
-    right = gives_answer(model.domain, programs.transpose(0, 1), asked).T
-    total = (scores := scores.masked_fill(~right, -torch.inf)).logsumexp(-1, keepdim=True)
-    places = (scores.isfinite() & ((scores - total).exp() > _NEGLIGIBLE)) & (total < -_NEGLIGIBLE)
+    """Most questions have nothing left to teach, as a greedy parse is sure and gives their answer. The beam
+    is searched for the others, and one is left out if no candidate gives its answer."""
+    assert asked.words is not None and asked.answers is not None and asked.objects is not None
+    weight = guide.moments("parser")[0][None]
+    doubtful = (_searched(model, weight, asked, 1)[1][:, 0] < _SURE).nonzero()[:_MOST_SEARCHED, 0]
+    if not len(doubtful):
+        return None
+    words, scenes = asked.words[doubtful], Objects(*(field[doubtful] for field in asked.objects))
+    words = words[:, : int((words != PAD).sum(-1).max())]
+    programs, scores = _searched(
+        model, weight, Batch(words=words, answers=asked.answers[doubtful], objects=scenes), _WIDTH
+    )
+    places = scores.softmax(-1).nan_to_num() > _NEGLIGIBLE
     if not places.any():
         return None
-    return Beams(asked.words[places.nonzero()[:, 0]], programs[places], places[places.any(-1)], scale)
+    return Beams(words[places.nonzero()[:, 0]], programs[places], places[places.any(-1)], scale)
+
+
+def _searched(
+    model: CBNSModel, weight: Tensor, asked: Batch, width: int
+) -> tuple[Int[Tensor, "questions width steps"], Float[Tensor, "questions width"]]:
+    """Candidates, and log p(program, answer | question, scene)."""
+    assert asked.words is not None
+    with _without_dropout(model.parser):
+        programs, scores = beam_search(model.parser, asked.words, weight, width)
+    right = gives_answer(model.domain, programs.transpose(0, 1), asked).T
+    return programs, scores.masked_fill(~right, -torch.inf)
 
 
 def reinforce_loss(

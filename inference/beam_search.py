@@ -26,25 +26,30 @@ def beam_search(
     `mean_logits`, the draws' logits are averaged at each step instead (Eq. 8).
     """
     grammar, questions, draws = network.grammar, len(words), 1 if mean_logits else len(weights)
-    question = torch.arange(questions, device=words.device)
     memory, state = network.encode(words)
-    memory, state = memory.rows(question.repeat_interleave(width)), state.repeat_interleave(width, 0)
-    programs = words.new_full((questions * width, grammar.max_steps), END)
-    token, stack = programs[:, 0].clone(), words.new_full((questions * width,), DEAD)
+    unfinished = torch.arange(questions, device=words.device)
+    memory, state = memory.rows(unfinished.repeat_interleave(width)), state.repeat_interleave(width, 0)
+    programs = words.new_full((questions, width, grammar.max_steps), END)
+    token, stack = words.new_full((questions * width,), END), words.new_full((questions * width,), DEAD)
     stack[::width] = START
-    log_probs = weights.new_zeros(draws, questions * width)
+    log_probs, scores = weights.new_zeros(draws, questions * width), weights.new_zeros(questions, width)
     for step in range(grammar.max_steps):
         features, state = network.decode(memory, state, token[:, None], stack[:, None])
         forbidden = ~grammar.allowed(stack, step)
         logits = network.head(features[:, 0], weights[:, None])
         logits = (logits.mean(0, keepdim=True) if mean_logits else logits).masked_fill(forbidden, -1e9)
         longer = log_probs[..., None] + logits.log_softmax(-1).masked_fill(forbidden, -torch.inf)
-        scores, best = (longer.logsumexp(0) - math.log(draws)).view(questions, -1).topk(width)
-        parent = (question[:, None] * width + best // logits.shape[-1]).flatten()
-        token = (best % logits.shape[-1]).flatten()
-        log_probs, state, programs = longer[:, parent, token], state[parent], programs[parent]
-        stack = grammar.successor[stack[parent], token].masked_fill(scores.flatten().isinf(), DEAD)
-        programs[:, step] = token
-        if ((stack == DONE) | (stack == DEAD)).all():
-            break
-    return programs.view(questions, width, -1), scores
+        own, best = (longer.logsumexp(0) - math.log(draws)).view(len(unfinished), -1).topk(width)
+        rank, token = best // logits.shape[-1], best % logits.shape[-1]
+        scores[unfinished], programs[unfinished] = own, programs[unfinished[:, None], rank]
+        programs[unfinished, :, step] = token
+        parent = rank + width * torch.arange(len(unfinished), device=words.device)[:, None]
+        stack = grammar.successor[stack[parent], token].masked_fill(own.isinf(), DEAD)
+        going_on = ((stack != DONE) & (stack != DEAD)).any(-1)
+        if not going_on.all():
+            unfinished, memory = unfinished[going_on], memory.rows(going_on.repeat_interleave(width))
+            if not len(unfinished):
+                break
+        parent, token, stack = (own[going_on].flatten() for own in (parent, token, stack))
+        log_probs, state = longer[:, parent, token], state[parent]
+    return programs, scores

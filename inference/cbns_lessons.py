@@ -35,6 +35,7 @@ _BEAM_QUESTIONS = 48
 _MOST_SCENES = 4000  # whose questions teach the parser, as all are held in memory
 _FEWEST_USES = 5  # of a word that is in no labelled question; a rarer one could not be learned
 _PROBED, _SURE = 512, 0.95
+_STEPS_BEFORE_ANSWERS = 1000  # the answers finish what more steps would
 _STEPS_FOR_DOUBT = 4000  # if the parser were unsure of every question
 
 _log = logging.getLogger("cbns")
@@ -78,6 +79,8 @@ class CBNSLessons(Lessons):
     def stage(self, name: str, steps: int | None, predictive: CBNSPredictive) -> Stage:
         """Ask for each once those before it are done. Perception's may narrow what was learned from."""
         if name == PARSER:
+            if self.for_parser and self.parts.answer_loss != "labelled" and not self.parts.published_size:
+                steps = steps or min(stages.usual_parser_steps(self.pairs), _STEPS_BEFORE_ANSWERS)
             return stages.parser_stage(self.domain, self.vocabulary, self.pairs, steps, self.parts)
         if self.scenes:
             return stages.labelled_perception_stage(self.domain, self.images, self.scenes, steps)
@@ -105,7 +108,7 @@ class CBNSLessons(Lessons):
         distinct = list(dict.fromkeys(question.words for question in self.for_parser))
         rows = stages.random_rows(np.random.default_rng(0), len(distinct), _PROBED)
         doubt = np.mean([beam[0][1] < _SURE for beam in predictive.parse([distinct[row] for row in rows], 1)])
-        return min(math.ceil(_STEPS_FOR_DOUBT * doubt), math.ceil(parser_steps / 3))
+        return min(math.ceil(_STEPS_FOR_DOUBT * doubt), math.ceil(parser_steps / 2))
 
     def answer_stage(self, steps: int, predictive: CBNSPredictive, samples: int) -> Stage:
         """With REINFORCE, each question comes `samples` times, and the labelled ones are in `pairs`."""

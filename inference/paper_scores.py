@@ -1,4 +1,4 @@
-"""CBNS's own scores (Eq. 9, 10 and 12 to 14). They measure how steady the draws are, and are no probabilities.
+"""CBNS's own scores (Eq. 9, 10 and 12 to 14). They say how steady the draws are, and are no probabilities.
 
 All work in float64 from log probabilities, with the draws on the first axis, and all are finite.
 """
@@ -49,7 +49,7 @@ def concept_scores(log_probs: Float[Tensor, "draws *objects values"]) -> Float[T
 
 
 def image_scores(domain: Domain, objects: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
-    """Each attribute's least score among the objects, or 1 if there are none. Their product is the image's."""
+    """Each attribute's least score among the objects, or 1 if there are none."""
     return {name: min((own[name] for own in objects.values()), default=1.0) for name in domain.attributes}
 
 
@@ -69,7 +69,7 @@ def step_scores(
 
 
 def perception_score(steps: Sequence[float | None]) -> float:
-    """The geometric mean in Eq. 14. It is 1 if no step has a score, as nothing was seen that could be wrong."""
+    """The geometric mean in Eq. 14. It is 1 if no step has a score, as nothing was misread."""
     scores = [score for score in steps if score is not None]
     return math.prod(score ** (1 / len(scores)) for score in scores) if scores else 1.0
 

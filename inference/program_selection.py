@@ -45,6 +45,7 @@ def _consensus(model: CBNSModel, words: Words, beam: Sequence[Candidate]) -> Cho
         return Choice(beam[0], ILL_TYPED)
     if model.parser.vocabulary.unresolved(words):
         return Choice(valid[0], UNKNOWN_WORD)
+    rivals = [valid[0], *(own for own in valid[1:] if own.probability >= model.parts.least_rival)]
     # An agreement loss that was never trained would rank at random.
-    agreed = not model.parts.agreement or min(valid, key=lambda own: own.agreement_loss) is valid[0]
+    agreed = not model.parts.agreement or min(rivals, key=lambda own: own.agreement_loss) is valid[0]
     return Choice(valid[0], SELECTED if agreed else DISAGREE)

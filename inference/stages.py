@@ -23,7 +23,8 @@ from cbns.models.vocabulary import Vocabulary
 
 _PAIRS, CROPS = 32, 8  # in a batch
 _PUBLISHED_PAIRS = 64
-WHOLE_IMAGES, PER_IMAGE = 6, 40
+_WHOLE_IMAGES, _PER_IMAGE = 7, 40
+_SEARCHED = 3  # of those images; finding objects is learned sooner than their concepts
 
 
 def parser_stage(
@@ -84,8 +85,8 @@ def located_perception_stage(
     groups, occlude = rows_by_image(questions), Occluder(images.pixels, positions)
 
     def batch(rng: np.random.Generator) -> Batch:
-        chosen = [groups[row] for row in random_rows(rng, len(groups), WHOLE_IMAGES)]
-        rows = [group[row] for group in chosen for row in random_rows(rng, len(group), PER_IMAGE)]
+        chosen = [groups[row] for row in random_rows(rng, len(groups), _WHOLE_IMAGES)]
+        rows = [group[row] for group in chosen for row in random_rows(rng, len(group), _PER_IMAGE)]
         asked = located_batch(domain, occlude, questions, programs, rows, rng)
         return replace(asked, total_questions=len(questions), total_images=len(groups))
 
@@ -103,10 +104,13 @@ def located_batch(
 ) -> Batch:
     """Whole images, as a question may ask about any of their objects."""
     asked, names = _asked(domain, questions, programs, rows)
-    pixels, labels = zip(*(occlude(name, rng) for name in names), strict=True)
+    unchanged = ((occlude.pixels(name), occlude.scenes[name]) for name in names[_SEARCHED:])
+    pixels, labels = zip(*(occlude(name, rng) for name in names[:_SEARCHED]), *unchanged, strict=True)
     seen = random_crops(pixels, Objects.of(domain, labels), rng, crop=False)
     own = Objects.of(domain, [occlude.scenes[name] for name in names]).exists
-    return replace(asked, images=seen.images, objects=seen.objects, view=seen.view, asked_about=own)
+    return replace(
+        asked, images=seen.images, objects=seen.objects, view=seen.view, asked_about=own, searched=_SEARCHED
+    )
 
 
 def rows_by_image(questions: Sequence[Question]) -> list[list[int]]:

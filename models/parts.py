@@ -28,9 +28,10 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     averaging: bool = True  # Eq. 8; otherwise the beam is searched under the mean weights
     beam: int = 3
     calibrated_ranking: bool = True  # Eq. 9
-    variance_floor: float = 0.01  # added to Eq. 9's variance
+    variance_floor: float = 0.1  # added to Eq. 9's variance
     program_confidence: float = 2.0  # the exponent of Eq. 10
     selection: float = 0.0  # Algorithm 1's N_a, as a share of the programs on which its rankings agree
+    least_rival: float = 0.0  # a candidate with a lower probability has no place in those rankings
     curriculum: bool = False
     concept_confidence: bool = True  # whether Eq. 12 weighs the concepts
 

@@ -6,6 +6,7 @@ import pyro
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor, nn
+from torch.nn.functional import pad
 
 from cbns.domains.batch import Batch, Objects
 from cbns.executors.domain import Free, Grid
@@ -55,14 +56,21 @@ class DetectedSlots(nn.Module):
     def forward(self, batch: Batch) -> Slots:
         assert batch.images is not None
         images = with_outlines(batch.images)
-        heatmap, labels = self.detector(images), batch.objects
+        heatmap, labels = self.detector(images[: batch.searched]), batch.objects
         if labels is None:
             evidence, anchors = heatmap.peaks(self.layout.slots)
             used = evidence > _FAINTEST_PEAK
             used[:, 0] = True
         else:
-            pyro.factor("scene.heatmap", heatmap.log_likelihood(labels.centres.nan_to_num(), labels.exists))
-            evidence, anchors, used = self._around_labels(heatmap, labels)
+            searched = Objects(*(field[: batch.searched] for field in labels))
+            each = heatmap.log_likelihood(searched.centres.nan_to_num(), searched.exists)
+            pyro.factor("scene.heatmap", pad(each, (0, batch.scenes - len(each))))
+            evidence, anchors, used = self._around_labels(heatmap, searched)
+            if len(each) < batch.scenes:  # in the other images, the labelled objects are taken for granted
+                given = Objects(*(field[len(each) :] for field in labels)).with_empty_slots(_FALSE_PEAKS)
+                evidence = torch.cat([evidence, -_EMPTY * given.exists])
+                anchors = torch.cat([anchors, _jittered(given.centres.nan_to_num())])
+                used = torch.cat([used, given.exists])
             labels = labels.with_empty_slots(_FALSE_PEAKS)
         image_of = used.nonzero()[:, 0]
         anchors = anchors.detach()
@@ -81,6 +89,10 @@ class DetectedSlots(nn.Module):
         false_heights, false_peaks = heights.gather(1, chosen), peaks.take_along_dim(chosen[..., None], 1)
         return (
             torch.cat([heatmap.height_at(centres), false_heights], 1),
-            torch.cat([centres + _JITTER * torch.randn_like(centres), false_peaks], 1),
+            torch.cat([_jittered(centres), false_peaks], 1),
             torch.cat([labels.exists, false_heights.isfinite()], 1),
         )
+
+
+def _jittered(centres: Float[Tensor, "images slots 2"]) -> Float[Tensor, "images slots 2"]:
+    return centres + _JITTER * torch.randn_like(centres)

@@ -1,0 +1,108 @@
+"""Trains the rows of a table side by side, each on one thread, and keeps their scores for the next call."""
+
+import json
+import multiprocessing
+import re
+import statistics
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from concurrent.futures import ProcessPoolExecutor
+from functools import cache
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import click
+import torch
+
+import cbns
+from cbns.cli_options import METHODS
+
+load = cache(cbns.load)
+
+Scores = dict[str, Any]
+Column = tuple[str, Callable[[Scores], float | None]]  # a format, and how to read a run's value
+
+
+class Row(NamedTuple):
+    label: str
+    method: str
+    programs: int | None
+    options: Mapping[str, Any] = {}
+    steps: Mapping[str, int] = {}
+
+    def fit(self, split: Any, seed: int, folder: Path) -> tuple[Any, float]:
+        """The model, which is saved in `folder`, and the seconds that it took."""
+        model = getattr(cbns, METHODS[self.method])(split.domain, **self.options, device="cpu")
+        start = time.perf_counter()
+        model.fit(split, programs=self.programs, seed=seed, **self.steps)
+        seconds = time.perf_counter() - start
+        model.save(folder, force=True)
+        return model, seconds
+
+
+def table_options(command: Callable) -> Callable:
+    for option in (
+        click.option("--keep", type=click.Path(path_type=Path), help="Keep runs here. Scores are reused."),
+        click.option("--only", multiple=True, help="Only the rows with this label."),
+        click.option("--jobs", default=2, help="Runs at once."),
+        click.option("--seeds", default=3, help="Seeds from 0 to one less than this."),
+        click.argument("data", type=click.Path(exists=True)),
+    ):
+        command = option(command)
+    return command
+
+
+def scores_of(
+    score: Callable[[str, Row, int, Path], Scores],
+    rows: Iterable[Row],
+    data: str,
+    seeds: int,
+    jobs: int,
+    only: Sequence[str],
+    keep: Path | None,
+) -> list[tuple[Row, list[Scores]]]:
+    rows = [row for row in rows if not only or row.label in only]
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
+    with tempfile.TemporaryDirectory() as scratch, pool:
+        folder = keep or Path(scratch)
+        started = [
+            [pool.submit(_kept, score, data, row, seed, folder) for row in rows] for seed in range(seeds)
+        ]
+        return [(row, [runs[place].result() for runs in started]) for place, row in enumerate(rows)]
+
+
+def _kept(
+    score: Callable[[str, Row, int, Path], Scores], data: str, row: Row, seed: int, folder: Path
+) -> Scores:
+    run = folder / re.sub(
+        r"\W+", "-", f"{Path(data).name} {score.__name__} {row.label} {row.programs} {seed}"
+    )
+    if not (record := run / "scores.json").exists():
+        record.write_text(json.dumps(score(data, row, seed, run)))
+    return json.loads(record.read_text())
+
+
+def cell(runs: Sequence[Scores], form: str, read: Callable[[Scores], float | None]) -> str:
+    """The mean ± sd over the runs that have the value, and how many those are if not all."""
+    values = [value for run in runs if (value := read(run)) is not None]
+    if not values:
+        return ""
+    spread = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
+    return f"{statistics.mean(values):{form}}{spread}" + (
+        f" ({len(values)})" if len(values) < len(runs) else ""
+    )
+
+
+def print_table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
+    for line in (header, ["---"] * len(header), *lines):
+        click.echo(f"| {' | '.join(map(str, line))} |".replace("|  |", "| |"))
+    click.echo()
+
+
+def print_columns(scored: Sequence[tuple[Row, list[Scores]]], columns: Mapping[str, Column]) -> None:
+    lines = (
+        [row.label, row.programs or 0, *(cell(runs, *column) for column in columns.values())]
+        for row, runs in scored
+    )
+    print_table(["", "programs", *columns], lines)

@@ -1,0 +1,110 @@
+"""The CBNS paper's Table 2 and Figure 3: whole methods from pixels, with the AUROCs of their confidences."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from kept_runs import Column, Row, Scores, load, print_columns, scores_of, table_options
+from measure import machine
+from paper_parser import program_scores
+from sklearn.metrics import roc_auc_score, roc_curve
+
+from cbns.plots import Figure
+
+_MACS = [Row(method, method, None) for method in ("mac", "mac-pu", "mac-edl")]
+_TABLES = {
+    "clevr": [*(Row(name, name, 630) for name in ("cbns-cl", "cbns", "ns-cl", "ns-vqa", "prob-nmn")), *_MACS],
+    "shapes": [Row("cbns", "cbns", 11), *_MACS],
+}
+
+
+def _value(*keys: str) -> Any:
+    def read(run: Scores) -> float | None:
+        found: Any = run
+        for key in keys:
+            found = found and found.get(key)
+        return found["value"] if isinstance(found, dict) else found
+
+    return read
+
+
+_TYPES = ("count", "compare_number", "exist", "query_attribute", "compare_attribute")
+_ANSWERS: dict[str, Column] = {"answers": (".2%", _value("accuracy"))}
+_BY_TYPE = {kind.replace("_", " "): (".1%", _value("accuracy_by_type", kind)) for kind in _TYPES}
+_CONFIDENCE: dict[str, Column] = {
+    "errors": (".0f", _value("errors")),
+    "AUROC of `confidence`": (".3f", _value("auroc")),
+    "of `paper_score`": (".3f", _value("paper_aurocs", "paper_score", "auroc")),
+    "Brier score": (".4f", _value("brier")),
+    "of a constant": (".4f", _value("brier_of_constant")),
+    "seconds": (".0f", _value("seconds")),
+}
+_SELECTION: dict[str, Column] = {
+    "share selected": (".1%", _value("parser", "selected")),
+    "selected right": (".2%", _value("parser", "selected_right")),
+    "wrong programs": (".0f", _value("parser", "wrong")),
+    "AUROC of Eq. 10": (".3f", _value("parser", "program_confidence")),
+}
+
+
+@click.command()
+@click.argument("table", type=click.Choice(list(_TABLES)))
+@table_options
+@click.option("--figure", type=click.Path(), help="Draw the ROC curves, each method's seeds together, here.")
+def main(table: str, figure: str | None, **options: Any) -> None:
+    """Train the methods of TABLE on DATA, and score them on `val`."""
+    scored = scores_of(pixels, _TABLES[table], **options)
+    click.echo(f"{machine()}\n")
+    if table == "clevr":
+        print_columns(scored, _ANSWERS | _BY_TYPE)
+        with_objects = [(row, runs) for row, runs in scored if runs[0]["objects"]]
+        names = load(options["data"]).domain.attributes
+        for kind, form, *keys in (
+            ("right", ".2%", "attributes"),
+            ("AUROC", ".3f", "paper_aurocs", "auroc"),
+            ("errors", ".1f", "paper_aurocs", "errors"),
+        ):
+            columns = {
+                f"{name} {kind}": (form, _value("objects", keys[0], name, *keys[1:])) for name in names
+            }
+            print_columns(with_objects, columns)
+        print_columns([(row, runs) for row, runs in scored if "parser" in runs[0]], _SELECTION)
+    print_columns(scored, _ANSWERS | _CONFIDENCE)
+    if figure:
+        _roc_curves(scored).savefig(figure, dpi=110)
+
+
+def pixels(path: str, row: Row, seed: int, folder: Path) -> Scores:
+    data = load(path)
+    model, seconds = row.fit(data["train"], seed, folder)
+    val = data["val"][[question.image in data["val"].images for question in data["val"]]]
+    answers = model.predict(val).to_frame()[["correct", "confidence", "paper_score"]].astype(float)
+    scores = model.evaluate(val).to_dict() | {
+        "seconds": seconds,
+        "answers": answers.dropna(axis=1).to_dict("list"),
+    }
+    return scores | ({"parser": program_scores(model, data["val"])} if row.method == "cbns-cl" else {})
+
+
+def _roc_curves(scored: Sequence[tuple[Row, list[Scores]]]) -> Figure:
+    figure = Figure(8, 4.4)
+    axes = figure.subplots()
+    for number, (row, runs) in enumerate(own for own in scored if own[0].method.startswith(("cbns", "mac"))):
+        columns = {
+            name: np.concatenate([run["answers"][name] for run in runs]) for name in runs[0]["answers"]
+        }
+        correct = columns.pop("correct")
+        for (name, score), dashes in zip(columns.items(), ("-", "--"), strict=False):
+            if wrong := int((1 - correct).sum()):
+                label = f"{row.label}, {name}: {roc_auc_score(correct, score):.3f} ({wrong:,} errors)"
+                axes.plot(*roc_curve(correct, score)[:2], dashes, color=f"C{number}", label=label)
+    axes.plot([0, 1], [0, 1], ":", color="0.7", linewidth=1)
+    axes.set(xlabel="wrong answers kept", ylabel="right answers kept", aspect="equal")
+    figure.legend(loc="outside right center", frameon=False, fontsize="small")
+    return figure
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,150 @@
+"""The CBNS paper's Table 1, its ablations, Algorithm 1 and active learning, on CLEVR's gold scenes."""
+
+import copy
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import click
+import numpy as np
+from kept_runs import Column, Row, Scores, cell, load, print_columns, print_table, scores_of, table_options
+from measure import machine
+from sklearn.metrics import roc_auc_score
+
+from cbns.domains.images import GivenImages
+
+_SIZES = (90, 270, 450, 630, 810)
+_FIRST, _ADDED = 45, 45
+_SHORT = {"parser_steps": 800}  # without augmentation, the labelled pairs are known by heart by then
+_NO_ANSWERS = {"parts": {"answer_loss": False}}
+
+
+def _paper(**parts: Any) -> dict[str, Any]:
+    return {"preset": "paper", "parts": {"published_size": False, **parts}}
+
+
+_ABLATED = 270
+_PAPER_ABLATIONS = [
+    Row("paper", "cbns", _ABLATED, _paper(), _SHORT),
+    Row("paper, no reconstructor", "cbns", _ABLATED, _paper(reconstructor=False), _SHORT),
+    Row("paper, no agreement loss", "cbns", _ABLATED, _paper(agreement=False), _SHORT),
+    Row("paper, no answer loss", "cbns", _ABLATED, _paper(answer_loss=False), _SHORT),
+    Row("paper, no variational dropout", "cbns", _ABLATED, _paper() | {"guide": "point"}, _SHORT),
+]
+# These change only how a trained parser is read.
+_READINGS = {
+    "no averaging": {"averaging": False},
+    "no beam": {"beam": 1},
+    "no calibrated ranking": {"calibrated_ranking": False},
+    "Eq. 9 with no floor": {"variance_floor": 0},
+    "voting": {"voting": True},
+}
+_TABLES = {
+    "table1": [
+        *(Row("default", "cbns", size) for size in _SIZES),
+        *(Row("paper", "cbns", size, _paper(), _SHORT) for size in _SIZES[1:]),
+        *(Row("mle, paper", "mle", size, _paper(), _SHORT) for size in _SIZES[1:]),
+    ],
+    "ablations": [
+        *_PAPER_ABLATIONS,
+        Row("default", "cbns", 90),
+        Row("default, no answer loss", "cbns", 90, _NO_ANSWERS),
+        Row("mle", "mle", 90),
+        Row("ns-vqa", "ns-vqa", 90),
+    ],
+    "active": [
+        Row(label, "cbns", _FIRST, _NO_ANSWERS, {"parser_steps": 600}) for label in ("random", "suggested")
+    ],
+}
+_COLUMNS: dict[str, Column] = {
+    "answers": (".2%", lambda run: run["answers"]),
+    "programs": (".2%", lambda run: run["programs"]),
+    "seconds": (".0f", lambda run: run["seconds"]),
+}
+_SELECTION: dict[str, Column] = {
+    "programs right": (".2%", lambda run: run["programs"]),
+    "share selected": (".1%", lambda run: run["selected"]),
+    "selected right": (".2%", lambda run: run["selected_right"]),
+    "wrong programs": (".0f", lambda run: run["wrong"]),
+    "AUROC of Eq. 10": (".3f", lambda run: run["program_confidence"]),
+    "AUROC of the probability": (".3f", lambda run: run["probability"]),
+}
+
+
+@click.command()
+@click.argument("table", type=click.Choice(list(_TABLES)))
+@table_options
+def main(table: str, **options: Any) -> None:
+    """Train the parsers of TABLE on DATA, with no images, and score them on `val`."""
+    scored = scores_of(active if table == "active" else parser, _TABLES[table], **options)
+    click.echo(f"{machine()}\n")
+    if table == "table1":
+        cells = {(row.label, row.programs): cell(runs, *_COLUMNS["answers"]) for row, runs in scored}
+        labels = dict.fromkeys(label for label, _ in cells)
+        print_table(
+            ["", *map(str, _SIZES)],
+            ([label, *(cells.get((label, n), "") for n in _SIZES)] for label in labels),
+        )
+        print_columns(scored, _SELECTION | {"seconds": _COLUMNS["seconds"]})
+        return
+    for row, runs in list(scored):
+        for name in runs[0].get("readings", ()):
+            scored.append((row._replace(label=f"paper, {name}"), [run["readings"][name] for run in runs]))
+    print_columns(sorted(scored, key=lambda own: -own[0].programs), _COLUMNS)
+
+
+def parser(path: str, row: Row, seed: int, folder: Path) -> Scores:
+    model, seconds = row.fit(_without_images(path), seed, folder)
+    scores = program_scores(model, load(path)["val"]) | {"seconds": seconds}
+    if row == _PAPER_ABLATIONS[0]:
+        scores["readings"] = {
+            name: program_scores(_read_with(model, parts), load(path)["val"]) | {"seconds": None}
+            for name, parts in _READINGS.items()
+        }
+    return scores
+
+
+def active(path: str, row: Row, seed: int, folder: Path) -> Scores:
+    """Both sides start from the same random programs. Neither is told the questions' families."""
+    train = _without_images(path)
+    rows = np.random.default_rng(seed).permutation(len(train))[: _FIRST + _ADDED].tolist()
+    whole = row._replace(programs=None)
+    if row.label == "suggested":
+        first, _ = whole.fit(train.with_programs(rows[:_FIRST]), seed, folder)
+        rows[_FIRST:] = first.suggest(train.with_programs(rows[:_FIRST]), count=_ADDED).index
+    model, seconds = whole.fit(train.with_programs(rows), seed, folder)
+    return program_scores(model, load(path)["val"]) | {"seconds": seconds}
+
+
+def program_scores(model: Any, val: Any) -> Scores:
+    """Answers are scored on the questions that have a scene, and programs on all."""
+    on_scenes = val[[question.image in val.scenes for question in val]]
+    answers = model.predict(on_scenes, gold_scenes=True, draws=100 if model.parts.voting else 1).to_frame()
+    table = model.select_programs(val)
+    right = (table["program"] == [str(question.program) for question in val]).to_numpy()
+    return {
+        "answers": float(answers["correct"].mean()),
+        "programs": right.mean(),
+        "selected": table["selected"].mean(),
+        "selected_right": right[table["selected"]].mean(),
+        "wrong": int((~right).sum()),
+        **{
+            name: roc_auc_score(right, table[name]) if 0 < right.mean() < 1 else None
+            for name in ("program_confidence", "probability")
+        },
+    }
+
+
+def _without_images(path: str) -> Any:
+    return replace(load(path)["train"], images=GivenImages({}))
+
+
+def _read_with(model: Any, parts: dict[str, Any]) -> Any:
+    twin = copy.deepcopy(model)
+    twin._networks["model"].parts = model.parts.changed(parts)
+    twin._own = type(twin._own)("paper", twin._networks["model"].parts)
+    return twin
+
+
+if __name__ == "__main__":
+    main()
