@@ -1,0 +1,237 @@
+"""CBNS's parts and its baselines, through the commands and verbs that every method has."""
+
+import json
+import math
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import flat_clevr
+import pytest
+import torch
+from pyro.infer import Predictive
+
+import cbns
+from cbns import runs
+from cbns.cli_options import METHODS
+from cbns.domains.images import GivenImages
+from cbns.inference import program_selection
+
+SHORT = {"parser_steps": 3, "perception_steps": 2, "joint_steps": 2}
+SMALL_PAPER = {"preset": "paper", "parts": {"published_size": False}}
+STORED = Path(__file__).parents[1] / "stored"
+
+
+def weights(model):
+    return model._networks.state_dict()
+
+
+def same_weights(first, second):
+    return all(torch.equal(own, weights(second)[name]) for name, own in weights(first).items())
+
+
+def test_every_baseline_is_trained_evaluated_and_compared_by_the_same_commands(clevr_original, tmp_path, cli):
+    names = [name for name in METHODS if "nmn" not in name]
+    for name in names:
+        steps = [] if "mac" in name else ["--parser-steps", 2, "--joint-steps", 2]
+        cli(
+            "train",
+            name,
+            clevr_original,
+            "--out",
+            tmp_path / name,
+            "--programs",
+            9,
+            "--perception-steps",
+            2,
+            *steps,
+        )
+        asked = (clevr_original, "--split", "val", "--model", tmp_path / name, "--draws", 4)
+        lines = [json.loads(line) for line in cli("predict", *asked, "--out", "-").splitlines()]
+        assert len(lines) == 12 and all(0 <= line["confidence"] <= 1 for line in lines)
+        assert all(
+            (line["paper_score"] is None) == (line["program"] == "") == ("mac" in name) for line in lines
+        )
+        if name in ("ns-cl", "mac-pu"):
+            assert json.loads(cli("evaluate", *asked, "--json"))["scored"] == 12
+    some = [tmp_path / name for name in ("cbns-cl", "mac-edl")]
+    printed = cli(
+        "compare", *some, "--data", clevr_original, "--split", "val", "--draws", 4, "--out", tmp_path / "out"
+    )
+    assert (
+        "object positions" in printed
+        and "No checks: MAC has no programs" in (tmp_path / "out/report.html").read_text()
+    )
+
+
+def test_the_concept_learner_reads_nothing_of_a_scene_but_its_centres(clevr, clevr_folder):
+    def strip(scene):
+        scene["objects"] = [{"pixel_coords": thing["pixel_coords"][:2]} for thing in scene["objects"]]
+        del scene["relationships"]
+
+    flat_clevr.edit(clevr_folder, flat_clevr.SCENES.format("train"), strip)
+    first, second = (
+        cbns.CBNSCL(clevr.domain).fit(data["train"], programs=9, **SHORT)
+        for data in (clevr, cbns.load(clevr_folder))
+    )
+    assert same_weights(first, second)
+    assert (first.supervision.perception, first.supervision.parser_scenes) == (
+        "positions and answers",
+        "perceived",
+    )
+    refitted = second.refit(clevr["train"], prior="normal", steps=2, examples=6)
+    assert refitted.layers()["examples"].tolist() == [9, 6]
+
+
+def test_the_concept_learner_learns_from_answers_and_predicts_from_pixels(clevr, clevr_folder):
+    model = cbns.CBNSCL(clevr.domain).fit(clevr["train"], parser_steps=80, perception_steps=70)
+    shutil.rmtree(clevr_folder / "scenes")
+    assert model.predict(cbns.load(clevr_folder)["val"]).to_frame()["correct"].mean() > 0.9
+    assert model.evaluate(clevr["val"], draws=4).objects.attributes["color"].value == 1
+
+
+@pytest.mark.parametrize(
+    ("method", "options", "update"), [("CBNS", SMALL_PAPER, 4), ("NSVQA", SMALL_PAPER, 6), ("MACEDL", {}, 1)]
+)
+def test_an_interrupted_stage_ends_as_an_unbroken_one(
+    shapes, tmp_path, interrupt_at, method, options, update
+):
+    kind, train = getattr(cbns, method), shapes["train"][::32]
+    steps = (
+        {"perception_steps": 2}
+        if "MAC" in method
+        else SHORT | {"programs": 5, "perception_steps": 6 if update == 4 else 2}
+    )
+    whole = kind(shapes.domain, **options).fit(train, **steps)
+    interrupt_at(update)
+    with pytest.raises(KeyboardInterrupt):
+        kind(shapes.domain, **options).fit(train, **steps, out=tmp_path)
+    assert not runs.read_record(tmp_path).training.finished
+    kind(shapes.domain, **options).fit(train, **steps, out=tmp_path, resume=True)
+    assert same_weights(whole, kind.load(tmp_path))
+
+
+def test_answers_teach_the_parser_a_word_that_no_program_has(clevr):
+    train = clevr["train"]
+    known = [row for row, question in enumerate(train) if "green" not in question.text]
+    train = replace(train.with_programs(known), images=GivenImages({}))
+    model = cbns.CBNS(clevr.domain).fit(train, parser_steps=40, joint_steps=60)
+    assert (
+        model.parse("What shape is the green thing?")[0][0] == "scene.filter_color[green].unique.query_shape"
+    )
+    assert model.supervision.parser_scenes == "given"
+
+    without = cbns.CBNS(clevr.domain, parts={"answer_loss": False}).fit(train, parser_steps=40)
+    suggested = without.suggest(train, count=3)
+    assert set(suggested["unknown_words"]) == {"green"} and suggested["question"].nunique() == 3
+    assert [train[row].text for row in suggested.index] == suggested["question"].tolist()
+    assert len(without.suggest(train, count=50)) == 3
+
+
+def test_suggest_prints_the_questions_and_the_guesses(shapes_folder, shapes_run, cli, refusal, prob_nmn_run):
+    rows = json.loads(cli("suggest", shapes_folder, "--model", shapes_run, "--count", 4, "--json"))[
+        "suggestions"
+    ]
+    assert len(rows) == 4 and rows[0]["doubt"] == max(row["doubt"] for row in rows)
+    assert rows[0]["question"] in cli("suggest", shapes_folder, "--model", shapes_run, "--count", 1)
+    assert "suggest needs CBNS" in refusal("suggest", shapes_folder, "--model", prob_nmn_run)
+
+
+def test_paper_scores_stand_beside_each_step_and_object(clevr_model, clevr):
+    result = clevr_model.predict(clevr["val"])
+    for prediction in result[~result.abstain]:
+        parts, share = prediction.paper_scores, clevr_model._predictive().perception_share
+        assert (len(parts.steps), len(parts.objects)) == (len(prediction.steps), len(prediction.objects))
+        assert parts.steps[1] == parts.attributes["color"] == min(own["color"] for own in parts.objects)
+        assert parts.image == pytest.approx(math.prod(parts.attributes.values()))
+        assert prediction.paper_score == pytest.approx(parts.perception**share * parts.program ** (1 - share))
+    assert result.to_frame()["paper_score"].tolist() == result.paper_score.tolist()
+    assert 0 < result.paper_score.mean() < 1
+    assert {own.paper_scores.image for own in clevr_model.predict(clevr["val"], gold_scenes=True)} == {1}
+
+
+def test_the_papers_way_of_answering_agrees_with_the_vote(shapes_model, shapes):
+    val = shapes["val"][::4]
+    voted = shapes_model.predict(val)
+    shapes_model._predictive().model.parts = shapes_model.parts.changed({"voting": False})
+    decided = shapes_model.predict(val)
+    for vote, decision in zip(voted, decided, strict=True):
+        assert decision.steps[-1].result == decision.answer
+        assert vote.confidence < 0.8 or (decision.answer, decision.confidence) == (
+            vote.answer,
+            vote.confidence,
+        )
+    assert (voted.confidence >= 0.8).mean() > 0.8
+
+
+def test_a_beam_with_no_valid_program_scores_0_and_training_says_why(shapes, caplog):
+    model = cbns.CBNS(shapes.domain, **SMALL_PAPER).fit(
+        shapes["train"][::16], programs=5, **SHORT | {"parser_steps": 1}
+    )
+    assert "Algorithm 1 selected no program" in caplog.text and program_selection.ILL_TYPED in caplog.text
+    assert model.supervision.selected_programs == 0
+    result = model.predict(shapes["val"][:8], draws=5)
+    assert result.paper_score.tolist() == [0] * 8 and result.abstain.all()
+    assert set(model.select_programs(shapes["val"][:8])["reason"]) == {program_selection.ILL_TYPED}
+
+
+def test_the_presets_have_the_published_sizes(clevr, shapes):
+    parser = cbns.NSVQA(clevr.domain, preset="paper")
+    parser.batch(clevr["val"][:1], observe=False)
+    lstms = [own for own in parser._predictive().model.parser.modules() if isinstance(own, torch.nn.LSTM)]
+    gates = 4 * (
+        2 * 256 * (300 + 256 + 2) + 2 * 256 * (512 + 256 + 2) + 512 * (300 + 512 + 2) + 512 * (1024 + 2)
+    )
+    assert sum(own.numel() for lstm in lstms for own in lstm.parameters()) == gates
+    mac = cbns.MACPU(shapes.domain, preset="paper")
+    drawn = Predictive(mac.model, guide=mac.guide, num_samples=2, parallel=True)(
+        mac.batch(shapes["val"][:3], observe=False)
+    )
+    assert drawn["answer"].shape == (2, 3) and mac.layers()["weights"].tolist() == [512 * 512, 512 * 1024]
+
+
+def test_mac_learns_what_its_questions_alone_cannot_tell(shapes):
+    train = shapes["train"]
+    simple = train[[not {"above", "below", "left", "right"} & set(question.words) for question in train]]
+    scores = cbns.MAC(shapes.domain).fit(simple, perception_steps=120).evaluate(simple, draws=10)
+    assert scores.accuracy.value > 0.9 and scores.program_exact_match is None
+    assert scores.baselines["question_only"].value < 0.85
+
+
+def test_parts_are_read_as_people_type_them_and_kept_in_the_run(shapes_folder, tmp_path, cli, refusal):
+    train = (
+        "train",
+        "mle",
+        shapes_folder,
+        "--split",
+        "val",
+        "--out",
+        tmp_path,
+        "--parser-steps",
+        1,
+        "--perception-steps",
+        1,
+    )
+    cli(*train, "--part", "Calibrated-Ranking = OFF, beam=5", "--part", "agreement")
+    parts = cbns.MLE.load(tmp_path).parts
+    assert (parts.calibrated_ranking, parts.beam, parts.agreement) == (
+        False,
+        5,
+        cbns.CBNS(cbns.SHAPES, preset="paper").parts.agreement,
+    )
+    assert "made with beam=5, not 2" in refusal(*train, "--resume", "--part", "beam=2")
+    for setting, cause in {
+        "beam=0": "whole number",
+        "agrement=off": "unknown part",
+        "voting=2": "on or off",
+        "selection=nan": "share",
+    }.items():
+        assert cause in refusal(*train, "--force", "--part", setting)
+    assert "--part is not an option" in refusal(
+        "train", "mac", shapes_folder, "--out", tmp_path, "--part", "beam=1"
+    )
+
+
+def test_a_run_of_an_earlier_format_keeps_the_parts_of_its_time(shapes):
+    model = cbns.CBNS.load(STORED / "format-1-shapes")
+    assert model.parts.answer_loss == "off" and model.predict(shapes["val"][:4]).paper_score.min() > 0.5
