@@ -7,7 +7,7 @@ import tempfile
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,7 +28,11 @@ class Row(NamedTuple):
         return ", ".join([self.method, *(f"{name}={value}" for name, value in self.options)])
 
 
-_METHODS = {"NMN": cbns.NMN, "Prob-NMN": cbns.ProbNMN, "CBNS": cbns.CBNS}
+_METHODS = {
+    "NMN": cbns.NMN,
+    "Prob-NMN": cbns.ProbNMN,
+    "CBNS": partial(cbns.CBNS, parts={"answer_loss": False}),
+}
 _CHANGES = [
     (),
     (("beta", 0),),

@@ -26,6 +26,10 @@ def print_header(*cells: str) -> None:
     print_row(*["---"] * len(cells))
 
 
+def _weak(domain) -> cbns.CBNS:
+    return cbns.CBNS(domain, parts={"answer_loss": False})
+
+
 def covered(split, sets) -> np.ndarray:
     return np.array([question.answer in answers for question, answers in zip(split, sets, strict=True)])
 
@@ -38,7 +42,7 @@ def clevr(data_folder: Path, runs: Path, seeds: int) -> None:
     print_header("seed", "answers right", "promised", "covered", "mean over images", "answers in a set")
     for seed in range(seeds):
         options = {"programs": 90, "perception_steps": 500, "calibration_images": 60, "seed": seed}
-        model = cbns.CBNS(data.domain).fit(data["train"], **options, out=runs / f"clevr-{seed}", resume=True)
+        model = _weak(data.domain).fit(data["train"], **options, out=runs / f"clevr-{seed}", resume=True)
         result = model.predict(val)
         for coverage in (0.9, 0.95):
             sets = result.answer_sets(coverage)
@@ -64,7 +68,7 @@ def shapes(runs: Path, seeds: int, splits: int) -> None:
     for seed in range(seeds):
         train, pool = data["train"].by_image(7000, seed=seed)
         options = {"programs": 15, "parser_steps": 250, "perception_steps": 150, "seed": seed}
-        model = cbns.CBNS(data.domain).fit(train, **options, out=runs / f"shapes-{seed}", resume=True)
+        model = _weak(data.domain).fit(train, **options, out=runs / f"shapes-{seed}", resume=True)
         held, other = model.predict(pool), model.predict(data["val"])
         scores = {"held-out `train`": [], "`val`": []}
         rng = np.random.default_rng(seed)

@@ -55,7 +55,9 @@ class Job(NamedTuple):
     def fitted(self, programs: int | None, prior: str, guide: str, kl_weight: float) -> cbns.CBNS:
         domain = self.train.domain
         name = f"{domain.name} {programs} {prior} {guide} {kl_weight} {self.seed}"
-        model = cbns.CBNS(domain, prior=prior, guide=guide, kl_weight=kl_weight, device="cpu")
+        model = cbns.CBNS(
+            domain, prior=prior, guide=guide, kl_weight=kl_weight, parts={"answer_loss": False}, device="cpu"
+        )
         run, steps = self.folder / name.replace(" ", "_").replace(":", "_"), _PERCEPTION_STEPS[domain.name]
         if not (run / "run.json").exists():
             model.fit(self.train, programs=programs, seed=self.seed, perception_steps=steps).save(run)

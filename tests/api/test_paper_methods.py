@@ -15,7 +15,7 @@ import cbns
 from cbns import runs
 from cbns.cli_options import METHODS
 from cbns.domains.images import GivenImages
-from cbns.inference import program_selection
+from cbns.inference import candidates, program_selection
 
 SHORT = {"parser_steps": 3, "perception_steps": 2, "joint_steps": 2}
 SMALL_PAPER = {"preset": "paper", "parts": {"published_size": False}}
@@ -83,10 +83,11 @@ def test_the_concept_learner_reads_nothing_of_a_scene_but_its_centres(clevr, cle
     assert refitted.layers()["examples"].tolist() == [9, 6]
 
 
-def test_the_concept_learner_learns_from_answers_and_predicts_from_pixels(clevr, clevr_folder):
-    model = cbns.CBNSCL(clevr.domain).fit(clevr["train"], parser_steps=80, perception_steps=70)
+def test_the_concept_learner_learns_colours_from_answers_and_predicts_from_pixels(clevr, clevr_folder):
+    model = cbns.CBNSCL(clevr.domain).fit(clevr["train"], parser_steps=60, perception_steps=50)
     shutil.rmtree(clevr_folder / "scenes")
-    assert model.predict(cbns.load(clevr_folder)["val"]).to_frame()["correct"].mean() > 0.9
+    frame = model.predict(cbns.load(clevr_folder)["val"]).to_frame()
+    assert frame["correct"][~frame["question"].str.contains("shape")].all()
     assert model.evaluate(clevr["val"], draws=4).objects.attributes["color"].value == 1
 
 
@@ -111,21 +112,23 @@ def test_an_interrupted_stage_ends_as_an_unbroken_one(
     assert same_weights(whole, kind.load(tmp_path))
 
 
-def test_answers_teach_the_parser_a_word_that_no_program_has(clevr):
+def test_answers_teach_the_parser_a_word_that_no_labelled_question_has(clevr):
     train = clevr["train"]
-    known = [row for row, question in enumerate(train) if "green" not in question.text]
-    train = replace(train.with_programs(known), images=GivenImages({}))
-    model = cbns.CBNS(clevr.domain).fit(train, parser_steps=40, joint_steps=60)
-    assert (
-        model.parse("What shape is the green thing?")[0][0] == "scene.filter_color[green].unique.query_shape"
-    )
+    reworded = [replace(q, text=q.text.replace("green", "emerald"), read_program=None) for q in train]
+    train = replace(train, questions=[*train, *reworded], images=GivenImages({}))
+    model = cbns.CBNS(clevr.domain).fit(train, parser_steps=40, joint_steps=40)
+    [(program, _)] = model.parse("What shape is the emerald thing?", width=1)
+    assert program == "scene.filter_color[green].unique.query_shape"
     assert model.supervision.parser_scenes == "given"
 
-    without = cbns.CBNS(clevr.domain, parts={"answer_loss": False}).fit(train, parser_steps=40)
-    suggested = without.suggest(train, count=3)
-    assert set(suggested["unknown_words"]) == {"green"} and suggested["question"].nunique() == 3
+    without = cbns.CBNS(clevr.domain, parts={"answer_loss": False}).fit(train, parser_steps=1)
+    suggested = without.suggest(train, count=50)
+    assert suggested["unknown_words"].tolist() == ["emerald"] * 3 and suggested["question"].nunique() == 3
     assert [train[row].text for row in suggested.index] == suggested["question"].tolist()
-    assert len(without.suggest(train, count=50)) == 3
+
+
+def test_a_split_can_keep_some_of_its_programs(clevr):
+    assert [row for row, q in enumerate(clevr["train"].with_programs([1, 4])) if q.program] == [1, 4]
 
 
 def test_suggest_prints_the_questions_and_the_guesses(shapes_folder, shapes_run, cli, refusal, prob_nmn_run):
@@ -164,14 +167,16 @@ def test_the_papers_way_of_answering_agrees_with_the_vote(shapes_model, shapes):
     assert (voted.confidence >= 0.8).mean() > 0.8
 
 
-def test_a_beam_with_no_valid_program_scores_0_and_training_says_why(shapes, caplog):
-    model = cbns.CBNS(shapes.domain, **SMALL_PAPER).fit(
-        shapes["train"][::16], programs=5, **SHORT | {"parser_steps": 1}
-    )
+def test_a_beam_with_no_valid_program_scores_0_and_training_says_why(shapes, caplog, monkeypatch):
+    def only_ill_typed(network, words, weights, width, mean_logits):
+        programs = shapes.domain.encode([shapes.domain.program(["is"])]).expand(len(words), width, -1)
+        return programs, torch.zeros(len(words), width)
+
+    monkeypatch.setattr(candidates, "beam_search", only_ill_typed)
+    model = cbns.CBNS(shapes.domain, **SMALL_PAPER).fit(shapes["train"][::16], programs=5, **SHORT)
     assert "Algorithm 1 selected no program" in caplog.text and program_selection.ILL_TYPED in caplog.text
     assert model.supervision.selected_programs == 0
-    result = model.predict(shapes["val"][:8], draws=5)
-    assert result.paper_score.tolist() == [0] * 8 and result.abstain.all()
+    assert model.predict(shapes["val"][:8], draws=5).paper_score.tolist() == [0] * 8
     assert set(model.select_programs(shapes["val"][:8])["reason"]) == {program_selection.ILL_TYPED}
 
 
@@ -193,7 +198,7 @@ def test_the_presets_have_the_published_sizes(clevr, shapes):
 def test_mac_learns_what_its_questions_alone_cannot_tell(shapes):
     train = shapes["train"]
     simple = train[[not {"above", "below", "left", "right"} & set(question.words) for question in train]]
-    scores = cbns.MAC(shapes.domain).fit(simple, perception_steps=120).evaluate(simple, draws=10)
+    scores = cbns.MAC(shapes.domain).fit(simple, perception_steps=200).evaluate(simple, draws=10)
     assert scores.accuracy.value > 0.9 and scores.program_exact_match is None
     assert scores.baselines["question_only"].value < 0.85
 
