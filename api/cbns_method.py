@@ -31,10 +31,10 @@ class CBNSCL(SymbolicMethod):
 
     name = "cbns-cl"
     _random_by_default, _reads_labels = True, False
-    _presets = {
+    _presets = {  # noqa: RUF012
         "default": Parts(answer_loss="all", agreement=0.01, selection=0.95, least_rival=0.001),
         "paper": PAPER,
-    }  # noqa: RUF012
+    }
 
 
 class MLE(SymbolicMethod):

@@ -37,7 +37,7 @@ _log = logging.getLogger("cbns")
 class MAC(Method):
     """A recurrent cell that attends to the words and to the image. It has point weights and no programs."""
 
-    name = "mac"
+    name: ClassVar[runs.MethodName] = "mac"
     _output: ClassVar[Output] = "softmax"
     _random_by_default = False
     _own: MACOptions

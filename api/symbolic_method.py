@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import torch
 from msgspec.structs import replace
@@ -18,7 +18,7 @@ from cbns.guides.random_layers import RandomLayers
 from cbns.inference.answer_stage import reinforce_loss
 from cbns.inference.cbns_lessons import ANSWERS, CURRICULUM, PARSER, PERCEPTION, CBNSLessons
 from cbns.inference.cbns_predictive import CBNSPredictive
-from cbns.inference.objectives import ScoreFunctionELBO, negative_elbo
+from cbns.inference.objectives import Baseline, ScoreFunctionELBO, negative_elbo
 from cbns.inference.paper_scores import EVEN_SHARE
 from cbns.inference.recipes import PRESETS, Preset
 from cbns.inference.share_tuning import tune_share
@@ -41,7 +41,11 @@ if TYPE_CHECKING:
     import pandas as pd
 
 _PUBLISHED = Sizes(embedding=300, encoder=256, decoder=512, head=512, encoder_layers=2, dropout=0)
-_REINFORCE_SAMPLES = 4
+# The baseline, and the programs that are drawn for each question.
+_REINFORCE: dict[Preset, tuple[Baseline, int]] = {
+    "default": ("leave-one-out", 4),
+    "paper": ("moving-average", 1),
+}
 
 
 class SymbolicMethod(Method):
@@ -168,8 +172,7 @@ class SymbolicMethod(Method):
             )
             if not (steps := begun.steps if begun else options.joint_steps or usual()):
                 return
-            samples = self._networks["objective"].samples if "objective" in self._networks else 1
-            stage = lessons.answer_stage(steps, predictive, samples)
+            stage = lessons.answer_stage(steps, predictive, _REINFORCE[self._own.preset][1])
         else:
             stage = lessons.stage(
                 name, options.parser_steps if name == PARSER else options.perception_steps, predictive
@@ -188,7 +191,7 @@ class SymbolicMethod(Method):
             return Learner(model.perception, guide.layer("perception"), loss)
 
         def rewarded(batch: Batch) -> Tensor:
-            objective = self._networks["objective"]
+            objective = cast(ScoreFunctionELBO, self._networks["objective"])
             return loss(batch.pairs) + reinforce_loss(model, guide, objective, batch, stage.examples)
 
         networks = nn.ModuleList(network for network in (model.parser, model.reconstructor) if network)
@@ -212,8 +215,7 @@ class SymbolicMethod(Method):
         if backbone and stored is None:
             load_backbone(backbone, perception)
         if parts.answer_loss == "reinforce":
-            baseline: Any = ("moving-average", 1) if paper else ("leave-one-out", _REINFORCE_SAMPLES)
-            networks["objective"] = ScoreFunctionELBO(*baseline, length_normalised=False)
+            networks["objective"] = ScoreFunctionELBO(*_REINFORCE[self._own.preset], length_normalised=False)
         return networks
 
     def _take_up(self, folder: Path, run: runs.Run, unused: set[str]) -> None:

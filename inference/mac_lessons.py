@@ -27,7 +27,7 @@ class MACRecipe(NamedTuple):
 
 
 _PUBLISHED = MACRecipe(MACSizes(300, 512, 12, 0.15), Schedule(275_000, 1e-4, 64), "timm/resnet101.tv_in1k")
-_GRID = MACRecipe(MACSizes(32, 64, 4, 0.05), Schedule(2000, 3e-3, 128))
+_GRID = MACRecipe(MACSizes(32, 64, 4, 0.05), Schedule(1500, 3e-3, 128))
 _FREE = MACRecipe(MACSizes(32, 48, 3, 0.1), Schedule(500, 3e-3, 64, per_image=8))
 
 

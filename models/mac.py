@@ -60,7 +60,7 @@ class Reasoner(nn.Module):
     def __init__(self, features: Features, answers: int, sizes: MACSizes) -> None:
         super().__init__()
         state, self.features = sizes.state, features
-        self.stem = nn.Conv2d(features.channels, state, 3, padding=1)
+        self.stem = nn.Linear(features.channels, state)
         # The stem sees too little around a cell to tell where it is.
         self.rows, self.columns = (nn.Parameter(0.5 * torch.randn(size, state)) for size in features.size)
         self.first_control, self.first_memory = (nn.Parameter(torch.zeros(state)) for _ in range(2))
@@ -77,7 +77,7 @@ class Reasoner(nn.Module):
         self, question: ReadQuestion, images: Pixels, image_of: Int[Tensor, "questions"], weight: Weight
     ) -> Float[Tensor, "questions answers"]:
         """Logits."""
-        maps = elu(self.stem(self.features(images))).permute(0, 2, 3, 1)
+        maps = elu(self.stem(self.features(images).permute(0, 2, 3, 1)))
         knowledge = self.dropout(maps + self.rows[:, None] + self.columns).flatten(1, 2)
         projected, direct = (half[image_of] for half in self.from_knowledge(knowledge).chunk(2, -1))
         knowledge = knowledge[image_of]

@@ -87,9 +87,9 @@ def reversed_rows(
 
 
 def read_both_ways(
-    forwards: nn.LSTM, backwards: nn.LSTM, inputs: Float[Tensor, "rows words inputs"], padding: Tensor
+    forwards: nn.Module, backwards: nn.Module, inputs: Float[Tensor, "rows words inputs"], padding: Tensor
 ) -> tuple[Float[Tensor, "rows words both_directions"], Float[Tensor, "rows both_directions"]]:
-    """Each word's states, and the last state in each direction."""
+    """By two LSTMs: each word's states, and the last state in each direction."""
     forward = forwards(inputs)[0]
     backward = reversed_rows(backwards(reversed_rows(inputs, padding))[0], padding)
     last = forward[torch.arange(len(inputs), device=inputs.device), (~padding).sum(-1) - 1]
