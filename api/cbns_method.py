@@ -2,7 +2,7 @@
 
 from msgspec.structs import replace
 
-from cbns.models.parts import PAPER, Parts
+from cbns.models.parts import LEAST_RIVAL, PAPER, Parts
 from cbns.symbolic_method import SymbolicMethod
 
 _PLAIN = replace(
@@ -32,7 +32,7 @@ class CBNSCL(SymbolicMethod):
     name = "cbns-cl"
     _random_by_default, _reads_labels = True, False
     _presets = {  # noqa: RUF012
-        "default": Parts(answer_loss="all", agreement=0.01, selection=0.95, least_rival=0.001),
+        "default": Parts(answer_loss="all", agreement=0.01, selection=0.95, least_rival=LEAST_RIVAL),
         "paper": PAPER,
     }
 

@@ -85,6 +85,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     symbolic: SymbolicOptions | None = None
     mac: MACOptions | None = None
     vocabulary: tuple[str, ...]
+    unlearned_words: tuple[str, ...] = ()
     training: Training | None  # None if the weights were not fitted by `fit`
     own_priors: dict[str, float] = {}  # by part, the fingerprint of a user's own
     refit: Refit | None = None

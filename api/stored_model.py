@@ -201,6 +201,7 @@ class StoredModel(ABC):
         return {part: value for part, value in found.items() if math.isfinite(value)}
 
     def _record(self) -> runs.Run:
+        vocabulary = self._predictive().model.parser.vocabulary
         return runs.Run(
             method=self.name,
             domain=self.domain,
@@ -208,7 +209,8 @@ class StoredModel(ABC):
             modular=self._own if isinstance(self._own, ModularOptions) else None,
             symbolic=self._own if isinstance(self._own, SymbolicOptions) else None,
             mac=self._own if isinstance(self._own, MACOptions) else None,
-            vocabulary=self._predictive().model.parser.vocabulary.words,
+            vocabulary=vocabulary.words,
+            unlearned_words=tuple(sorted(vocabulary.unlearned)),
             training=self._training,
             own_priors=self._own_priors(),
             refit=self._refit,
@@ -244,7 +246,7 @@ class StoredModel(ABC):
         tensors = runs.read_weights(folder, run)
         self._optimizer, baselines = _take(tensors, _OPTIMIZER), _take(tensors, _BASELINES)
         fitted, held_out, self._losses = (_take(tensors, own) for own in (_FITTED, _HELD_OUT, _LOSSES))
-        self._build(Vocabulary(run.vocabulary), seed=0, stored=tensors)
+        self._build(Vocabulary(run.vocabulary, run.unlearned_words), seed=0, stored=tensors)
         if not run.same_own_priors(self._own_priors()):
             raise InputError(f"{folder}: it was made with another prior of the name {run.options.prior}")
         try:

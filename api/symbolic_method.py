@@ -1,5 +1,6 @@
 """What CBNS and its symbolic baselines share: the model, the guide and their stages of training."""
 
+import logging
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
@@ -46,6 +47,8 @@ _REINFORCE: dict[Preset, tuple[Baseline, int]] = {
     "default": ("leave-one-out", 4),
     "paper": ("moving-average", 1),
 }
+
+_log = logging.getLogger("cbns")
 
 
 class SymbolicMethod(Method):
@@ -121,12 +124,16 @@ class SymbolicMethod(Method):
         split, reserved = self._reserve(split, options)
         lessons = self._lessons(split, options)
         self._begin(lessons, options, folder, resume)
+        if joint_steps and ANSWERS not in lessons.stages:
+            _log.warning(f"joint_steps has no effect, as no answer teaches this {self.name}'s parser.")
         for name in lessons.stages:
             self._run_stage(name, lessons, options, folder)
         assert self._training is not None
         if not self._training.finished:
+            predictive = self._predictive(seed=options.seed)
+            predictive.model.parser.vocabulary.unlearned = lessons.unlearned_words(predictive)
             if lessons.supervision.perception:
-                self._perception_share = tune_share(self._predictive(seed=options.seed), reserved or split)
+                self._perception_share = tune_share(predictive, reserved or split)
             self._training = replace(self._training, finished=True)
             if folder:
                 self._write(folder)
@@ -221,7 +228,7 @@ class SymbolicMethod(Method):
     def _take_up(self, folder: Path, run: runs.Run, unused: set[str]) -> None:
         """A run of an earlier format keeps the parts that were then the default."""
         stored = run.symbolic or SymbolicOptions()
-        if run.symbolic is None and not self._parts_given:
+        if stored == SymbolicOptions() and not self._parts_given:
             self._own = replace(self._own, parts=stored.parts)
         require_same(folder, stored, self._own, ["parts"])
         require_same(folder, stored.parts, self.parts)

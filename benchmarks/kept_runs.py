@@ -30,6 +30,7 @@ class Row(NamedTuple):
     programs: int | None
     options: Mapping[str, Any] = {}
     steps: Mapping[str, int] = {}
+    most_seeds: int = 100
 
     def fit(self, split: Any, seed: int, folder: Path) -> tuple[Any, float]:
         """The model, which is saved in `folder`, and the seconds that it took."""
@@ -43,7 +44,11 @@ class Row(NamedTuple):
 
 def table_options(command: Callable) -> Callable:
     for option in (
-        click.option("--keep", type=click.Path(path_type=Path), help="Keep runs here. Scores are reused."),
+        click.option(
+            "--keep",
+            type=click.Path(path_type=Path),
+            help="Keep runs and reuse their scores. Empty it after a change.",
+        ),
         click.option("--only", multiple=True, help="Only the rows with this label."),
         click.option("--jobs", default=2, help="Runs at once."),
         click.option("--seeds", default=3, help="Seeds from 0 to one less than this."),
@@ -67,9 +72,12 @@ def scores_of(
     with tempfile.TemporaryDirectory() as scratch, pool:
         folder = keep or Path(scratch)
         started = [
-            [pool.submit(_kept, score, data, row, seed, folder) for row in rows] for seed in range(seeds)
+            (row, pool.submit(_kept, score, data, row, seed, folder))
+            for seed in range(seeds)
+            for row in rows
+            if seed < row.most_seeds
         ]
-        return [(row, [runs[place].result() for runs in started]) for place, row in enumerate(rows)]
+        return [(row, [run.result() for own, run in started if own is row]) for row in rows]
 
 
 def _kept(
@@ -102,7 +110,7 @@ def print_table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> Non
 
 def print_columns(scored: Sequence[tuple[Row, list[Scores]]], columns: Mapping[str, Column]) -> None:
     lines = (
-        [row.label, row.programs or 0, *(cell(runs, *column) for column in columns.values())]
+        [row.label, row.programs or 0, len(runs), *(cell(runs, *column) for column in columns.values())]
         for row, runs in scored
     )
-    print_table(["", "programs", *columns], lines)
+    print_table(["", "programs given", "seeds", *columns], lines)

@@ -8,15 +8,34 @@ import click
 import numpy as np
 from kept_runs import Column, Row, Scores, load, print_columns, scores_of, table_options
 from measure import machine
-from paper_parser import program_scores
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from cbns.plots import Figure
 
 _MACS = [Row(method, method, None) for method in ("mac", "mac-pu", "mac-edl")]
+
+
+def _paper(**parts: Any) -> dict[str, Any]:
+    return {"preset": "paper", "parts": {"published_size": False, **parts}}
+
+
 _TABLES = {
-    "clevr": [*(Row(name, name, 630) for name in ("cbns-cl", "cbns", "ns-cl", "ns-vqa", "prob-nmn")), *_MACS],
+    "clevr": [
+        Row("cbns-cl", "cbns-cl", 630),
+        Row("cbns-cl, paper", "cbns-cl", 630, _paper(), {"parser_steps": 800}, most_seeds=1),
+        *(Row(name, name, 630, most_seeds=1) for name in ("cbns", "ns-cl", "ns-vqa", "prob-nmn")),
+        *(row._replace(most_seeds=1) for row in _MACS),
+    ],
     "shapes": [Row("cbns", "cbns", 11), *_MACS],
+    "parts": [
+        Row(label, "cbns-cl", 42, _paper(**parts), {"parser_steps": 300, "perception_steps": 300})
+        for label, parts in {
+            "paper": {},
+            "no Algorithm 1": {"selection": False},
+            "no curriculum": {"curriculum": False},
+            "no Eq. 12 in the concepts": {"concept_confidence": False},
+        }.items()
+    ],
 }
 
 
@@ -25,7 +44,7 @@ def _value(*keys: str) -> Any:
         found: Any = run
         for key in keys:
             found = found and found.get(key)
-        return found["value"] if isinstance(found, dict) else found
+        return found.get("value") if isinstance(found, dict) else found
 
     return read
 
@@ -40,12 +59,6 @@ _CONFIDENCE: dict[str, Column] = {
     "Brier score": (".4f", _value("brier")),
     "of a constant": (".4f", _value("brier_of_constant")),
     "seconds": (".0f", _value("seconds")),
-}
-_SELECTION: dict[str, Column] = {
-    "share selected": (".1%", _value("parser", "selected")),
-    "selected right": (".2%", _value("parser", "selected_right")),
-    "wrong programs": (".0f", _value("parser", "wrong")),
-    "AUROC of Eq. 10": (".3f", _value("parser", "program_confidence")),
 }
 
 
@@ -70,7 +83,6 @@ def main(table: str, figure: str | None, **options: Any) -> None:
                 f"{name} {kind}": (form, _value("objects", keys[0], name, *keys[1:])) for name in names
             }
             print_columns(with_objects, columns)
-        print_columns([(row, runs) for row, runs in scored if "parser" in runs[0]], _SELECTION)
     print_columns(scored, _ANSWERS | _CONFIDENCE)
     if figure:
         _roc_curves(scored).savefig(figure, dpi=110)
@@ -81,11 +93,10 @@ def pixels(path: str, row: Row, seed: int, folder: Path) -> Scores:
     model, seconds = row.fit(data["train"], seed, folder)
     val = data["val"][[question.image in data["val"].images for question in data["val"]]]
     answers = model.predict(val).to_frame()[["correct", "confidence", "paper_score"]].astype(float)
-    scores = model.evaluate(val).to_dict() | {
+    return model.evaluate(val).to_dict() | {
         "seconds": seconds,
         "answers": answers.dropna(axis=1).to_dict("list"),
     }
-    return scores | ({"parser": program_scores(model, data["val"])} if row.method == "cbns-cl" else {})
 
 
 def _roc_curves(scored: Sequence[tuple[Row, list[Scores]]]) -> Figure:

@@ -1,6 +1,7 @@
 """The CBNS paper's Table 1, its ablations, Algorithm 1 and active learning, on CLEVR's gold scenes."""
 
 import copy
+import time
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,12 @@ from measure import machine
 from sklearn.metrics import roc_auc_score
 
 from cbns.domains.images import GivenImages
+from cbns.inference.program_selection import PAST_THE_LIMIT
 
 _SIZES = (90, 270, 450, 630, 810)
 _FIRST, _ADDED = 45, 45
 _SHORT = {"parser_steps": 800}  # without augmentation, the labelled pairs are known by heart by then
+_MATCHED = {"parser_steps": 880}  # for a parser that has no stage of 80 steps for the answer loss
 _NO_ANSWERS = {"parts": {"answer_loss": False}}
 
 
@@ -28,7 +31,7 @@ _PAPER_ABLATIONS = [
     Row("paper", "cbns", _ABLATED, _paper(), _SHORT),
     Row("paper, no reconstructor", "cbns", _ABLATED, _paper(reconstructor=False), _SHORT),
     Row("paper, no agreement loss", "cbns", _ABLATED, _paper(agreement=False), _SHORT),
-    Row("paper, no answer loss", "cbns", _ABLATED, _paper(answer_loss=False), _SHORT),
+    Row("paper, no answer loss", "cbns", _ABLATED, _paper(answer_loss=False), _MATCHED),
     Row("paper, no variational dropout", "cbns", _ABLATED, _paper() | {"guide": "point"}, _SHORT),
 ]
 # These change only how a trained parser is read.
@@ -43,7 +46,12 @@ _TABLES = {
     "table1": [
         *(Row("default", "cbns", size) for size in _SIZES),
         *(Row("paper", "cbns", size, _paper(), _SHORT) for size in _SIZES[1:]),
-        *(Row("mle, paper", "mle", size, _paper(), _SHORT) for size in _SIZES[1:]),
+        *(Row("mle, paper", "mle", size, _paper(), _MATCHED) for size in _SIZES[1:]),
+    ],
+    # The first is cbns-cl's parser as it is when it selects, before any answer has taught it.
+    "selection": [
+        Row("cbns-cl", "cbns-cl", 630, _NO_ANSWERS, {"parser_steps": 1000}),
+        Row("paper", "cbns", 630, _paper(), _SHORT),
     ],
     "ablations": [
         *_PAPER_ABLATIONS,
@@ -53,7 +61,8 @@ _TABLES = {
         Row("ns-vqa", "ns-vqa", 90),
     ],
     "active": [
-        Row(label, "cbns", _FIRST, _NO_ANSWERS, {"parser_steps": 600}) for label in ("random", "suggested")
+        Row(label, "cbns", _FIRST + _ADDED, _NO_ANSWERS, {"parser_steps": 600})
+        for label in ("random", "suggested")
     ],
 }
 _COLUMNS: dict[str, Column] = {
@@ -61,13 +70,19 @@ _COLUMNS: dict[str, Column] = {
     "programs": (".2%", lambda run: run["programs"]),
     "seconds": (".0f", lambda run: run["seconds"]),
 }
-_SELECTION: dict[str, Column] = {
+_RANKING: dict[str, Column] = {
     "programs right": (".2%", lambda run: run["programs"]),
-    "share selected": (".1%", lambda run: run["selected"]),
-    "selected right": (".2%", lambda run: run["selected_right"]),
-    "wrong programs": (".0f", lambda run: run["wrong"]),
+    "wrong": (".0f", lambda run: run["wrong"]),
     "AUROC of Eq. 10": (".3f", lambda run: run["program_confidence"]),
     "AUROC of the probability": (".3f", lambda run: run["probability"]),
+}
+_SELECTION: dict[str, Column] = {
+    "share agreed": (".1%", lambda run: run["agreed"]),
+    "wrong among them": (".0f", lambda run: run["agreed_wrong"]),
+    "AUROC of Eq. 10 among them": (".3f", lambda run: run["agreed_confidence"]),
+    "share selected": (".1%", lambda run: run["selected"]),
+    "selected right": (".2%", lambda run: run["selected_right"]),
+    "right in as many of the likeliest": (".2%", lambda run: run["likeliest_right"]),
 }
 
 
@@ -85,7 +100,11 @@ def main(table: str, **options: Any) -> None:
             ["", *map(str, _SIZES)],
             ([label, *(cells.get((label, n), "") for n in _SIZES)] for label in labels),
         )
-        print_columns(scored, _SELECTION | {"seconds": _COLUMNS["seconds"]})
+        print_columns(scored, _RANKING | {"seconds": _COLUMNS["seconds"]})
+        return
+    if table == "selection":
+        print_columns(scored, _RANKING)
+        print_columns(scored, _SELECTION)
         return
     for row, runs in list(scored):
         for name in runs[0].get("readings", ()):
@@ -108,11 +127,12 @@ def active(path: str, row: Row, seed: int, folder: Path) -> Scores:
     """Both sides start from the same random programs. Neither is told the questions' families."""
     train = _without_images(path)
     rows = np.random.default_rng(seed).permutation(len(train))[: _FIRST + _ADDED].tolist()
-    whole = row._replace(programs=None)
+    whole, start = row._replace(programs=None), time.perf_counter()
     if row.label == "suggested":
         first, _ = whole.fit(train.with_programs(rows[:_FIRST]), seed, folder)
         rows[_FIRST:] = first.suggest(train.with_programs(rows[:_FIRST]), count=_ADDED).index
-    model, seconds = whole.fit(train.with_programs(rows), seed, folder)
+    model, _ = whole.fit(train.with_programs(rows), seed, folder)
+    seconds = time.perf_counter() - start
     return program_scores(model, load(path)["val"]) | {"seconds": seconds}
 
 
@@ -122,17 +142,23 @@ def program_scores(model: Any, val: Any) -> Scores:
     answers = model.predict(on_scenes, gold_scenes=True, draws=100 if model.parts.voting else 1).to_frame()
     table = model.select_programs(val)
     right = (table["program"] == [str(question.program) for question in val]).to_numpy()
+    agreed = table["reason"].isna().to_numpy() | (table["reason"] == PAST_THE_LIMIT).to_numpy()
     return {
         "answers": float(answers["correct"].mean()),
         "programs": right.mean(),
+        "wrong": int((~right).sum()),
+        **{name: _auroc(right, table[name]) for name in ("program_confidence", "probability")},
+        "agreed": agreed.mean(),
+        "agreed_wrong": int((~right[agreed]).sum()),
+        "agreed_confidence": _auroc(right[agreed], table["program_confidence"][agreed]),
         "selected": table["selected"].mean(),
         "selected_right": right[table["selected"]].mean(),
-        "wrong": int((~right).sum()),
-        **{
-            name: roc_auc_score(right, table[name]) if 0 < right.mean() < 1 else None
-            for name in ("program_confidence", "probability")
-        },
+        "likeliest_right": right[table.nlargest(table["selected"].sum(), "probability").index].mean(),
     }
+
+
+def _auroc(right: np.ndarray, scores: Any) -> float | None:
+    return roc_auc_score(right, scores) if 0 < right.mean() < 1 else None
 
 
 def _without_images(path: str) -> Any:

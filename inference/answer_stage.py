@@ -1,9 +1,9 @@
 """The parser learns from questions that have only an answer: by a sum over the beam, or by REINFORCE."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pyro
@@ -18,6 +18,7 @@ from cbns.executors.domain import Domain
 from cbns.executors.symbolic import execute
 from cbns.guides.random_layers import RandomLayers
 from cbns.inference.beam_search import beam_search
+from cbns.inference.cbns_predictive import CBNSPredictive
 from cbns.inference.objectives import ScoreFunctionELBO
 from cbns.inference.stages import random_rows
 from cbns.models.cbns_model import CBNSModel
@@ -29,6 +30,7 @@ _WIDTH = 8  # of the beam
 _MOST_SEARCHED = 12  # questions in a step
 _SURE = math.log(0.9)
 _NEGLIGIBLE = 0.01  # of a question's sum
+_TRIED, _LEARNED = 64, 0.9  # a word's questions, and the share of them that must give their answers
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,18 @@ class AnsweredQuestions:
             answers=torch.tensor([model.domain.answers.index(question.answer or "") for question in asked]),
             objects=Objects(*(field[rows] for field in self.scenes)),
         )
+
+    @torch.no_grad()
+    def unlearned(self, predictive: CBNSPredictive, words: Iterable[str]) -> frozenset[str]:
+        """Those whose questions the parser does not answer reliably."""
+        model, weight = predictive.model, predictive.guide.moments("parser")[0][None]
+
+        def share_right(word: str) -> float:
+            own = replace(self, questions=[question for question in self.questions if word in question.words])
+            asked = own.batch(model, np.random.default_rng(0), _TRIED).to(predictive.device)
+            return _searched(model, weight, asked, 1)[1].isfinite().float().mean().item()
+
+        return frozenset(word for word in words if share_right(word) < _LEARNED)
 
 
 @torch.no_grad()

@@ -55,8 +55,10 @@ class CBNSLessons(Lessons):
         super().__init__(split, programs, seed)
         self.gold = self._gold_scenes()
         self.for_parser = self._for_parser()
+        self._answered_questions: AnsweredQuestions | None = None
         uses = Counter(word for question in self.for_parser for word in set(question.words))
-        self.vocabulary = Vocabulary([*self.vocabulary.words, *(w for w in uses if uses[w] >= _FEWEST_USES)])
+        new = [word for word in self.vocabulary.unresolved(tuple(uses)) if uses[word] >= _FEWEST_USES]
+        self.vocabulary = Vocabulary([*self.vocabulary.words, *new], unlearned=new)
         if self.for_parser:
             contents = (self.supervision.fingerprint, [(q.image, q.words, q.answer) for q in self.for_parser])
             self._update(
@@ -106,18 +108,16 @@ class CBNSLessons(Lessons):
         if self.parts.published_size or self.parts.answer_loss == "labelled":
             return math.ceil(parser_steps / (1 if self.parts.answer_loss == "reinforce" else 10))
         distinct = list(dict.fromkeys(question.words for question in self.for_parser))
-        rows = stages.random_rows(np.random.default_rng(0), len(distinct), _PROBED)
-        doubt = np.mean([beam[0][1] < _SURE for beam in predictive.parse([distinct[row] for row in rows], 1)])
+        probed = [
+            distinct[row] for row in stages.random_rows(np.random.default_rng(0), len(distinct), _PROBED)
+        ]
+        unsure = [beam[0][1] < _SURE for beam in predictive.parse(probed, 1)]
+        doubt = np.logical_or(unsure, [bool(self.vocabulary.unlearned & set(own)) for own in probed]).mean()
         return min(math.ceil(_STEPS_FOR_DOUBT * doubt), math.ceil(parser_steps / 2))
 
     def answer_stage(self, steps: int, predictive: CBNSPredictive, samples: int) -> Stage:
         """With REINFORCE, each question comes `samples` times, and the labelled ones are in `pairs`."""
-        model, names = predictive.model, list(dict.fromkeys(q.image for q in self.for_parser))
-        if self.gold:
-            scenes = Objects.of(self.domain, [self.gold[name] for name in names])
-        else:
-            scenes = perceived_scenes(model, predictive.paper_weights(PERCEPTION), self.images, names)
-        answered = AnsweredQuestions(self.for_parser, {name: row for row, name in enumerate(names)}, scenes)
+        model, answered = predictive.model, self._with_scenes(predictive)
         labelled = stages.parser_stage(self.domain, self.vocabulary, self.pairs, steps, self.parts)
 
         def summed(rng: np.random.Generator) -> Batch:
@@ -136,6 +136,24 @@ class CBNSLessons(Lessons):
         reinforce = self.parts.answer_loss == "reinforce"
         rate = labelled.learning_rate * (0.4 if not reinforce else 0.2 if self.parts.augmentation else 0.02)
         return replace(labelled, name=ANSWERS, batch=rewarded if reinforce else summed, learning_rate=rate)
+
+    def unlearned_words(self, predictive: CBNSPredictive) -> frozenset[str]:
+        """Of those that no labelled question has."""
+        if not self.vocabulary.unlearned:
+            return frozenset()
+        return self._with_scenes(predictive).unlearned(predictive, self.vocabulary.unlearned)
+
+    def _with_scenes(self, predictive: CBNSPredictive) -> AnsweredQuestions:
+        if self._answered_questions is None:
+            names = list(dict.fromkeys(question.image for question in self.for_parser))
+            if self.gold:
+                scenes = Objects.of(self.domain, [self.gold[name] for name in names])
+            else:
+                weights = predictive.paper_weights(PERCEPTION)
+                scenes = perceived_scenes(predictive.model, weights, self.images, names)
+            rows = {name: row for row, name in enumerate(names)}
+            self._answered_questions = AnsweredQuestions(self.for_parser, rows, scenes)
+        return self._answered_questions
 
     def _pseudo_labels(self, predictive: Any, questions: Sequence[Words]) -> dict[Words, Program]:
         if not self.parts.selection:

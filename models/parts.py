@@ -12,6 +12,7 @@ from cbns.executors.errors import InputError, unknown
 
 AnswerLoss = Literal["off", "labelled", "all", "reinforce"]
 WIDEST_BEAM = 100
+LEAST_RIVAL = 0.001  # when it is on; the only number that the paper preset leaves off
 _WORDS = dict.fromkeys(("on", "yes", "true"), True) | dict.fromkeys(("off", "no", "false"), False)
 
 
@@ -36,13 +37,13 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     concept_confidence: bool = True  # whether Eq. 12 weighs the concepts
 
     def changed(self, changes: "Mapping[str, Any] | Parts | None") -> "Parts":
-        """True stands for the paper's value, and False switches a part off."""
+        """False switches a part off. True keeps its value, or if it is off takes the paper preset's."""
         if isinstance(changes, Parts):
             return changes
         if not isinstance(changes, Mapping | None):
             raise InputError(f"parts is a dictionary such as {{'agreement': False}}, not {changes!r}")
         named = {part_named(name): value for name, value in (changes or {}).items()}
-        return replace(self, **{name: _setting(name, value) for name, value in named.items()})
+        return replace(self, **{name: _setting(name, value, self) for name, value in named.items()})
 
 
 PAPER = Parts(
@@ -65,7 +66,7 @@ def part_named(given: object) -> str:
     return name
 
 
-def _setting(name: str, given: Any) -> Any:
+def _setting(name: str, given: Any, parts: Parts) -> Any:
     value = given.item() if hasattr(given, "item") else given
     if isinstance(value, str):
         value = _WORDS.get(text := value.strip().lower(), text)
@@ -75,7 +76,8 @@ def _setting(name: str, given: Any) -> Any:
             raise InputError(f"the part {name} is on or off, not {given!r}")
         return bool(int(value))
     if isinstance(value, bool):
-        return paper if value else {"answer_loss": "off", "beam": 1}.get(name, 0.0)
+        now, off = getattr(parts, name), {"answer_loss": "off", "beam": 1}.get(name, 0.0)
+        return off if not value else now if now != off else paper or LEAST_RIVAL
     if name == "answer_loss":
         if value not in get_args(AnswerLoss):
             raise unknown("answer loss", given, get_args(AnswerLoss))

@@ -21,8 +21,9 @@ _CONTRACTIONS = {f"{word}s": (word, "is") for word in ("what", "there", "that", 
 
 
 class Vocabulary:
-    def __init__(self, words: Iterable[str]) -> None:
-        self.words = tuple(sorted(set(words)))
+    def __init__(self, words: Iterable[str], unlearned: Iterable[str] = ()) -> None:
+        """An `unlearned` word has an embedding, but the parser has not shown that it can read it."""
+        self.words, self.unlearned = tuple(sorted(set(words))), frozenset(unlearned)
         self._ids = {word: number for number, word in enumerate(self.words, UNKNOWN + 1)}
 
     def __len__(self) -> int:
@@ -30,7 +31,8 @@ class Vocabulary:
 
     def unresolved(self, question: Words) -> list[str]:
         """The content words that the parser cannot read."""
-        return list(dict.fromkeys(word for word in question if UNKNOWN in self._resolve(word)))
+        unread = {UNKNOWN, *(self._ids.get(word) for word in self.unlearned)}
+        return list(dict.fromkeys(word for word in question if unread.intersection(self._resolve(word))))
 
     def encode(self, questions: Sequence[Words]) -> Int[Tensor, "questions words"]:
         rows = [

@@ -112,7 +112,7 @@ def test_an_interrupted_stage_ends_as_an_unbroken_one(
     assert same_weights(whole, kind.load(tmp_path))
 
 
-def test_answers_teach_the_parser_a_word_that_no_labelled_question_has(clevr):
+def test_answers_teach_the_parser_a_word_that_no_labelled_question_has(clevr, tmp_path):
     train = clevr["train"]
     reworded = [replace(q, text=q.text.replace("green", "emerald"), read_program=None) for q in train]
     train = replace(train, questions=[*train, *reworded], images=GivenImages({}))
@@ -120,6 +120,13 @@ def test_answers_teach_the_parser_a_word_that_no_labelled_question_has(clevr):
     [(program, _)] = model.parse("What shape is the emerald thing?", width=1)
     assert program == "scene.filter_color[green].unique.query_shape"
     assert model.supervision.parser_scenes == "given"
+    assert not model.suggest(train, count=50)["unknown_words"].any()
+
+    cbns.CBNS(clevr.domain).fit(train, parser_steps=1, joint_steps=1, out=tmp_path)
+    untaught = cbns.CBNS.load(tmp_path).predict(train[-len(reworded) :], gold_scenes=True, draws=2)
+    assert {own.abstain and "'emerald'" in own.reason for own in untaught if "emerald" in own.question} == {
+        True
+    }
 
     without = cbns.CBNS(clevr.domain, parts={"answer_loss": False}).fit(train, parser_steps=1)
     suggested = without.suggest(train, count=50)
@@ -235,6 +242,18 @@ def test_parts_are_read_as_people_type_them_and_kept_in_the_run(shapes_folder, t
     assert "--part is not an option" in refusal(
         "train", "mac", shapes_folder, "--out", tmp_path, "--part", "beam=1"
     )
+
+
+def test_a_part_that_is_switched_on_is_never_weakened():
+    parts = cbns.CBNS(cbns.SHAPES, parts={"answer_loss": "on", "least_rival": "on"}).parts
+    assert (parts.answer_loss, parts.least_rival) == ("all", 0.001)
+
+
+def test_a_run_with_the_earlier_parts_resumes_again_once_it_is_rewritten(shapes, tmp_path, caplog):
+    train = shapes["train"][::64]
+    first = cbns.CBNS(shapes.domain, parts={"answer_loss": False}).fit(train, **SHORT, out=tmp_path)
+    assert "joint_steps has no effect" in caplog.text
+    assert same_weights(first, cbns.CBNS(shapes.domain).fit(train, **SHORT, out=tmp_path, resume=True))
 
 
 def test_a_run_of_an_earlier_format_keeps_the_parts_of_its_time(shapes):
