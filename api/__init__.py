@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from cbns.diagnosis import diagnose
     from cbns.domains.clevr import CLEVR
     from cbns.domains.frames import from_frame
-    from cbns.domains.grid_generator import generate
+    from cbns.domains.generation import generate
     from cbns.domains.loading import load
     from cbns.domains.shapes import SHAPES
     from cbns.executors.domain import Domain, Free, Grid
@@ -63,7 +63,7 @@ _HOMES = {
     "compare": "comparison",
     "diagnose": "diagnosis",
     "from_frame": "domains.frames",
-    "generate": "domains.grid_generator",
+    "generate": "domains.generation",
     "load": "domains.loading",
 }
 

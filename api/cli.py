@@ -15,6 +15,7 @@ from cbns import cli_options as shared
 from cbns.executors.errors import InputError
 
 _PREDICTIONS_START = b'{"question_index"'
+_PLOT_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"], "show_default": True})
@@ -51,19 +52,41 @@ def demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
 
 
 @commands.command()
-@click.argument("name", type=shared.one_of("shapes"))
+@click.argument("name", type=shared.one_of("shapes", "clevr"))
 @click.option("--out", type=shared.PATH, required=True, metavar="DIR", help="The folder to write.")
 @click.option(
-    "--images", type=shared.COUNT, default=8192, help="In train; val and test get an eighth as many."
+    "--images",
+    type=shared.COUNT,
+    help="In train; val and test get an eighth as many.  [default: 8192 for shapes, 400 for clevr]",
+)
+@click.option(
+    "--shift",
+    type=shared.one_of("pairs", "objects", "occlusion"),
+    help="For clevr: give val and test unseen pairs of colour and shape, more objects, or more hidden ones.",
 )
 @click.option("--force", is_flag=True, help="Write into a folder that is not empty.")
 @shared.seed
-def generate(name: str, out: Path, images: int, force: bool, seed: int) -> None:
+def generate(name: str, out: Path, **options: Any) -> None:
     """Write images, questions, programs and answers."""
-    data = cbns.generate(name, images=images, seed=seed, out=out, force=force)
+    data = cbns.generate(name, out=out, **options)
     click.echo(
         f"Wrote {out}: {', '.join(f'{len(split):,} in {split_name}' for split_name, split in data.items())}."
     )
+
+
+@commands.command()
+@click.argument("name", type=shared.one_of("clevr"))
+@click.option(
+    "--out", type=shared.PATH, default=".", metavar="DIR", help="CLEVR_v1.0 is made in this folder."
+)
+def download(name: str, out: Path) -> None:
+    """Fetch and verify the published CLEVR v1.0 (Johnson et al. 2017, CC BY 4.0): about 19 GB."""
+    from cbns.domains.download import ARCHIVE_GB, NAME, UNPACKED_GB, download_clevr
+
+    if (out / NAME).exists():
+        raise InputError(f"{out / NAME}: it is there already; remove it to download it again")
+    click.echo(f"CLEVR is about {ARCHIVE_GB} GB, and needs {UNPACKED_GB} GB more to unpack.", err=True)
+    click.echo(f"Wrote {download_clevr(out)}.")
 
 
 @commands.command()
@@ -72,6 +95,9 @@ def generate(name: str, out: Path, images: int, force: bool, seed: int) -> None:
 @shared.model
 @click.option(
     "--out", type=shared.PATH, required=True, metavar="FILE", help="JSON lines; - for standard output."
+)
+@click.option(
+    "--answers-only", is_flag=True, help="Write only the answers, as CLEVR's test server took them."
 )
 @click.option("--coverage", type=float, metavar="P", help="Add answer sets that hold the truth so often.")
 @click.option("--max-error", type=float, metavar="P", help="Abstain until at most this share is wrong.")
@@ -86,6 +112,7 @@ def predict(
     split: str,
     run: Path,
     out: Path,
+    answers_only: bool,
     questions: Path | None,
     domain: Path | None,
     device: str | None,
@@ -103,9 +130,12 @@ def predict(
     out.parent.mkdir(parents=True, exist_ok=True)
     with click.open_file(out, "w", encoding="utf-8") as file:
         for line in lines:
-            click.echo(json.dumps(line), file)
+            click.echo(line["answer"] or "" if answers_only else json.dumps(line), file)
             unanswered += line["answer"] is None
-    nulls = f" {unanswered:,} have a null answer, and say why." if unanswered else ""
+    lacking = (
+        "have no image or scene, and an empty line" if answers_only else "have a null answer, and say why"
+    )
+    nulls = f" {unanswered:,} {lacking}." if unanswered else ""
     click.echo(f"Wrote {len(asked):,} predictions to {out}.{nulls}", err=True)
 
 
@@ -113,17 +143,32 @@ def predict(
 @click.argument("image", type=shared.PATH)
 @click.argument("question", nargs=-1, required=True, metavar="QUESTION")
 @shared.model
+@click.option("--plot", type=shared.PATH, metavar="FILE", help="Draw the steps here, as PNG, SVG or PDF.")
 @shared.as_json
 @shared.draws
 @shared.seed
 @shared.device
 def ask(
-    image: Path, question: tuple[str, ...], run: Path, as_json: bool, device: str | None, **options: Any
+    image: Path,
+    question: tuple[str, ...],
+    run: Path,
+    plot: Path | None,
+    as_json: bool,
+    device: str | None,
+    **options: Any,
 ) -> None:
     """Answer one question about one image, and show each step."""
     from cbns.readable import readable
 
-    prediction = shared.open_run(run, device).ask(image, " ".join(question), **options)
+    if plot and plot.suffix.lower() not in _PLOT_FORMATS:
+        raise InputError(f"{plot}: a plot's name ends in one of {', '.join(_PLOT_FORMATS)}")
+    if plot and plot.exists() and image.exists() and plot.samefile(image):
+        raise InputError(f"{plot}: the plot would overwrite the image")
+    model, text = shared.open_run(run, device), " ".join(question)
+    prediction = model.ask(image, text, **options)
+    if plot:
+        plot.parent.mkdir(parents=True, exist_ok=True)
+        model.explain(image, text, **options).savefig(plot, dpi=130)
     click.echo(json.dumps(prediction.to_dict()) if as_json else readable(prediction))
 
 

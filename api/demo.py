@@ -9,7 +9,7 @@ from cbns import report, runs
 from cbns.cbns_method import CBNS
 from cbns.comparison import compare
 from cbns.domains.dataset import Split
-from cbns.domains.grid_generator import generate
+from cbns.domains.generation import generate
 from cbns.prob_nmn import ProbNMN
 from cbns.readable import readable
 from cbns.results import Result

@@ -29,6 +29,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from cbns.checks import Checks
+    from cbns.plots import Figure
 
 _WIDEST_BEAM = 1000
 
@@ -78,13 +79,18 @@ class Method(TrainableModel):
 
     def ask(self, image: ImageSource, question: str, *, draws: int = 100, seed: int = 0) -> Prediction:
         """`image` is a file, a Pillow image, an RGB array, or a tensor with its channels first."""
+        return _answered(*self.stream(self._asked(image, question), draws=draws, seed=seed))
+
+    def explain(self, image: ImageSource, question: str, *, draws: int = 100, seed: int = 0) -> "Figure":
+        """The answer that `ask` gives, with each step drawn over the image."""
+        result = self.predict(self._asked(image, question), draws=draws, seed=seed)
+        _answered(result[0])
+        return result.explain(0)
+
+    def _asked(self, image: ImageSource, question: str) -> Split:
         question_words(question)
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else "image"
-        split = Split(self.domain, name, [Question(0, question, name)], GivenImages({name: image}))
-        [prediction] = self.stream(split, draws=draws, seed=seed)
-        if prediction.answer is None:
-            raise InputError(prediction.reason)
-        return prediction
+        return Split(self.domain, name, [Question(0, question, name)], GivenImages({name: image}))
 
     def parse(self, question: str, *, width: int = BEAM_WIDTH, seed: int = 0) -> list[tuple[str, float]]:
         """The likeliest programs, with their posterior predictive probabilities."""
@@ -167,3 +173,9 @@ class Method(TrainableModel):
         self._check(split)
         self._require_ready(split, gold_scenes)
         return self._predictive(draws, seed)
+
+
+def _answered(prediction: Prediction) -> Prediction:
+    if prediction.answer is None:
+        raise InputError(prediction.reason)
+    return prediction

@@ -1,32 +1,49 @@
 """A prediction as text for a person."""
 
-from cbns.inference.prediction import Prediction, Step
+from cbns.inference.prediction import INVALID, Prediction, Step
 
-_MOST_NAMED = 3
+_MOST_NAMED, _RUNNERS_UP = 3, 3
 
 
 def readable(prediction: Prediction) -> str:
-    names = {
-        thing.slot: f"{' '.join(thing.attributes.values()) or 'the place'}{_at(thing.centre)}"
-        for thing in prediction.objects
-    }
     width = max((len(step.operation) for step in prediction.steps), default=0)
     lines = [
         f"answer      {prediction.answer}{' (a guess)' if prediction.abstain else ''}",
         f"confidence  {prediction.confidence:.3f}",
+        *([f"runners-up  {others}"] if (others := runners_up(prediction)) else []),
         f"p_valid     {prediction.p_valid:.3f}",
         *([] if prediction.paper_score is None else [f"paper_score {prediction.paper_score:.3f}"]),
         *([f"abstains    {prediction.reason}"] if prediction.abstain else []),
         *([f"program     {prediction.program}"] if prediction.program else []),
         *(
-            f"{number:4}  {step.operation:{width}}  {step.agreement:4.0%}  {_result(step, names)}"
+            f"{number:4}  {step.operation:{width}}  {step.agreement:4.0%}  {step_result(prediction, step)}"
             for number, step in enumerate(prediction.steps, 1)
         ),
     ]
+    if (weakest := weakest_step(prediction)) is not None:
+        lines.append(f"weakest     step {weakest + 1}, {prediction.steps[weakest].operation}")
     return "\n".join(lines)
 
 
-def _result(step: Step, names: dict[int, str]) -> str:
+def runners_up(prediction: Prediction) -> str:
+    others = [
+        (answer, own) for answer, own in prediction.probabilities.items() if answer != prediction.answer
+    ]
+    return ", ".join(f"{answer} at {own:.3f}" for answer, own in others[:_RUNNERS_UP])
+
+
+def weakest_step(prediction: Prediction) -> int | None:
+    """The one that failed, or else the first with the least agreement. None if the draws always agree."""
+    strengths = [-1 if step.result == INVALID else step.agreement for step in prediction.steps]
+    return strengths.index(min(strengths)) if min(strengths, default=1) < 1 else None
+
+
+def step_result(prediction: Prediction, step: Step, placed: bool = True) -> str:
+    names = {
+        thing.slot: f"{' '.join(thing.attributes.values()) or 'the place'}"
+        + _at(thing.centre if placed or not thing.attributes else None)
+        for thing in prediction.objects
+    }
     if isinstance(step.result, str):
         return step.result
     slots = (step.result,) if isinstance(step.result, int) else step.result

@@ -101,6 +101,19 @@ class Result(Sequence[Prediction]):
 
         return plot_curves({"": self.curves()})
 
+    def explain(self, row: int) -> "Figure":
+        """Each step of one answer, drawn over its image. For neural modules, with their attention."""
+        from cbns.explanation import explanation
+
+        prediction, origin = self._predictions[row], self._origin
+        seen = prediction.image in origin.split.images and prediction.answer is not None
+        picture = origin.split.picture(prediction.image) if seen else None
+        attention = []
+        if origin.run.modular and seen and prediction.steps:
+            predictive = origin.model()._predictive(origin.draws, origin.seed)
+            attention = predictive.attention(origin.split[[row]], prediction.program)
+        return explanation(prediction, self.domain, picture, attention)
+
     def answer_sets(self, coverage: float = 0.9) -> list[tuple[str, ...]]:
         """For each question, answers that hold the true one with at least this chance. Needs calibration."""
         return list(map(self._calibration().answer_sets(self.domain, coverage), self))

@@ -1,6 +1,5 @@
 """Generates data in SHAPES' layout for any grid domain."""
 
-import os
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
@@ -10,15 +9,14 @@ import torch
 from jaxtyping import Int, UInt8
 from tqdm.auto import tqdm
 
-from cbns.domains.dataset import UNLABELLED, Dataset, Question, Split
+from cbns.domains.dataset import UNLABELLED, Question, Split
 from cbns.domains.domain_files import DOMAIN_FILE, write_domain
-from cbns.domains.files import require_empty
 from cbns.domains.grid_questions import ProgramSampler, wording
 from cbns.domains.images import ImageArray
 from cbns.domains.shapes import SHAPES, write_split
 from cbns.domains.shapes_drawing import draw_shape
 from cbns.executors.domain import Domain, Grid
-from cbns.executors.errors import InputError, unknown
+from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
 from cbns.executors.scenes import Scene, grid_relations, one_hot_attributes
 from cbns.executors.symbolic import execute
@@ -26,44 +24,23 @@ from cbns.executors.symbolic import execute
 # (an object's attribute values, the cell's width in pixels, a random generator) -> the cell's RGB pixels
 DrawCell = Callable[[Mapping[str, str], int, np.random.Generator], UInt8[np.ndarray, "pixels pixels 3"]]
 
-MAX_IMAGES = 1_000_000
 _STEMS = {"train": "train.large", "val": "val", "test": "test"}
-_HELD_OUT_SHARE = 8  # val and test each get one part in this many
 _EMPTY_CELLS = 0.2
 _IMAGES_PER_QUESTION = 32
 _CANDIDATES_PER_IMAGE = 8
 
 
-def generate(
-    domain: str | Domain = "shapes",
-    *,
-    draw_cell: DrawCell | None = None,
-    images: int = 8192,
-    seed: int = 0,
-    out: str | os.PathLike[str] | None = None,
-    force: bool = False,
-) -> Dataset:
-    """`images` training images with one question each, and an eighth as many in `val` and in `test`.
-
-    Answers are as balanced as each question allows, and the splits share no question where the domain has
-    enough of them. With `out`, the data is also written there.
-    """
-    if isinstance(domain, str):
-        if domain.casefold() != SHAPES.name:
-            raise unknown("data set", domain, [SHAPES.name])
-        domain = SHAPES
+def grid_splits(
+    domain: Domain,
+    sizes: Mapping[str, int],
+    draw_cell: DrawCell | None,
+    rng: np.random.Generator,
+    root: Path | None,
+) -> dict[str, Split]:
+    """Answers are as balanced as each question allows. The splits share no question, if there are enough."""
     draw_cell = draw_cell or (draw_shape if domain.attributes == SHAPES.attributes else None)
     if not isinstance(domain.layout, Grid) or draw_cell is None:
         raise InputError("generating data needs a domain with a grid layout, and draw_cell")
-    if not 1 <= images <= MAX_IMAGES or seed < 0:
-        raise InputError(f"images must be from 1 to {MAX_IMAGES:,}, and the seed at least 0")
-    root = None if out is None else Path(out).expanduser()
-    if root:
-        require_empty(root, force)
-
-    rng = np.random.default_rng(seed)
-    held_out = -(-images // _HELD_OUT_SHARE)
-    sizes = {"train": images, "val": held_out, "test": held_out}
     programs = _share_out(domain, sizes, rng)
     splits = {
         name: _split(domain, name, programs[name], size, draw_cell, rng) for name, size in sizes.items()
@@ -73,7 +50,7 @@ def generate(
         write_domain(domain, root / DOMAIN_FILE)
         for name, split in splits.items():
             write_split(split, root, _STEMS[name])
-    return Dataset(domain, str(root or "the generator"), {n: partial(splits.__getitem__, n) for n in splits})
+    return splits
 
 
 def _share_out(

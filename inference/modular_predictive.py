@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.distributions import Categorical
 
 from cbns.domains.batch import Batch
+from cbns.domains.dataset import Split
 from cbns.executors.answers import FIRST_COUNT
 from cbns.inference.attention_reasons import attention_reasons
 from cbns.inference.confidence import LOW_P_VALID
@@ -61,6 +62,19 @@ class ModularPredictive(PosteriorPredictive[ProbNMNModel]):
     def drawing_from(self, source: Callable[[str, int], Tensor]) -> Self:
         fixed = self.point_weights and self.model.priors["perception"] is flat_prior
         return replace(self, source=source, point_weights=fixed)
+
+    @torch.no_grad()
+    def attention(self, asked: Split, program: str) -> list[Float[np.ndarray, "rows columns"] | None]:
+        """On one question's image, the mean map of each step that gives a set or an object."""
+        [(_, batch)] = self.batches(asked, False, 1, "attending")
+        network, steps = self.model.perception, self.model.domain.program(program)
+        programs = self.model.domain.encode([steps]).to(self.device)
+        sites = self._sites(batch, programs[None], self.weights(0)["perception"])
+        maps = (sites[f"step.{number + 1}"][:, 0, : network.library.cells] for number in range(len(steps)))
+        return [
+            None if token.is_answer else own.mean(0).view(network.features.size).cpu().numpy()
+            for token, own in zip(steps, maps, strict=True)
+        ]
 
     def _sites(self, batch: Batch, programs: Programs, weights: Weights) -> Sites:
         sites = self._run(batch, programs, weights[:1] if self.point_weights else weights)
