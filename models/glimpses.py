@@ -42,14 +42,16 @@ def foveated(
     centres: Float[Tensor, "glimpses 2"],
     pixels: int,
     warp: bool,
+    stretch: tuple[float, float] = (1, 1),
 ) -> Float[Tensor, "glimpses 4 pixels pixels"]:
     """Samples are dense in the middle and sparse at the edge, so one view fits small and large objects.
 
     `image_of` must be sorted. With `warp`, each view is zoomed, stretched and sheared a little at random.
+    A negative `stretch` mirrors it.
     """
     even = torch.linspace(-1, 1, pixels, device=images.device)
     along = _RADIUS * (_FOVEA * even + (1 - _FOVEA) * even**3)
-    offsets = torch.cartesian_prod(along, along).flip(-1)
+    offsets = torch.cartesian_prod(along, along).flip(-1) * along.new_tensor(stretch)
     if warp:
         offsets = offsets + offsets @ (_WARP * (2 * torch.rand(len(centres), 2, 2, device=images.device) - 1))
         offsets = offsets * (1 + _ZOOM * (2 * torch.rand(len(centres), 1, 1, device=images.device) - 1))

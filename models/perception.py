@@ -21,7 +21,7 @@ from cbns.models.concepts import EMBEDDING, CosineConcepts
 from cbns.models.glimpses import FEATURES
 from cbns.models.placement import Placement
 from cbns.models.random_head import RandomHead
-from cbns.models.slots import DetectedSlots, GridSlots, Slots
+from cbns.models.slots import VIEWS, DetectedSlots, GridSlots, Slots
 
 _RANDOM = 96
 _SHARPEST_CENTRE = 3.0  # pixels; any sharper, and the centres' likelihood drowns out the attributes'
@@ -33,7 +33,11 @@ class Perception(nn.Module):
         super().__init__()
         self.domain, self.from_answers = domain, from_answers
         layout = domain.layout
-        self.slots = GridSlots(layout, resnet) if isinstance(layout, Grid) else DetectedSlots(layout, resnet)
+        self.slots = (
+            GridSlots(layout, resnet)
+            if isinstance(layout, Grid)
+            else DetectedSlots(layout, resnet, from_answers)
+        )
         self.placement = None if isinstance(layout, Grid) else Placement(domain)
         values = [len(own) for own in domain.attributes.values()]
         self.concepts = nn.ModuleList(CosineConcepts(n) if from_answers else nn.Identity() for n in values)
@@ -49,11 +53,27 @@ class Perception(nn.Module):
         presence, *embeddings, place = self.head(slots.features, weight).split(self.outputs, -1)
         return presence[..., 0] + slots.evidence, embeddings, place
 
+    def _read_one_view(
+        self, slots: Slots, weight: Float[Tensor, "*draws hidden inputs"]
+    ) -> tuple[Tensor, list[Tensor], Tensor]:
+        """As `read`, from a random view. What changes in a mirror or with a little zoom is in doubt."""
+        assert slots.views is not None
+        even = weight.new_zeros(*weight.shape[:-3], *slots.views.shape[:2])
+        view = pyro.sample("view", dist.Categorical(logits=even))
+        features = slots.views[torch.arange(len(slots.views), device=view.device), view]
+        outputs = self.head.paired(
+            features.flatten(-3, -2), weight.squeeze(-3) if weight.dim() > 2 else weight
+        )
+        presence, *embeddings, place = outputs.unflatten(-2, features.shape[-3:-1]).split(self.outputs, -1)
+        across = place[..., :1] * weight.new_tensor(VIEWS)[view, :1, None].sign()
+        return presence[..., 0] + slots.evidence, embeddings, torch.cat([across, place[..., 1:]], -1)
+
     def forward(self, batch: Batch, weight: Float[Tensor, "*draws hidden inputs"]) -> Scene:
         """What has labels is observed. The rest is summed out if answers are observed, and else drawn."""
         slots: Slots = self.slots(batch) if batch.features is None else batch.features
         labels = slots.labels
-        presence, embeddings, place = self.read(slots, weight)
+        read = self.read if slots.views is None or batch.answers is not None else self._read_one_view
+        presence, embeddings, place = read(slots, weight)
         logits = [concepts(own) for concepts, own in zip(self.concepts, embeddings, strict=True)]
 
         if labels is None and batch.answers is not None:

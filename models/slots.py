@@ -19,6 +19,7 @@ _FAINTEST_PEAK = -5.0
 _SAME_OBJECT = 8.0  # a peak this many pixels from a labelled centre has found it
 _FALSE_PEAKS = 2  # shown with each labelled image
 _JITTER = 1.5  # pixels, about the detector's own error
+VIEWS = ((1.0, 1.0), (-1.0, 1.0), (0.92, 0.92), (-1.08, 1.08))  # how a glimpse is stretched across and down
 
 
 class Slots(NamedTuple):
@@ -26,6 +27,7 @@ class Slots(NamedTuple):
     evidence: Float[Tensor, "images slots"]  # log odds of an object, before a close look
     anchors: Float[Tensor, "images slots 2"] | None = None  # where that look was aimed, in pixels
     labels: Objects | None = None
+    views: Float[Tensor, "images views slots features"] | None = None  # `features`, under each of `VIEWS`
 
 
 class GridSlots(nn.Module):
@@ -47,9 +49,9 @@ class GridSlots(nn.Module):
 class DetectedSlots(nn.Module):
     """Slots come in order of the detector's certainty, or else in the order of the labels."""
 
-    def __init__(self, layout: Free, resnet: bool) -> None:
+    def __init__(self, layout: Free, resnet: bool, several_views: bool) -> None:
         super().__init__()
-        self.layout = layout
+        self.layout, self.several_views = layout, several_views
         self.detector = Detector(resnet_trunk() if resnet else small_trunk(first_stride=2, blocks=2))
         self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else shape_trunk(), 64)
 
@@ -74,9 +76,16 @@ class DetectedSlots(nn.Module):
             labels = labels.with_empty_slots(_FALSE_PEAKS)
         image_of = used.nonzero()[:, 0]
         anchors = anchors.detach()
-        seen = self.glimpses(foveated(images, image_of, anchors[used], self.glimpses.pixels, self.training))
-        features = seen.new_zeros(*used.shape, FEATURES).index_put((used,), seen)
-        return Slots(features, torch.where(used, evidence, _EMPTY), anchors, labels)
+
+        def look(stretch: tuple[float, float]) -> Float[Tensor, "images slots features"]:
+            glimpses = foveated(images, image_of, anchors[used], self.glimpses.pixels, self.training, stretch)
+            seen = self.glimpses(glimpses)
+            return seen.new_zeros(*used.shape, FEATURES).index_put((used,), seen)
+
+        slots = Slots(look(VIEWS[0]), torch.where(used, evidence, _EMPTY), anchors, labels)
+        if not self.several_views or labels is not None or batch.answers is not None:
+            return slots
+        return slots._replace(views=torch.stack([slots.features, *map(look, VIEWS[1:])], 1))
 
     @torch.no_grad()
     def _around_labels(self, heatmap: Heatmap, labels: Objects) -> tuple[Tensor, Tensor, Bool[Tensor, "i s"]]:

@@ -16,6 +16,7 @@ from cbns import runs
 from cbns.cli_options import METHODS
 from cbns.domains.images import GivenImages
 from cbns.inference import candidates, program_selection
+from cbns.models.glimpses import foveated
 
 SHORT = {"parser_steps": 3, "perception_steps": 2, "joint_steps": 2}
 SMALL_PAPER = {"preset": "paper", "parts": {"published_size": False}}
@@ -89,6 +90,10 @@ def test_the_concept_learner_learns_colours_from_answers_and_predicts_from_pixel
     frame = model.predict(cbns.load(clevr_folder)["val"]).to_frame()
     assert frame["correct"][~frame["question"].str.contains("shape")].all()
     assert model.evaluate(clevr["val"], draws=4).objects.attributes["color"].value == 1
+    batch = model.batch(clevr["val"][:6], observe=False)
+    for parallel in (True, False):
+        drawn = Predictive(model.model, guide=model.guide, num_samples=12, parallel=parallel)(batch)
+        assert set(drawn["view"].flatten().tolist()) == {0, 1, 2, 3}
 
 
 @pytest.mark.parametrize(
@@ -259,3 +264,11 @@ def test_a_run_with_the_earlier_parts_resumes_again_once_it_is_rewritten(shapes,
 def test_a_run_of_an_earlier_format_keeps_the_parts_of_its_time(shapes):
     model = cbns.CBNS.load(STORED / "format-1-shapes")
     assert model.parts.answer_loss == "off" and model.predict(shapes["val"][:4]).paper_score.min() > 0.5
+
+
+def test_a_mirrored_view_is_the_glimpse_of_the_mirrored_image():
+    image, first = torch.rand(1, 4, 60, 80), torch.zeros(1, dtype=torch.long)
+    mirrored = foveated(image, first, torch.tensor([[30.0, 20]]), 8, False, (-1, 1))
+    assert torch.allclose(
+        mirrored, foveated(image.flip(-1), first, torch.tensor([[50.0, 20]]), 8, False), atol=1e-4
+    )
