@@ -89,5 +89,6 @@ def tuned_share(
 
     if correct.all() or not correct.any():
         return EVEN_SHARE
-    shares = sorted((tenths / 10 for tenths in range(11)), key=lambda share: abs(share - EVEN_SHARE))
+    # Neither score is dropped: a model may make no error of one kind on the data that it was fitted on.
+    shares = sorted((tenths / 10 for tenths in range(1, 10)), key=lambda share: abs(share - EVEN_SHARE))
     return max(shares, key=lambda a: round(roc_auc_score(correct, perception**a * program ** (1 - a)), 12))

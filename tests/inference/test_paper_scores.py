@@ -99,7 +99,8 @@ def test_eq_14_mixes_the_geometric_mean_with_the_programs_score():
 
 def test_the_share_goes_to_the_score_that_finds_the_errors():
     correct, telling = np.array([True, True, False, False]), np.array([0.9, 0.9, 0.8, 0.8])
-    misleading = np.array([0.1, 0.1, 1, 1])
-    assert scores.tuned_share(telling, misleading, correct) == 1
-    assert scores.tuned_share(misleading, telling, correct) == 0
+    misleading = np.array([0.5, 0.5, 1, 1])
+    assert scores.tuned_share(telling, misleading, correct) == 0.9
+    assert scores.tuned_share(misleading, telling, correct) == 0.1
+    assert scores.tuned_share(np.array([0.1, 0.1, 1, 1]), telling, correct) > 0
     assert scores.tuned_share(telling, misleading, np.ones(4, bool)) == 0.5
