@@ -1,8 +1,10 @@
 """A prediction as text for a person."""
 
+from cbns.executors.programs import SIGNATURES
 from cbns.inference.prediction import INVALID, Prediction, Step
 
 _MOST_NAMED, _RUNNERS_UP = 3, 3
+_SOURCES = [name for name, signature in SIGNATURES.items() if not signature.inputs]
 
 
 def readable(prediction: Prediction) -> str:
@@ -33,9 +35,13 @@ def runners_up(prediction: Prediction) -> str:
 
 
 def weakest_step(prediction: Prediction) -> int | None:
-    """The one that failed, or else the first with the least agreement. None if the draws always agree."""
-    strengths = [-1 if step.result == INVALID else step.agreement for step in prediction.steps]
-    return strengths.index(min(strengths)) if min(strengths, default=1) < 1 else None
+    """The one that failed, or else the one that keeps the least of the agreement that it was handed."""
+    kept, before = [], 1.0
+    for step in prediction.steps:
+        before = 1.0 if step.operation.partition("[")[0] in _SOURCES else before
+        kept.append(-1 if step.result == INVALID else step.agreement / before if before else 1)
+        before = step.agreement
+    return kept.index(min(kept)) if min(kept, default=1) < 1 else None
 
 
 def step_result(prediction: Prediction, step: Step, placed: bool = True) -> str:

@@ -24,7 +24,7 @@ def said(*steps):
 
 
 def test_the_text_names_the_runners_up_and_the_weakest_step():
-    text = said(("scene", (), 0.9), ("filter_color[red]", (), 0.7), ("count", "2", 0.7))
+    text = said(("scene", (), 0.9), ("filter_color[red]", (), 0.7), ("count", "2", 0.6))
     assert "runners-up  1 at 0.200, 3 at 0.100" in text and text.endswith("step 2, filter_color[red]")
     assert said(("scene", (), 0.5), ("unique", "invalid", 1.0)).endswith("step 2, unique")
     assert "weakest" not in said(("scene", (), 1.0))
