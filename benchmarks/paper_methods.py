@@ -22,13 +22,12 @@ def _paper(**parts: Any) -> dict[str, Any]:
 _TABLES = {
     "clevr": [
         Row("cbns-cl", "cbns-cl", 630),
-        Row("cbns-cl, paper", "cbns-cl", 630, _paper(), {"parser_steps": 800}, most_seeds=1),
-        *(Row(name, name, 630, most_seeds=1) for name in ("cbns", "ns-cl", "ns-vqa", "prob-nmn")),
+        *(Row(name, name, 630, most_seeds=1) for name in ("cbns", "ns-cl", "prob-nmn")),
         *(row._replace(most_seeds=1) for row in _MACS),
     ],
     "shapes": [Row("cbns", "cbns", 11), *_MACS],
     "parts": [
-        Row(label, "cbns-cl", 42, _paper(**parts), {"parser_steps": 300, "perception_steps": 300})
+        Row(label, "cbns-cl", 42, _paper(**parts), {"parser_steps": 300, "perception_steps": 300}, 2)
         for label, parts in {
             "paper": {},
             "no Algorithm 1": {"selection": False},

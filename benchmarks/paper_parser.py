@@ -56,9 +56,9 @@ _TABLES = {
     "ablations": [
         *_PAPER_ABLATIONS,
         Row("default", "cbns", 90),
-        Row("default, no answer loss", "cbns", 90, _NO_ANSWERS),
-        Row("mle", "mle", 90),
-        Row("ns-vqa", "ns-vqa", 90),
+        Row("default, no answer loss", "cbns", 90, _NO_ANSWERS, most_seeds=2),
+        Row("mle", "mle", 90, most_seeds=2),
+        Row("ns-vqa", "ns-vqa", 90, most_seeds=2),
     ],
     "active": [
         Row(label, "cbns", _FIRST + _ADDED, _NO_ANSWERS, {"parser_steps": 600})

@@ -8,12 +8,8 @@ from cbns.domains.text import Words
 from cbns.executors.programs import Program
 from cbns.inference.cbns_predictive import CBNSPredictive
 
-_NAMED = (
-    "scene",
-    "find",
-    "filter",
-    "unique",
-)  # these spell noun phrases, and say little of a question's form
+# These spell noun phrases, and say little of a question's form.
+_NAMED = ("scene", "find", "filter", "unique")
 
 
 class Suggestion(NamedTuple):
@@ -24,7 +20,7 @@ class Suggestion(NamedTuple):
 
 
 def suggestions(predictive: CBNSPredictive, questions: Sequence[Words], count: int) -> list[Suggestion]:
-    """The most doubtful. The nth of one form of program counts for 1/n, as it has less that is new."""
+    """Each form of program gets places in proportion to its summed doubt, and fills them with its worst."""
     vocabulary, forms = predictive.model.parser.vocabulary, defaultdict[Hashable, list[Suggestion]](list)
     for words, [(program, probability)] in zip(questions, predictive.parse(questions, 1), strict=True):
         unknown = vocabulary.unresolved(words)
@@ -33,5 +29,12 @@ def suggestions(predictive: CBNSPredictive, questions: Sequence[Words], count: i
             Suggestion(words, program, doubt, unknown)
         )
     ranked = (sorted(own, key=lambda row: -row.doubt) for own in forms.values())
-    shared = [(row.doubt / place, row) for own in ranked for place, row in enumerate(own, 1)]
-    return [row for _, row in sorted(shared, key=lambda pair: -pair[0])[:count]]
+    # Sainte-Laguë's divisors. Doubt alone would choose the rarest questions, which teach little of the rest.
+    claims = [
+        (total / (2 * place + 1), row)
+        for own in ranked
+        for total in [sum(row.doubt for row in own)]
+        for place, row in enumerate(own)
+    ]
+    chosen = [row for _, row in sorted(claims, key=lambda pair: -pair[0])[:count]]
+    return sorted(chosen, key=lambda row: -row.doubt)
