@@ -174,4 +174,4 @@ class QuestionWriter:
         return self._pick(_WORDS.get(name, (name,)))
 
     def _pick(self, choices: Sequence[Choice]) -> Choice:
-        return choices[self.rng.integers(len(choices))]
+        return choices[int(self.rng.integers(len(choices)))]

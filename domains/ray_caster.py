@@ -156,8 +156,8 @@ def _shade(solids: Sequence[Solid], hits: Hits, rays: Vectors, reflect: bool) ->
     color = torch.tensor([_COLORS[solid.color] for solid in solids])[hits.solid] / 255
     metal = torch.tensor([solid.material == "metal" for solid in solids])[hits.solid].nonzero()[:, 0]
     lamps = _lamps(solids, hits.points)
-    matte = _AMBIENT + sum(_dot(hits.normals, way).clamp(min=0) * own for way, own in lamps)
-    light = color * matte[:, None] * 1.5
+    matte = torch.stack([_dot(hits.normals, way).clamp(min=0) * own for way, own in lamps]).sum(0)
+    light = color * (_AMBIENT + matte[:, None]) * 1.5
     if reflect and len(metal):
         points, normals = hits.points[metal], hits.normals[metal]
         mirrored = rays[metal] - 2 * _dot(rays[metal], normals)[:, None] * normals
