@@ -148,7 +148,8 @@ def test_suggest_prints_the_questions_and_the_guesses(shapes_folder, shapes_run,
         "suggestions"
     ]
     assert len(rows) == 4 and rows[0]["doubt"] == max(row["doubt"] for row in rows)
-    assert rows[0]["question"] in cli("suggest", shapes_folder, "--model", shapes_run, "--count", 1)
+    first = cli("suggest", shapes_folder, "--model", shapes_run, "--count", 1)
+    assert sum(f": {row['question']}\n" in first for row in rows) == 1
     assert "suggest needs CBNS" in refusal("suggest", shapes_folder, "--model", prob_nmn_run)
 
 
