@@ -42,6 +42,10 @@ class Row(NamedTuple):
         return model, seconds
 
 
+def small_paper(**parts: Any) -> dict[str, Any]:
+    return {"preset": "paper", "parts": {"published_size": False, **parts}}
+
+
 def table_options(command: Callable) -> Callable:
     for option in (
         click.option(

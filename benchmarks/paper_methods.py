@@ -6,17 +6,13 @@ from typing import Any
 
 import click
 import numpy as np
-from kept_runs import Column, Row, Scores, load, print_columns, scores_of, table_options
+from kept_runs import Column, Row, Scores, load, print_columns, scores_of, small_paper, table_options
 from measure import machine
 from sklearn.metrics import roc_auc_score, roc_curve
 
 from cbns.plots import Figure
 
 _MACS = [Row(method, method, None) for method in ("mac", "mac-pu", "mac-edl")]
-
-
-def _paper(**parts: Any) -> dict[str, Any]:
-    return {"preset": "paper", "parts": {"published_size": False, **parts}}
 
 
 _TABLES = {
@@ -27,7 +23,7 @@ _TABLES = {
     ],
     "shapes": [Row("cbns", "cbns", 11), *_MACS],
     "parts": [
-        Row(label, "cbns-cl", 42, _paper(**parts), {"parser_steps": 300, "perception_steps": 300}, 2)
+        Row(label, "cbns-cl", 42, small_paper(**parts), {"parser_steps": 300, "perception_steps": 300}, 2)
         for label, parts in {
             "paper": {},
             "no Algorithm 1": {"selection": False},

@@ -8,7 +8,18 @@ from typing import Any
 
 import click
 import numpy as np
-from kept_runs import Column, Row, Scores, cell, load, print_columns, print_table, scores_of, table_options
+from kept_runs import (
+    Column,
+    Row,
+    Scores,
+    cell,
+    load,
+    print_columns,
+    print_table,
+    scores_of,
+    small_paper,
+    table_options,
+)
 from measure import machine
 from sklearn.metrics import roc_auc_score
 
@@ -22,17 +33,13 @@ _MATCHED = {"parser_steps": 880}  # for a parser that has no stage of 80 steps f
 _NO_ANSWERS = {"parts": {"answer_loss": False}}
 
 
-def _paper(**parts: Any) -> dict[str, Any]:
-    return {"preset": "paper", "parts": {"published_size": False, **parts}}
-
-
 _ABLATED = 270
 _PAPER_ABLATIONS = [
-    Row("paper", "cbns", _ABLATED, _paper(), _SHORT),
-    Row("paper, no reconstructor", "cbns", _ABLATED, _paper(reconstructor=False), _SHORT),
-    Row("paper, no agreement loss", "cbns", _ABLATED, _paper(agreement=False), _SHORT),
-    Row("paper, no answer loss", "cbns", _ABLATED, _paper(answer_loss=False), _MATCHED),
-    Row("paper, no variational dropout", "cbns", _ABLATED, _paper() | {"guide": "point"}, _SHORT),
+    Row("paper", "cbns", _ABLATED, small_paper(), _SHORT),
+    Row("paper, no reconstructor", "cbns", _ABLATED, small_paper(reconstructor=False), _SHORT),
+    Row("paper, no agreement loss", "cbns", _ABLATED, small_paper(agreement=False), _SHORT),
+    Row("paper, no answer loss", "cbns", _ABLATED, small_paper(answer_loss=False), _MATCHED),
+    Row("paper, no variational dropout", "cbns", _ABLATED, small_paper() | {"guide": "point"}, _SHORT),
 ]
 # These change only how a trained parser is read.
 _READINGS = {
@@ -45,13 +52,13 @@ _READINGS = {
 _TABLES = {
     "table1": [
         *(Row("default", "cbns", size) for size in _SIZES),
-        *(Row("paper", "cbns", size, _paper(), _SHORT) for size in _SIZES[1:]),
-        *(Row("mle, paper", "mle", size, _paper(), _MATCHED) for size in _SIZES[1:]),
+        *(Row("paper", "cbns", size, small_paper(), _SHORT) for size in _SIZES[1:]),
+        *(Row("mle, paper", "mle", size, small_paper(), _MATCHED) for size in _SIZES[1:]),
     ],
     # The first is cbns-cl's parser as it is when it selects, before any answer has taught it.
     "selection": [
         Row("cbns-cl", "cbns-cl", 630, _NO_ANSWERS, {"parser_steps": 1000}),
-        Row("paper", "cbns", 630, _paper(), _SHORT),
+        Row("paper", "cbns", 630, small_paper(), _SHORT),
     ],
     "ablations": [
         *_PAPER_ABLATIONS,

@@ -78,7 +78,7 @@ def read_split(domain: Domain, root: Path, name: str, questions: Path | None = N
             Question(
                 index=row if record.question_index is None else record.question_index,
                 text=record.question or "",
-                image=image or _usual_name(name, record.image_index),
+                image=image or usual_name(name, record.image_index),
                 answer=answer_label(record.answer),
                 family=(record.template_filename, record.question_family_index) if has_family else None,
                 read_program=partial(_program, domain, record.program, place) if has_program else None,
@@ -93,7 +93,7 @@ def read_split(domain: Domain, root: Path, name: str, questions: Path | None = N
             with located(f"{scene_path}: scene {row}"):
                 _require_image(record)
                 image = record.image_filename or image_of_index.get(record.image_index)
-                scenes[image or _usual_name(name, record.image_index)] = scene_labels(domain, record)
+                scenes[image or usual_name(name, record.image_index)] = scene_labels(domain, record)
         find = name_finder(scenes)
         return scenes | {row.image: scenes[found] for row in rows if (found := find(row.image))}
 
@@ -106,7 +106,7 @@ def _require_image(record: _QuestionRecord | SceneRecord) -> None:
         raise InputError("it has neither image_filename nor image_index")
 
 
-def _usual_name(split: str, image_index: int | None) -> str:
+def usual_name(split: str, image_index: int | None) -> str:
     return f"CLEVR_{split}_{image_index:06d}.png"
 
 

@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-import torch
 from torchvision.transforms.functional import to_pil_image
 from tqdm.auto import tqdm
 
-from cbns.domains.clevr import CLEVR
+from cbns.domains.batch import Objects
+from cbns.domains.clevr import CLEVR, usual_name
 from cbns.domains.clevr_programs import to_graph
 from cbns.domains.clevr_questions import QuestionWriter
 from cbns.domains.clevr_scenes import SceneRecord, scene_labels
@@ -76,7 +76,7 @@ def _split(name: str, images: int, world: World, rng: np.random.Generator, root:
     if root:
         (root / "images" / name).mkdir(parents=True, exist_ok=True)
     for number in tqdm(range(images), desc=f"generating {name}", unit="image", delay=2, mininterval=1):
-        image = f"CLEVR_{name}_{number:06d}.png"
+        image = usual_name(name, number)
         arrangements[image] = arrangement = _arrangement(world, rng)
         record = arrangement.record()
         scenes[image] = scene_labels(CLEVR, msgspec.convert(record, SceneRecord))
@@ -105,14 +105,9 @@ def _questions(
     writer: QuestionWriter, labels: SceneLabels, given: dict[int, Counter[str]]
 ) -> Iterator[tuple[int, str, Program, str]]:
     """Of each question's candidates, one whose answer its family has so far been `given` least."""
-    assert labels.relations is not None
-    slots, spare = CLEVR.layout.slots, CLEVR.layout.slots - len(labels.attributes)
-    attributes = one_hot_attributes(CLEVR, list(labels.attributes.T))
-    scene = Scene(
-        (torch.arange(slots) < len(attributes)).float(),
-        torch.nn.functional.pad(attributes, (0, 0, 0, spare)),
-        torch.nn.functional.pad(labels.relations, (0, spare, 0, spare)),
-    )
+    objects = Objects.of(CLEVR, [labels])
+    attributes = one_hot_attributes(CLEVR, list(objects.attributes.unbind(-1)))
+    scene = Scene(objects.exists.float(), attributes, objects.relations)
     asked: set[Program] = set()
     while len(asked) < _QUESTIONS:
         families = writer.families(_QUESTIONS - len(asked))

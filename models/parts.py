@@ -70,14 +70,14 @@ def _setting(name: str, given: Any, parts: Parts) -> Any:
     value = given.item() if hasattr(given, "item") else given
     if isinstance(value, str):
         value = _WORDS.get(text := value.strip().lower(), text)
-    paper = asdict(PAPER)[name]
-    if isinstance(paper, bool):
+    on = asdict(replace(PAPER, least_rival=LEAST_RIVAL))[name]
+    if isinstance(on, bool):
         if value not in (True, False, "0", "1"):
             raise InputError(f"the part {name} is on or off, not {given!r}")
         return bool(int(value))
     if isinstance(value, bool):
         now, off = getattr(parts, name), {"answer_loss": "off", "beam": 1}.get(name, 0.0)
-        return off if not value else now if now != off else paper or LEAST_RIVAL
+        return (on if now == off else now) if value else off
     if name == "answer_loss":
         if value not in get_args(AnswerLoss):
             raise unknown("answer loss", given, get_args(AnswerLoss))
