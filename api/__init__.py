@@ -8,7 +8,7 @@ if TYPE_CHECKING:
     from cbns.cbns_method import CBNS, CBNSCL, MLE, NSCL, NSVQA
     from cbns.comparison import compare
     from cbns.diagnosis import diagnose
-    from cbns.domains.clevr import CLEVR
+    from cbns.domains.clevr import CLEVR, CLEVR_PLUS
     from cbns.domains.frames import from_frame
     from cbns.domains.generation import generate
     from cbns.domains.loading import load
@@ -24,6 +24,7 @@ __all__ = [
     "CBNS",
     "CBNSCL",
     "CLEVR",
+    "CLEVR_PLUS",
     "MAC",
     "MACEDL",
     "MACPU",
@@ -54,6 +55,7 @@ _HOMES = {
     "NMN": "prob_nmn",
     "ProbNMN": "prob_nmn",
     "CLEVR": "domains.clevr",
+    "CLEVR_PLUS": "domains.clevr",
     "SHAPES": "domains.shapes",
     "Domain": "executors.domain",
     "Free": "executors.domain",

@@ -16,6 +16,7 @@ from cbns.domains.dataset import Split
 from cbns.domains.text import split_words
 from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError, unknown
+from cbns.executors.programs import EVERYDAY
 from cbns.guides.prob_nmn_guide import ProbNMNGuide
 from cbns.inference.lessons import Supervision
 from cbns.inference.modular_learners import learner_for
@@ -64,6 +65,8 @@ class ModularMethod(Method):
         """`options` are those of `ModularOptions`. None follows the preset."""
         super().__init__(domain, prior, guide, kl_weight, backbone, device)
         require_known("preset", preset, PRESETS)
+        if everyday := [name for name in domain.operations if name in EVERYDAY]:
+            raise InputError(f"{self.name} has no module for the operation {everyday[0]!r}")
         self._recipe = recipe_for(domain, preset)
         self._augments = self._recipe.aided
         if backbone and isinstance(domain.layout, Grid):

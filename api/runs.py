@@ -9,10 +9,12 @@ import math
 import os
 import re
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 import msgspec
+import numpy as np
 import safetensors.torch
 from msgspec.structs import asdict, replace
 from safetensors import SafetensorError
@@ -25,8 +27,9 @@ from cbns.inference.calibration import CalibrationRecord
 from cbns.inference.lessons import Supervision
 from cbns.options import Custom, FitOptions, MACOptions, ModelOptions, ModularOptions, SymbolicOptions
 
-FORMAT = 4  # a record of an earlier format is one of this with some fields left out
+FORMAT = 5  # a record of an earlier format is one of this with some fields left out
 RECORD = "run.json"
+_MOST_ROWS = 100_000_000
 _WEIGHTS = r"weights-[0-9a-f]{16}\.safetensors"
 
 MethodName = Literal[
@@ -87,6 +90,8 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     vocabulary: tuple[str, ...]
     unlearned_words: tuple[str, ...] = ()
     training: Training | None  # None if the weights were not fitted by `fit`
+    # The supervision's program_rows as (first, past the last), which a file has in their place if shorter.
+    program_ranges: tuple[tuple[int, int], ...] = ()
     own_priors: dict[str, float] = {}  # by part, the fingerprint of a user's own
     refit: Refit | None = None
     calibration: CalibrationRecord | None = None
@@ -141,6 +146,7 @@ def write_run(folder: Path, run: Run, tensors: dict[str, Tensor]) -> None:
     libraries = {name: version(name) for name in ("cbns", "torch", "pyro-ppl", "numpy")}
     name = _weights_name(content)
     order = (*run.domain.attributes, *run.domain.relations)
+    run = _with_ranges(run)
     record = msgspec.json.encode(replace(run, domain_order=order, weights=name, libraries=libraries))
     folder.mkdir(parents=True, exist_ok=True)
     _write_whole(folder / name, content)
@@ -166,7 +172,7 @@ def read_record(folder: Path) -> Run:
     ordered = {field: {n: own[n] for n in run.domain_order if n in own} for field, own in fields.items()}
     if ordered != fields:
         raise InputError(f"{path}: domain_order does not list the domain's attributes and relations")
-    return replace(run, domain=replace(run.domain, **ordered))
+    return _with_rows(path, replace(run, domain=replace(run.domain, **ordered)))
 
 
 def read_weights(folder: Path, run: Run) -> dict[str, Tensor]:
@@ -180,6 +186,27 @@ def read_weights(folder: Path, run: Run) -> dict[str, Tensor]:
         raise InputError(f"{path}: {error.strerror}") from None
     except SafetensorError:
         raise InputError(f"{path}: not a safetensors file") from None
+
+
+def _with_ranges(run: Run) -> Run:
+    rows = np.array(run.training.supervision.program_rows if run.training else (), int)
+    starts = np.flatnonzero(np.diff(rows, prepend=-2) != 1)
+    if not run.training or 4 * len(starts) >= len(rows):
+        return run
+    ranges = zip(rows[starts].tolist(), (rows[np.roll(starts, -1) - 1] + 1).tolist(), strict=True)
+    training = replace(run.training, supervision=replace(run.training.supervision, program_rows=()))
+    return replace(run, training=training, program_ranges=tuple(ranges))
+
+
+def _with_rows(path: Path, run: Run) -> Run:
+    if not (run.training and run.program_ranges):
+        return run
+    given = run.training.supervision
+    if sum(max(stop - start, 0) for start, stop in run.program_ranges) > min(given.questions, _MOST_ROWS):
+        raise InputError(f"{path}: program_ranges names more rows than there were questions")
+    rows = tuple(chain.from_iterable(range(*own) for own in run.program_ranges))
+    training = replace(run.training, supervision=replace(given, program_rows=rows))
+    return replace(run, training=training, program_ranges=())
 
 
 def _weights_name(content: bytes) -> str:

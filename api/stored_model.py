@@ -170,7 +170,7 @@ class StoredModel(ABC):
             raise InputError(f"{split.source}: there are no questions")
 
     def _same_domain(self, other: Domain, source: object) -> None:
-        if not self.domain.matches(other):
+        if not self.domain.covers(other):
             if self.domain == other:
                 order = ", ".join([*self.domain.attributes, *self.domain.relations])
                 raise InputError(f"{source}: {self._origin} needs the domain's names in this order: {order}")

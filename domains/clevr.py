@@ -15,7 +15,7 @@ from cbns.domains.images import ImageFolder, name_finder
 from cbns.domains.text import answer_label, question_words
 from cbns.executors.domain import Domain, Free
 from cbns.executors.errors import InputError, located
-from cbns.executors.programs import Program
+from cbns.executors.programs import EVERYDAY, Program
 
 CLEVR = Domain(
     name="clevr",
@@ -28,6 +28,7 @@ CLEVR = Domain(
     relations={"left": (-1, 0), "right": (1, 0), "front": (0, -1), "behind": (0, 1)},
     layout=Free(),
 )
+CLEVR_PLUS = msgspec.structs.replace(CLEVR, name="clevr-plus", operations=(*CLEVR.operations, *EVERYDAY))
 
 _NO_PROGRAM = re.compile(rb'null|""|\[\s*\]')
 

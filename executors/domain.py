@@ -12,14 +12,14 @@ from jaxtyping import Int
 from torch import Tensor
 
 from cbns.executors.errors import InputError, unknown
-from cbns.executors.programs import BOOLEAN, INTEGER, OBJECT, SET, SIGNATURES, Program, Token, postfix
+from cbns.executors.programs import BOOLEAN, EVERYDAY, INTEGER, OBJECT, SET, SIGNATURES, SIZE, Program, Token, postfix
 
 END = 0  # the id that follows a program's last token
 MAX_SLOTS = 100
 MAX_STEPS = 100
 # Type names, and the scene's own site names.
 _RESERVED = (SET, OBJECT, INTEGER, BOOLEAN, "exists", "centre", "position", "relations", "heatmap")
-_CLEVR_OPERATIONS = tuple(name for name in SIGNATURES if name not in ("find", "shift", "is"))
+_CLEVR_OPERATIONS = tuple(name for name in SIGNATURES if name not in ("find", "shift", "is", *EVERYDAY))
 
 
 class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="grid"):
@@ -77,6 +77,11 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
                 raise unknown("operation", operation, SIGNATURES)
         if "shift" in self.operations and not isinstance(self.layout, Grid):
             raise InputError("the operation 'shift' needs a grid layout")
+        if everyday := [name for name in self.operations if name in EVERYDAY]:
+            if isinstance(self.layout, Grid) or not {"count", "query"} <= set(self.operations):
+                raise InputError(f"the operation {everyday[0]!r} needs a free layout, 'count' and 'query'")
+            if {"largest", "smallest", "larger", "smaller"} & set(everyday) and SIZE not in self.attributes:
+                raise InputError(f"to compare sizes, a domain needs the attribute {SIZE!r}, smallest first")
         for name, direction in self.relations.items():
             if isinstance(self.layout, Free) and not 0 < math.hypot(*direction) < math.inf:
                 raise InputError(f"the relation {name!r} needs a direction, such as [-1, 0] for left")
@@ -124,6 +129,11 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         counts = range(self.layout.slots + 1) if "count" in self.operations else ()
         return ("no", "yes", *map(str, counts), *(self.values if "query" in self.operations else ()))
 
+    @property
+    def measures(self) -> bool:
+        """Whether an operation reads the objects' centres."""
+        return bool({"nearest", "farthest", "central", "between"}.intersection(self.operations))
+
     @cached_property
     def _ids(self) -> dict[str, int]:
         return {token.text: number for number, token in enumerate(self.tokens, 1)}
@@ -155,3 +165,9 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
     def matches(self, other: "Domain") -> bool:
         """Whether ids mean the same in both. Unlike `==`, this minds the order of attributes."""
         return msgspec.json.encode(self) == msgspec.json.encode(other)
+
+    def covers(self, other: "Domain") -> bool:
+        """Whether it is the other, or the other with more `EVERYDAY` operations."""
+        more = tuple(name for name in self.operations if name in EVERYDAY and name not in other.operations)
+        wider = msgspec.structs.replace(other, name=self.name, operations=(*other.operations, *more))
+        return self.matches(wider if more else other)

@@ -36,6 +36,29 @@ SIGNATURES = {
     "less_than": Signature((INTEGER, INTEGER), BOOLEAN),
     "greater_than": Signature((INTEGER, INTEGER), BOOLEAN),
 }
+# What people ask for and CLEVR lacks. None takes an object and a set, or the grammar would have a state for
+# every order of the two.
+EVERYDAY = {
+    "outermost": Signature((SET,), SET, "relation", "outermost[{argument}]"),
+    "largest": Signature((SET,), SET),
+    "smallest": Signature((SET,), SET),
+    "larger": Signature((OBJECT, OBJECT), BOOLEAN),
+    "smaller": Signature((OBJECT, OBJECT), BOOLEAN),
+    "nearest": Signature((SET, SET), SET),
+    "farthest": Signature((SET, SET), SET),
+    "central": Signature((SET,), SET),
+    "between": Signature((SET,), SET),
+    "others": Signature((SET,), SET),
+    "alike": Signature((SET,), SET, "attribute", "alike_{attribute}"),
+    "odd": Signature((SET,), SET, "attribute", "odd_{attribute}"),
+    "all": Signature((SET, SET), BOOLEAN),
+    "all_same": Signature((SET,), BOOLEAN, "attribute", "all_same_{attribute}"),
+    "commonest": Signature((SET,), VALUE, "attribute", "commonest_{attribute}"),
+    "kinds": Signature((SET,), INTEGER, "attribute", "kinds_{attribute}"),
+    "unexpressed": Signature((SET,), SET),
+}
+SIGNATURES |= EVERYDAY
+SIZE = "size"  # the attribute that `largest` and its kin read, whose values run from small to large
 
 
 @dataclass(frozen=True, slots=True)

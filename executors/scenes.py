@@ -12,11 +12,12 @@ from cbns.executors.domain import Domain, Grid
 
 @dataclass(frozen=True)
 class Scene:
-    """The leading axes of the three fields broadcast against each other."""
+    """The leading axes of the fields broadcast against each other."""
 
     exists: Float[Tensor, "... slots"]
     attributes: Float[Tensor, "... slots values"]  # over `Domain.values`
     relations: Shaped[Tensor, "... relations slots slots"]  # [r, i, j]: j stands in relation r to i
+    centres: Float[Tensor, "... slots 2"] | None = None  # in pixels, or NaN where they are not known
 
 
 def one_hot_attributes(

@@ -1,24 +1,14 @@
-"""The one table of symbolic operations: exact on definite scenes, differentiable on probabilities.
+"""Runs programs on scenes with the table of symbolic operations."""
 
-A set is each slot's probability of being a member, an object a distribution over slots, and anything else
-a distribution over the domain's answers. All are padded to one width. Memberships are taken as independent,
-so on probabilities the result is exact where no two steps read the same random variable.
-"""
-
-import math
 from dataclasses import replace
 
-import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int
 from torch import Tensor
-from torch.nn.functional import pad
 
-from cbns.executors.answers import FIRST_COUNT, AnswerOperations, Value
 from cbns.executors.domain import Domain
-from cbns.executors.scenes import Scene, values_by_attribute
-from cbns.executors.walk import Call, Operation, Partial, Walk, walk
-
-_TINY = 1e-12
+from cbns.executors.everyday_operations import EverydayOperations
+from cbns.executors.scenes import Scene
+from cbns.executors.walk import Walk, walk
 
 
 def execute(
@@ -32,95 +22,8 @@ def execute(
     `scene_of` picks each question's scene along the scenes' last batch axis. A program that fails is
     reported in `p_valid` and `invalid_at`. After a failed `unique` its `result` is only a guess.
     """
-    table = _Operations(domain, scene, programs.shape[:-1], scene_of)
+    table = EverydayOperations(domain, scene, programs.shape[:-1], scene_of)
     outcome = walk(
         domain, programs.expand(*table.batch, -1), table.by_name(), scene.exists.new_zeros(table.width)
     )
     return replace(outcome, result=outcome.result[..., : len(domain.answers)])
-
-
-class _Operations(AnswerOperations):
-    def __init__(self, domain: Domain, scene: Scene, programs: torch.Size, scene_of: Tensor | None) -> None:
-        self.domain = domain
-        self.slots = scene.exists.shape[-1]
-        self.width = max(self.slots, len(domain.answers))
-        device = scene.exists.device
-        # Scenes are looked up by number, so one that many draws or questions share is never copied.
-        self.fields, numbers = {}, {}
-        for name, axes in (("exists", 1), ("attributes", 2), ("relations", 3)):
-            field: Tensor = getattr(scene, name)
-            shape = field.shape[:-axes]
-            self.fields[name] = field.reshape(math.prod(shape), *field.shape[-axes:])
-            number = torch.arange(math.prod(shape), device=device).view(shape)
-            shared = not shape or shape[-1] == 1
-            numbers[name] = number if scene_of is None or shared else number[..., scene_of]
-        questions = () if scene_of is None else scene_of.shape
-        self.batch = torch.broadcast_shapes(programs, questions, *(n.shape for n in numbers.values()))
-        self.numbers = {name: number.expand(self.batch).reshape(-1) for name, number in numbers.items()}
-        self.values_of = torch.tensor(values_by_attribute(domain), device=device, dtype=scene.exists.dtype)
-
-    def by_name(self) -> dict[str, Operation]:
-        return super().by_name() | {
-            "scene": self.scene,
-            "find": lambda call: self.filter(call, self.scene(call)),
-            "filter": self.filter,
-            "unique": self.unique,
-            "relate": lambda call, anchor: self.shift(call, anchor) * self.scene(call),
-            "shift": self.shift,
-            "same": self.same,
-            "union": lambda call, first, second: first + second - first * second,
-            "intersect": lambda call, first, second: first * second,
-            "count": self.count,
-            "exist": self.exist,
-            "is": lambda call, first, second: self.exist(call, first * second),
-            "query": self.query,
-        }
-
-    def scene(self, call: Call) -> Value:
-        return self._padded(self._read("exists", call))
-
-    def filter(self, call: Call, members: Value) -> Value:
-        return members * self._padded(self._read("attributes", call, slice(None), call.argument))
-
-    def unique(self, call: Call, members: Value) -> Partial:
-        members = members[:, : self.slots]
-        none_before = pad(1 - members[:, :-1], (1, 0), value=1).cumprod(-1)
-        none_after = pad(1 - members[:, 1:], (0, 1), value=1).flip(-1).cumprod(-1).flip(-1)
-        alone = members * none_before * none_after
-        defined = alone.sum(-1)
-        # Go on with any member, or else any object, so that a failed program still has a best guess.
-        guess = members + 1e-6 * self._read("exists", call) + _TINY
-        chosen = torch.where(defined[:, None] > _TINY, alone, guess)
-        return Partial(self._padded(chosen / chosen.sum(-1, keepdim=True)), defined)
-
-    def shift(self, call: Call, members: Value) -> Value:
-        """A sum is enough: an object is one slot, and on a grid each cell is reached from only one."""
-        related = self._read("relations", call, call.argument).to(members.dtype)
-        return self._padded((members[:, None, : self.slots] @ related)[:, 0])
-
-    def same(self, call: Call, anchor: Value) -> Value:
-        values = self._attribute(call)
-        own = anchor[:, : self.slots, None] * values
-        others = own.sum(-2, keepdim=True) - own
-        return self._padded((others * values).sum(-1)) * self.scene(call)
-
-    def count(self, call: Call, members: Value) -> Value:
-        """The Poisson-binomial distribution, built one slot at a time."""
-        counts = members.new_ones(1, len(members))
-        for member in members[:, : self.slots].T.contiguous():
-            one_more = counts * member
-            counts = pad(counts - one_more, (0, 0, 0, 1)) + pad(one_more, (0, 0, 1, 0))
-        return self._padded(counts.T, FIRST_COUNT)
-
-    def exist(self, call: Call, members: Value) -> Value:
-        return self._boolean(1 - (1 - members[:, : self.slots]).prod(-1))
-
-    def query(self, call: Call, anchor: Value) -> Value:
-        values = (anchor[:, None, : self.slots] @ self._attribute(call))[:, 0]
-        return self._padded(values, len(self.domain.answers) - len(self.domain.values))
-
-    def _read(self, field: str, call: Call, *index: Tensor | slice) -> Tensor:
-        return self.fields[field][self.numbers[field][call.rows], *index]
-
-    def _attribute(self, call: Call) -> Float[Tensor, "calls slots values"]:
-        return self._read("attributes", call) * self.values_of[call.argument, None]

@@ -57,7 +57,7 @@ class CBNSLessons(Lessons):
         self.for_parser = self._for_parser()
         self._answered_questions: AnsweredQuestions | None = None
         uses = Counter(word for question in self.for_parser for word in set(question.words))
-        new = [word for word in self.vocabulary.unresolved(tuple(uses)) if uses[word] >= _FEWEST_USES]
+        new = [word for word, count in uses.items() if count >= _FEWEST_USES and self.vocabulary.lacks(word)]
         self.vocabulary = Vocabulary([*self.vocabulary.words, *new], unlearned=new)
         if self.for_parser:
             contents = (self.supervision.fingerprint, [(q.image, q.words, q.answer) for q in self.for_parser])
@@ -85,7 +85,9 @@ class CBNSLessons(Lessons):
                 steps = steps or min(stages.usual_parser_steps(self.pairs), _STEPS_BEFORE_ANSWERS)
             return stages.parser_stage(self.domain, self.vocabulary, self.pairs, steps, self.parts)
         if self.scenes:
-            return stages.labelled_perception_stage(self.domain, self.images, self.scenes, steps)
+            return stages.labelled_perception_stage(
+                self.domain, self.images, self.scenes, steps, self.parts.rough_images
+            )
         questions, programs = self.parsed(predictive)
         self.answered = questions
         self._update(

@@ -35,6 +35,7 @@ def decide(
 
     own = {"exists": objects.exists.float(), "relations": objects.relations}
     own |= dict(zip(domain.attributes, objects.attributes.unbind(-1), strict=True))
+    own |= {"centre": objects.centres} if domain.measures and "scene.centre" in drawn else {}
     scenes = {f"scene.{name}": torch.cat([own[name][None], drawn[f"scene.{name}"]]) for name in own}
     draws = len(scenes["scene.exists"])
     with pyro.plate("draws", draws, dim=-2, device=rank.device):

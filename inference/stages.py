@@ -54,23 +54,23 @@ def usual_parser_steps(pairs: Sequence[Pair]) -> int:
 
 
 def labelled_perception_stage(
-    domain: Domain, images: UsableImages, scenes: Mapping[str, SceneLabels], steps: int | None
+    domain: Domain, images: UsableImages, scenes: Mapping[str, SceneLabels], steps: int | None, rough: bool
 ) -> Stage:
     names, occlude = list(scenes), Occluder(images.pixels, scenes)
 
     def batch(rng: np.random.Generator) -> Batch:
         some = [names[row] for row in random_rows(rng, len(names), CROPS)]
-        return replace(labelled_batch(domain, occlude, some, rng), total_images=len(names))
+        return replace(labelled_batch(domain, occlude, some, rng, rough), total_images=len(names))
 
     usual = min(2200, 200 + 15 * len(names))
     return Stage("perception", steps or usual, len(names), batch, learning_rate=6e-3, weight_decay=0.1)
 
 
 def labelled_batch(
-    domain: Domain, occlude: Occluder, names: Sequence[str], rng: np.random.Generator
+    domain: Domain, occlude: Occluder, names: Sequence[str], rng: np.random.Generator, rough: bool = False
 ) -> Batch:
     pixels, labels = zip(*(occlude(name, rng) for name in names), strict=True)
-    return random_crops(pixels, Objects.of(domain, labels), rng)
+    return random_crops(pixels, Objects.of(domain, labels), rng, rough=rough)
 
 
 def located_perception_stage(

@@ -35,6 +35,7 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     least_rival: float = 0.0  # a candidate with a lower probability has no place in those rankings
     curriculum: bool = False
     concept_confidence: bool = True  # whether Eq. 12 weighs the concepts
+    rough_images: bool = False  # whether labelled images are also seen blurred, noisy and heavily compressed
 
     def changed(self, changes: "Mapping[str, Any] | Parts | None") -> "Parts":
         """False switches a part off. True keeps its value, or if it is off takes the paper preset's."""

@@ -99,11 +99,12 @@ class Perception(nn.Module):
             relations = pyro.deterministic("scene.relations", grid_relations(self.domain, exists.device), 3)
             return Scene(exists, attributes, relations)
         centre = dist.Normal(slots.anchors + place[..., :2], softplus(place[..., 2:]) + _SHARPEST_CENTRE)
-        return Scene(exists, attributes, self._relations(batch, labels, centre, attributes))
+        return Scene(exists, attributes, *self._relations(batch, labels, centre, attributes))
 
     def _relations(
         self, batch: Batch, labels: Objects | None, centre: dist.Normal, attributes: Tensor
-    ) -> Tensor:
+    ) -> tuple[Tensor, Tensor]:
+        """With the centres that they follow from."""
         assert self.placement is not None
         if labels is not None:
             located = centre.mask(labels.exists[..., None]).to_event(2)
@@ -113,16 +114,16 @@ class Perception(nn.Module):
             # The positions are summed out of each pair, as only relations are labelled.
             probs = expected_free_relations(self.domain, *self.placement(pixels, attributes))
             if self.from_answers:
-                return probs
+                return probs, pixels
             pairs = labels.exists[:, None, :, None] & labels.exists[:, None, None, :]
             pairs = pairs & (labels.relations | labels.relations.mT).any(1, keepdim=True)
             related = dist.Bernoulli(probs).mask(pairs).to_event(3)
-            return pyro.sample("scene.relations", related, obs=labels.relations.float())
+            return pyro.sample("scene.relations", related, obs=labels.relations.float()), pixels
         if batch.answers is not None:
-            return expected_free_relations(self.domain, *self.placement(centre.mean, attributes))
+            return expected_free_relations(self.domain, *self.placement(centre.mean, attributes)), centre.mean
         pixels = pyro.sample("scene.centre", centre.to_event(2))
         position = pyro.sample("scene.position", dist.Normal(*self.placement(pixels, attributes)).to_event(2))
-        return pyro.deterministic("scene.relations", free_relations(self.domain, position), 3)
+        return pyro.deterministic("scene.relations", free_relations(self.domain, position), 3), pixels
 
 
 def given_scene(domain: Domain, objects: Objects) -> Scene:
@@ -133,7 +134,8 @@ def given_scene(domain: Domain, objects: Objects) -> Scene:
         for name, values in zip(domain.attributes, objects.attributes.unbind(-1), strict=True)
     ]
     relations = pyro.deterministic("scene.relations", objects.relations, 3)
-    return Scene(exists, one_hot_attributes(domain, choices), relations)
+    centres = pyro.deterministic("scene.centre", objects.centres, 2) if domain.measures else None
+    return Scene(exists, one_hot_attributes(domain, choices), relations, centres)
 
 
 def _attribute(name: str, logits: Float[Tensor, "... slots values"], label: Tensor | None) -> Tensor:

@@ -7,6 +7,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from cbns.domains.text import Words
+from cbns.models.spelling import meant
 
 PAD, UNKNOWN = 0, 1
 
@@ -31,8 +32,11 @@ class Vocabulary:
 
     def unresolved(self, question: Words) -> list[str]:
         """The content words that the parser cannot read."""
-        unread = {UNKNOWN, *(self._ids.get(word) for word in self.unlearned)}
-        return list(dict.fromkeys(word for word in question if unread.intersection(self._resolve(word))))
+        return [word for word in dict.fromkeys(question) if any(map(self._unread, self._resolve(word)))]
+
+    def lacks(self, word: str) -> bool:
+        """Whether it is a content word with no embedding, if it is taken as it is spelled."""
+        return UNKNOWN in self._as_spelled(word)
 
     def encode(self, questions: Sequence[Words]) -> Int[Tensor, "questions words"]:
         rows = [
@@ -46,13 +50,21 @@ class Vocabulary:
             "…" if number == UNKNOWN else self.words[number - UNKNOWN - 1] for number in ids if number != PAD
         )
 
+    def _unread(self, number: int) -> bool:
+        return number == UNKNOWN or self.words[number - UNKNOWN - 1] in self.unlearned
+
     def _resolve(self, word: str) -> list[int]:
+        if (numbers := self._as_spelled(word)) != [UNKNOWN]:
+            return numbers
+        return [self._ids.get(meant(word, self._ids) or "", UNKNOWN)]
+
+    def _as_spelled(self, word: str) -> list[int]:
         if word in self._ids:
             return [self._ids[word]]
         if word in _FILLERS:
             return []
         if word in _CONTRACTIONS:
-            return [number for part in _CONTRACTIONS[word] for number in self._resolve(part)]
+            return [number for part in _CONTRACTIONS[word] for number in self._as_spelled(part)]
         other_numbers = (word.removesuffix("s"), word.removesuffix("es"), word + "s")
         known = [self._ids[form] for form in other_numbers if form in self._ids and len(form) > 3]
         return known[:1] or [UNKNOWN]
