@@ -13,7 +13,6 @@ from cbns.domains.batch import Batch
 from cbns.domains.dataset import Question, Split
 from cbns.domains.images import GivenImages, ImageSource
 from cbns.domains.text import question_words
-from cbns.evaluation import Evaluation, evaluate
 from cbns.executors.errors import InputError
 from cbns.inference.calibration import Calibration
 from cbns.inference.posterior_predictive import BEAM_WIDTH, PosteriorPredictive
@@ -29,6 +28,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
     from cbns.checks import Checks
+    from cbns.evaluation import Evaluation
     from cbns.plots import Figure
 
 _WIDEST_BEAM = 1000
@@ -71,8 +71,10 @@ class Method(TrainableModel):
 
     def evaluate(
         self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False
-    ) -> Evaluation:
+    ) -> "Evaluation":
         """Score the answers, their confidences, the programs and the scenes, with 95% intervals."""
+        from cbns.evaluation import evaluate
+
         predictive = self._ready_for(split, draws, seed, gold_scenes)
         recalibrated = self._recalibration(draws, gold_scenes)
         return evaluate(predictive, split, gold_scenes, self._baselines, recalibrated)

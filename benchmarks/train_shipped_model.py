@@ -1,6 +1,5 @@
 """Trains the shipped model from scratch. Its two halves share no weight, so each has a process of its own."""
 
-import argparse
 from dataclasses import replace
 from functools import partial
 from pathlib import Path

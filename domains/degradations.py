@@ -7,24 +7,27 @@ import torch
 from jaxtyping import UInt8
 from PIL import Image, ImageFilter
 from torch import Tensor
-from torchvision.transforms.v2 import functional as transform
+
+from cbns.domains.images import read_image
 
 Pixels = UInt8[Tensor, "3 height width"]
 
 
 def as_jpeg(image: Pixels, quality: float) -> Pixels:
-    transform.to_pil_image(image).save(file := io.BytesIO(), "JPEG", quality=int(quality))
-    return transform.pil_to_tensor(Image.open(file))
+    _opened(image).save(file := io.BytesIO(), "JPEG", quality=int(quality))
+    return read_image(Image.open(file)).pixels
 
 
 def coarsened(image: Pixels, share: float) -> Pixels:
     """Shrunk to a share of its size, and enlarged again."""
+    from torchvision.transforms.v2.functional import resize  # slow to import
+
     size = list(image.shape[1:])
-    return transform.resize(transform.resize(image, [int(side * share) + 1 for side in size]), size)
+    return resize(resize(image, [int(side * share) + 1 for side in size]), size)
 
 
 def blurred(image: Pixels, pixels: float) -> Pixels:
-    return transform.pil_to_tensor(transform.to_pil_image(image).filter(ImageFilter.GaussianBlur(pixels)))
+    return read_image(_opened(image).filter(ImageFilter.GaussianBlur(pixels))).pixels
 
 
 def noisy(image: Pixels, levels: float, rng: np.random.Generator) -> Pixels:
@@ -35,4 +38,8 @@ def noisy(image: Pixels, levels: float, rng: np.random.Generator) -> Pixels:
 def with_palette(image: Pixels, dithered: bool) -> Pixels:
     """The web's 216 colours with dithering, or else the 256 that suit it best."""
     palette = Image.Palette.WEB if dithered else Image.Palette.ADAPTIVE
-    return transform.pil_to_tensor(transform.to_pil_image(image).convert("P", palette=palette).convert("RGB"))
+    return read_image(_opened(image).convert("P", palette=palette)).pixels
+
+
+def _opened(image: Pixels) -> Image.Image:
+    return Image.fromarray(image.permute(1, 2, 0).numpy())

@@ -12,7 +12,18 @@ from jaxtyping import Int
 from torch import Tensor
 
 from cbns.executors.errors import InputError, unknown
-from cbns.executors.programs import BOOLEAN, EVERYDAY, INTEGER, OBJECT, SET, SIGNATURES, SIZE, Program, Token, postfix
+from cbns.executors.programs import (
+    BOOLEAN,
+    EVERYDAY,
+    INTEGER,
+    OBJECT,
+    SET,
+    SIGNATURES,
+    SIZE,
+    Program,
+    Token,
+    postfix,
+)
 
 END = 0  # the id that follows a program's last token
 MAX_SLOTS = 100

@@ -9,6 +9,7 @@ import math
 
 import torch
 from jaxtyping import Float
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -38,7 +39,7 @@ class Operations(AnswerOperations):
             shared = not shape or shape[-1] == 1
             numbers[name] = number if scene_of is None or shared else number[..., scene_of]
         questions = () if scene_of is None else scene_of.shape
-        self.batch = torch.broadcast_shapes(programs, questions, *(n.shape for n in numbers.values()))
+        self.batch = broadcast_shape(programs, questions, *(n.shape for n in numbers.values()))
         self.numbers = {name: number.expand(self.batch).reshape(-1) for name, number in numbers.items()}
         self.values_of = torch.tensor(values_by_attribute(domain), device=device, dtype=scene.exists.dtype)
 

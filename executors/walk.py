@@ -20,6 +20,7 @@ class Call(NamedTuple):
 
     rows: Int[Tensor, "calls"]  # into the flattened batch
     argument: Int[Tensor, "calls"]  # into the domain's values, attributes or relations
+    step: int  # counted from 1
 
 
 class Partial(NamedTuple):
@@ -44,46 +45,47 @@ def walk(
     programs: Int[Tensor, "*batch steps"],
     operations: Mapping[str, Operation],
     blank: Float[Tensor, "..."],
+    watch: Callable[[Tensor], None] | None = None,
 ) -> Walk:
     """Run all programs together, one step at a time. Step t's results are the site `step.t`.
 
-    Every result has the shape of `blank`, which is what a program holds once it has ended.
+    Every result has the shape of `blank`, which is what a program holds once it has ended. With `watch`,
+    there are no sites, and it is called with each step's results.
     """
     batch = programs.shape[:-1]
     plan = _Plan(domain, programs.reshape(-1, programs.shape[-1]))
     rows = len(plan.invalid_at)
     ended = blank.expand(rows, *blank.shape)
-    top = result = ended
-    waiting = blank.expand(rows, plan.depth - 1, *blank.shape)  # the stack below its top
+    top, result = ended, ended.clone()
+    waiting = blank.new_zeros(rows * (plan.depth - 1), *blank.shape)  # the stack below its top
     p_valid, invalid_at = (plan.invalid_at == 0).to(blank.dtype), plan.invalid_at
 
-    for step, calls in enumerate(plan.calls):
-        values = []
+    for step, calls in enumerate(plan.calls[: plan.longest if watch else None]):
+        after = ended.clone() if calls else ended
         for name, call in calls.items():
-            below = plan.height[call.rows, step] - 1
             match len(SIGNATURES[name].inputs):
                 case 0:
                     inputs = []
                     if step and plan.depth > 1:
-                        waiting = waiting.index_put((call.rows, below - 1), top[call.rows])
+                        waiting.index_copy_(0, plan.place(call) - 1, top.index_select(0, call.rows))
                 case 1:
-                    inputs = [top[call.rows]]
+                    inputs = [top.index_select(0, call.rows)]
                 case _:
-                    inputs = [waiting[call.rows, below], top[call.rows]]
+                    inputs = [waiting.index_select(0, plan.place(call)), top.index_select(0, call.rows)]
             value = operations[name](call, *inputs)
             if isinstance(value, Partial):
                 defined = torch.ones_like(p_valid).index_copy(0, call.rows, value.defined)
                 first_failure = (defined == 0) & ((invalid_at == 0) | (invalid_at > step))
                 p_valid, invalid_at = p_valid * defined, invalid_at.masked_fill(first_failure, step + 1)
                 value = value.value
-            values.append(value)
-        top = ended
+            after.index_copy_(0, call.rows, value)
+        if watch:
+            watch(top := after)
+        else:
+            site = pyro.deterministic(f"step.{step + 1}", after.reshape(*batch, *blank.shape), blank.dim())
+            top = site.to(blank.dtype).expand(*batch, *blank.shape).reshape(ended.shape)
         if calls:
-            top = ended.index_copy(0, torch.cat([call.rows for call in calls.values()]), torch.cat(values))
-        site = pyro.deterministic(f"step.{step + 1}", top.reshape(*batch, *blank.shape), blank.dim())
-        top = site.to(blank.dtype).expand(*batch, *blank.shape).reshape(ended.shape)
-        if calls:
-            result = result.index_copy(0, plan.finishing[step], top[plan.finishing[step]])
+            result.index_copy_(0, plan.finishing[step], top.index_select(0, plan.finishing[step]))
     return Walk(result.reshape(*batch, *blank.shape), p_valid.view(batch), invalid_at.view(batch))
 
 
@@ -94,7 +96,7 @@ class _Plan:
         steps = programs.shape[-1]
         running = (programs != END).long().cumprod(-1).bool()
         length = running.sum(-1)
-        longest = max(int(length.max()), 1)
+        self.longest = longest = max(int(length.max()), 1)
         programs, running = (programs * running)[:, :longest], running[:, :longest]
         operation, argument, arity, *types, is_answer = _token_table(domain, programs.device)[:, programs]
 
@@ -113,8 +115,12 @@ class _Plan:
         for number, members in enumerate(_grouped(group, longest * len(names))):
             if len(members):
                 at, name = divmod(number, len(names))
-                self.calls[at][names[name]] = Call(row[members], argument[row[members], at])
+                self.calls[at][names[name]] = Call(row[members], argument[row[members], at], at + 1)
         self.finishing = _grouped(last[:, 0].masked_fill(self.invalid_at > 0, steps), steps + 1)
+
+    def place(self, call: Call) -> Int[Tensor, "calls"]:
+        """Where the call's result would wait, among the stacks of all rows."""
+        return call.rows * (self.depth - 1) + self.height[call.rows, call.step - 1] - 1
 
 
 def _grouped(group: Int[Tensor, "items"], groups: int) -> tuple[Tensor, ...]:

@@ -7,8 +7,9 @@ from torch.nn.functional import avg_pool2d, max_pool2d
 
 from cbns.executors.domain import END, Grid
 from cbns.executors.programs import OBJECT, SET
+from cbns.inference.drawn_runs import Sites
 from cbns.inference.prediction import INVALID, SeenObject, Step
-from cbns.inference.reasons import Reasons, Sites
+from cbns.inference.reasons import Reasons
 from cbns.models.module_network import ModuleNetwork
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from pyro import poutine
 from torch import Tensor
 
@@ -17,6 +17,7 @@ from cbns.executors.domain import Grid
 from cbns.inference import paper_scores
 from cbns.inference.candidates import Candidate, Draws, ranked_beams, rescored
 from cbns.inference.confidence import LOW_P_VALID, answer_counts
+from cbns.inference.drawn_runs import DrawnRuns, Sites, scene_at, site_values
 from cbns.inference.evidence import Evidence
 from cbns.inference.likeliest_scenes import ScoredScenes, likeliest_scenes
 from cbns.inference.paper_decision import decide
@@ -29,7 +30,7 @@ from cbns.inference.posterior_predictive import (
 )
 from cbns.inference.prediction import PaperScores, Prediction
 from cbns.inference.randomness import seeded
-from cbns.inference.reasons import Reasons, Sites, site_values, typical_draws
+from cbns.inference.reasons import Reasons, typical_draws
 from cbns.models.cbns_model import CBNSModel
 
 PAPER_DRAWS = 16  # the paper's M
@@ -66,15 +67,21 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         return batch if batch.images is None else replace(batch, features=self.model.perception.slots(batch))
 
     @torch.no_grad()
-    def sites(self, evidence: Evidence, batch: Batch, chunk: int = 0) -> Sites:
-        """One chunk of the draws, with the axes (draws, rows, ...)."""
-        keys: dict[str, Sequence[object]] = {
-            "questions": [question.words for question in evidence.usable],
-            "images": evidence.fingerprints(),
-        }
+    def drawn(self, evidence: Evidence, batch: Batch, chunk: int = 0) -> tuple[DrawnRuns, Sites]:
+        """One chunk of the model's draws of programs and scenes, and the scenes' sites."""
+        assert batch.image_of is not None
         batch = replace(batch, weights=self.weights(chunk))
-        with self._draws(batch), self._noise(keys, chunk):
-            return site_values(poutine.trace(self.model).get_trace(batch))
+        asked = {question.words: row for row, question in enumerate(evidence.usable)}
+        places = {words: place for place, words in enumerate(asked)}
+        with self._draws(batch), self._noise({"questions": list(asked), "images": evidence.fingerprints}, chunk):
+            programs = self._sites(Batch(words=batch.words[list(asked.values())], weights=batch.weights))  # type: ignore[index]
+            sites = self._sites(replace(batch, words=None)) if batch.objects is None else None
+        sites = sites or self._sites(Batch(objects=batch.objects))
+        drawn = programs["program"][:, [places[question.words] for question in evidence.usable]]
+        return DrawnRuns.of(self.model.domain, drawn, scene_at(self.model.domain, sites), batch.image_of), sites
+
+    def _sites(self, batch: Batch) -> Sites:
+        return site_values(poutine.trace(self.model).get_trace(batch))
 
     @torch.no_grad()
     def outcomes(self, batch: Batch, programs: Programs, weights: Weights) -> Float[Tensor, "... outcomes"]:
@@ -89,13 +96,12 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
     def _answered(self, evidence: Evidence) -> list[Prediction]:
         domain, questions, batch = self.model.domain, evidence.usable, self.seen(self._batch(evidence))
         assert batch.image_of is not None and batch.words is not None
-        first = self.sites(evidence, batch)
-        outcomes = [
-            _outcomes(self.sites(evidence, batch, chunk) if chunk else first) for chunk in self.chunks
-        ]
-        answers, guesses = torch.cat(outcomes, 1)
+        first, sites = self.drawn(evidence, batch)
+        centres, invalid = self._slot_centres(evidence, batch, sites), len(domain.answers)
+        runs = (self.drawn(evidence, batch, chunk)[0] if chunk else first for chunk in self.chunks)
+        guesses, failed = torch.cat([torch.stack([own.result, own.invalid_at]) for own in runs], 1)
+        answers = guesses.masked_fill(failed > 0, invalid)
 
-        invalid = len(domain.answers)
         draws = answers.T.cpu().numpy().astype(np.min_scalar_type(invalid))
         counts = np.stack([answer_counts(row, invalid) for row in draws])
         # Where no draw ran, or valid draws tie, the failed draws' guesses decide.
@@ -108,21 +114,14 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         reasons: dict[int, Reasons] = {}
         chunk_of = (eligible.byte().argmax(0) // DRAWS_AT_ONCE).tolist()
         for chunk in sorted(set(chunk_of)):
-            sites = self.sites(evidence, batch, chunk) if chunk else first
-            among = eligible.split(DRAWS_AT_ONCE)[chunk]
-            typical = typical_draws(
-                domain, sites, batch.image_of, among, self._slot_centres(evidence, batch, sites)
-            )
+            drawn = self.drawn(evidence, batch, chunk)[0] if chunk else first
+            typical = typical_draws(domain, drawn, eligible.split(DRAWS_AT_ONCE)[chunk], centres)
             reasons |= {row: typical[row] for row, own in enumerate(chunk_of) if own == chunk}
 
         scenes = self.scored_scenes(batch)
         if not self.model.parts.voting:
-            definite = Batch(objects=scenes.objects, image_of=batch.image_of)
-            beams, centres = (
-                self.beams([q.words for q in questions]),
-                self._slot_centres(evidence, batch, first),
-            )
-            best, decided = decide(self.model, beams, definite, first, centres)
+            beams = self.beams([question.words for question in questions])
+            best, decided = decide(domain, beams, scenes.objects, first, centres)
             reasons |= {row: own for row, own in enumerate(decided) if to_show[row] != invalid or own.failed}
         shown = domain.encode(reasons[row].program for row in range(len(questions))).to(self.device)
         programs = rescored(self.model, self.paper_weights("parser"), batch.words, shown)
@@ -178,8 +177,3 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         else:
             seen = sites["scene.centre"].mean(0).cpu()
         return self._centres(evidence, seen).to(self.device)
-
-
-def _outcomes(sites: Sites) -> Int[Tensor, "2 draws questions"]:
-    """Each draw's answer, and what the program gives if it is made to go on after a failure."""
-    return torch.stack([sites["answer"], sites["result"].argmax(-1)]).int()

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import torch
 
@@ -50,6 +51,7 @@ class Evidence:
             return Batch(image_of=image_of, objects=Objects.of(domain, list(self.scenes.values())))
         return Batch(image_of=image_of, images=torch.stack([p.pixels for p in self.pictures.values()]))
 
+    @cached_property
     def fingerprints(self) -> list[bytes]:
         return [hashlib.sha256(p.pixels.numpy().tobytes()).digest() for p in self.pictures.values()]
 

@@ -5,7 +5,6 @@ from numbers import Real
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
-from scipy.stats import beta
 
 from cbns.executors.errors import InputError
 
@@ -44,6 +43,8 @@ def selective_threshold(
     One question is drawn for each image, so that errors are binomial. Each threshold gets a Clopper-Pearson
     bound, with Bonferroni's share of `FAILURE_CHANCE`.
     """
+    from scipy.stats import beta  # slow to import
+
     _require_share("max_error", max_error)
     shuffled = np.random.default_rng(0).permutation(len(images))
     rows = shuffled[np.unique(images[shuffled], return_index=True)[1]]

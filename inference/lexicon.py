@@ -4,8 +4,6 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from scipy.stats import binom
-
 from cbns.domains.text import Words
 from cbns.executors.programs import Program
 
@@ -20,6 +18,8 @@ class Pair(NamedTuple):
 
 def induce_lexicon(pairs: Sequence[Pair]) -> dict[str, str]:
     """A word names a token's argument if it seldom occurs without it, and chance would not explain that."""
+    from scipy.stats import binom  # slow to import
+
     word_counts: Counter[str] = Counter()
     concept_counts: Counter[str] = Counter()
     together: dict[str, Counter[str]] = defaultdict(Counter)

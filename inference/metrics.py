@@ -4,11 +4,11 @@ Questions about one image are not independent, so every interval takes the quest
 """
 
 from collections.abc import Hashable, Iterable, Iterator
+from statistics import NormalDist
 
 import msgspec
 import numpy as np
 from jaxtyping import Int
-from scipy.stats import norm
 
 from cbns.domains.dataset import Question
 from cbns.executors.domain import Domain, Grid
@@ -17,7 +17,7 @@ from cbns.inference.weighted_scores import Correct, Counts, Numbers, Score
 
 FEWEST_ERRORS = 30  # behind a conclusive AUROC or calibration error
 RESAMPLES = 500
-_Z = norm.ppf(0.975)
+_Z = NormalDist().inv_cdf(0.975)
 
 Clusters = Int[np.ndarray, "rows"]
 

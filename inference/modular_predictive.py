@@ -15,11 +15,11 @@ from cbns.domains.dataset import Split
 from cbns.executors.answers import FIRST_COUNT
 from cbns.inference.attention_reasons import attention_reasons
 from cbns.inference.confidence import LOW_P_VALID
+from cbns.inference.drawn_runs import Sites
 from cbns.inference.evidence import Evidence
 from cbns.inference.posterior_predictive import PosteriorPredictive, Programs, Weights, cell_centres
 from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import seed_of, stratified
-from cbns.inference.reasons import Sites
 from cbns.models.priors import flat_prior
 from cbns.models.prob_nmn_model import ProbNMNModel
 from cbns.models.sequences import distinct_rows, pick_category

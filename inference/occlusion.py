@@ -12,7 +12,6 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, UInt8
-from scipy import ndimage
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -75,12 +74,16 @@ class Occluder:
 
 
 def _foreground(image: Pixels) -> Bool[np.ndarray, "height width"]:
+    from scipy import ndimage  # slow to import
+
     enclosed = ndimage.binary_fill_holes(outlines(image[None].contiguous().float())[0, 0].numpy() > _OUTLINE)
     # Opening drops stray lines, and erosion the outline's outer half.
     return ndimage.binary_erosion(ndimage.binary_opening(enclosed, iterations=5), np.ones((3, 3)))
 
 
 def _cutouts(image: Pixels, covered: Bool[np.ndarray, "height width"], scene: SceneLabels) -> list[_Cutout]:
+    from scipy import ndimage
+
     assert scene.centres is not None
     centres, found = scene.centres.numpy(), []
     regions = ndimage.label(covered)[0]

@@ -2,8 +2,6 @@
 
 import numpy as np
 from jaxtyping import Bool, Float
-from scipy.optimize import minimize
-from scipy.special import expit, log_expit, logit
 
 _NO_CHANGE = np.array([1.0, 0.0])
 _LEAST_SLOPE = 0.05  # above 0, so that answers keep their order
@@ -16,6 +14,9 @@ def fit_platt(
 
     Without the prior, held-out data with no errors would make every answer certain.
     """
+    from scipy.optimize import minimize  # slow to import
+    from scipy.special import expit, log_expit, logit
+
     inputs = np.stack([logit(confidence), np.ones(len(confidence))], -1) * np.where(correct, 1, -1)[:, None]
 
     def loss(line: Float[np.ndarray, "2"]) -> tuple[float, Float[np.ndarray, "2"]]:
@@ -27,4 +28,6 @@ def fit_platt(
 
 
 def apply_platt(confidence: float, slope: float, intercept: float) -> float:
+    from scipy.special import expit, logit
+
     return float(expit(slope * logit(confidence) + intercept))

@@ -1,20 +1,19 @@
 """The reasons for answers: for each question, one typical draw of the program, the scene and each step."""
 
-from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float, Int
-from pyro import poutine
+from jaxtyping import Bool, Float
 from torch import Tensor
 
-from cbns.executors.domain import END, Domain
+from cbns.executors.bit_masks import BITS
+from cbns.executors.domain import Domain
+from cbns.executors.exact import execute_exactly
 from cbns.executors.programs import OBJECT, SET, Program, Token
-from cbns.executors.scenes import one_hot_attributes
+from cbns.inference.drawn_runs import DrawnRuns
 from cbns.inference.prediction import INVALID, SeenObject, Step
-
-Sites = Mapping[str, Tensor]  # values by site name, under a plate of draws
 
 
 class Reasons(NamedTuple):
@@ -29,66 +28,62 @@ class Reasons(NamedTuple):
     def failure(self) -> str:
         """Why the last step is invalid."""
         step = len(self.steps)
-        if step < 2 or not self.program.well_typed or not isinstance(members := self.steps[-2].result, tuple):
+        if step < 2 or not self.program.well_typed:
             return f"invalid at step {step}"
-        found = f"{len(members)} objects match" if members else "no object matches"
-        return f"invalid at step {step}: {found} {self.program.chains()[step - 2]}"
-
-
-def site_values(trace: poutine.Trace) -> Sites:
-    return {
-        name: site["value"].expand(site["fn"].shape())
-        for name, site in poutine.util.prune_subsample_sites(trace).nodes.items()
-        if site["type"] == "sample"
-    }
+        token, sources = self.program[step - 1], self.program.inputs()[step - 1]
+        if not sources or not isinstance(members := self.steps[sources[0]].result, tuple):
+            return f"invalid at step {step}"
+        chain = self.program.chains()[sources[0]]
+        if token.operation == "unexpressed":
+            return "no operation can say what it asks"
+        if token.operation == "commonest" and members:
+            return f"invalid at step {step}: no {token.argument} is the commonest in {chain}"
+        found = {0: "no object matches", 1: "1 object matches"}.get(len(members))
+        return f"invalid at step {step}: {found or f'{len(members)} objects match'} {chain}"
 
 
 def typical_draws(
     domain: Domain,
-    sites: Sites,
-    image_of: Int[Tensor, "questions"],
+    drawn: DrawnRuns,
     eligible: Bool[Tensor, "draws questions"],
     centres: Float[Tensor, "images slots 2"],
 ) -> list[Reasons]:
     """Among each question's eligible draws: the commonest program, on the scene nearest to the mean."""
-    programs, draws = sites["program"], len(eligible)
+    scenes, image_of, kind = drawn.scenes, drawn.image_of, drawn.program_of
     question = torch.arange(len(image_of), device=image_of.device)
-    exists, *values = (sites[f"scene.{name}"] for name in ("exists", *domain.attributes))
-    scenes = one_hot_attributes(domain, values) * exists[..., None]
-    oddness = (scenes - scenes.mean(0)).abs().sum((-2, -1))[:, image_of]
-    longest = int((programs != END).sum(-1).max())
-    results = [sites[f"step.{step}"] for step in range(1, longest + 1)]
-    for result in results:
-        oddness += (result - result.mean(0)).abs().sum(-1)
+    claims = kind * len(image_of) + question  # two questions about one image may share a program
+    _, claim = claims.unique(return_inverse=True)
+    votes = torch.zeros_like(kind.flatten()).index_add_(0, claim.flatten(), eligible.flatten().long())[claim]
+    chosen = kind[(votes * eligible).argmax(0), question]
+    runs = execute_exactly(domain, drawn.programs[chosen], scenes, image_of, keep_steps=True)
+    steps, alike = torch.stack(runs.steps, 1), (kind == chosen).T
 
-    kind = programs.flatten(0, 1).unique(dim=0, return_inverse=True)[1].view(draws, -1)
-    votes = ((kind[:, None] == kind) & eligible).sum(1) * eligible
-    draw = oddness.masked_fill(votes < votes.amax(0), torch.inf).argmin(0)
-    alike = kind == kind[draw, question]
-    agreement = [((r == r[draw, question]).all(-1) & alike).sum(0) / alike.sum(0) for r in results]
+    seen = scenes.scene.attributes * scenes.scene.exists[..., None]
+    oddness = (seen - seen.mean(0)).abs_().sum((-2, -1)).T[image_of]
+    oddness += (steps != steps.median(-1, keepdim=True).values).sum((1, 2))
+    draw = torch.where(alike & eligible.T, oddness, torch.inf).argmin(-1) % scenes.draws
+    results = steps[question, ..., draw]
+    same = (steps == results[..., None]).all(2)
+    agreement = (same & alike[:, None]).sum(-1) / alike.sum(-1, keepdim=True)
 
-    rows = zip(
-        programs[draw, question].cpu(),
-        torch.stack([result[draw, question] for result in results], 1).cpu().numpy(),
-        torch.stack(agreement, 1).tolist(),
-        sites["invalid_at"][draw, question].tolist(),
-        strict=True,
-    )
-    chosen = torch.stack([site[draw, image_of].long() for site in (exists, *values)], -1).tolist()
+    # Most questions about one image meet the same few scenes.
+    values = scenes.value[image_of, :, :, draw].mT.masked_fill(scenes.scene.exists[draw, image_of, :, None] == 0, -1)
+    places = centres.tolist()
+
+    @lru_cache
+    def objects(image: int, slots: bytes) -> tuple[SeenObject, ...]:
+        return _objects(domain, np.frombuffer(slots, np.int32).reshape(values.shape[1:]).tolist(), places[image])
+
+    traces = zip(results.tolist(), agreement.tolist(), runs.invalid_at[question, draw].tolist(), strict=True)
+    rows = zip(drawn.programs[chosen].cpu(), traces, image_of.tolist(), values.cpu().numpy(), strict=True)
     return [
-        Reasons(
-            program := domain.decode(ids), _steps(domain, program, *trace), _objects(domain, slots, places)
-        )
-        for (ids, *trace), slots, places in zip(rows, chosen, centres[image_of].tolist(), strict=True)
+        Reasons(program := domain.decode(ids), _steps(domain, program, *trace), objects(image, own.tobytes()))
+        for ids, trace, image, own in rows
     ]
 
 
 def _steps(
-    domain: Domain,
-    program: Program,
-    results: Float[np.ndarray, "steps width"],
-    agreement: list[float],
-    invalid_at: int,
+    domain: Domain, program: Program, results: list[list[int]], agreement: list[float], invalid_at: int
 ) -> tuple[Step, ...]:
     tokens = program[:invalid_at] if invalid_at else program
     return tuple(
@@ -97,21 +92,20 @@ def _steps(
     )
 
 
-def _readable(
-    domain: Domain, token: Token, result: Float[np.ndarray, "width"]
-) -> tuple[int, ...] | int | str:
+def _readable(domain: Domain, token: Token, words: list[int]) -> tuple[int, ...] | int | str:
     if token.output == SET:
-        return tuple(result.nonzero()[0].tolist())
-    return int(result.argmax()) if token.output == OBJECT else domain.answers[result.argmax()]
+        mask = sum(word << BITS * place for place, word in enumerate(words))
+        return tuple([slot for slot in range(mask.bit_length()) if mask >> slot & 1])
+    return words[0] if token.output == OBJECT else domain.answers[words[0]]
 
 
 def _objects(domain: Domain, slots: list[list[int]], centres: list[list[float]]) -> tuple[SeenObject, ...]:
     return tuple(
         SeenObject(
             slot,
-            {name: values[i] for (name, values), i in zip(domain.attributes.items(), choices, strict=True)},
+            {name: domain.values[value] for name, value in zip(domain.attributes, values, strict=True)},
             None if np.isnan(x) else (round(x, 1), round(y, 1)),
         )
-        for slot, ((exists, *choices), (x, y)) in enumerate(zip(slots, centres, strict=True))
-        if exists
+        for slot, (values, (x, y)) in enumerate(zip(slots, centres, strict=True))
+        if values[0] >= 0
     )

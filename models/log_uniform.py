@@ -6,6 +6,7 @@ from typing import Any
 import pyro.distributions as dist
 import torch
 from pyro.distributions import constraints
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 from torch.distributions import register_kl
 from torch.nn.functional import softplus
@@ -37,7 +38,7 @@ class LogUniformDistribution(dist.TorchDistribution):
 
     def log_prob(self, value: Tensor) -> Tensor:
         log_prob = -value.abs().clamp(min=SMALLEST_WEIGHT).log()
-        return log_prob.expand(torch.broadcast_shapes(value.shape, self.batch_shape))
+        return log_prob.expand(broadcast_shape(value.shape, self.batch_shape))
 
 
 @register_kl(torch.distributions.Normal, LogUniformDistribution)
@@ -45,7 +46,7 @@ def _kl_to_log_uniform(guide: torch.distributions.Normal, prior: LogUniformDistr
     """Molchanov et al. (2017), within 0.01 nats. It depends only on the noise ratio, and is 0 at infinity."""
     log_noise_ratio = 2 * (guide.scale.log() - magnitude(guide.loc).log())
     kl = 0.63576 * torch.sigmoid(-1.87320 - 1.48695 * log_noise_ratio) + 0.5 * softplus(-log_noise_ratio)
-    return kl.expand(torch.broadcast_shapes(kl.shape, prior.batch_shape))
+    return kl.expand(broadcast_shape(kl.shape, prior.batch_shape))
 
 
 def magnitude(weight: Tensor) -> Tensor:

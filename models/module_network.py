@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 from jaxtyping import Float, Int
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor, nn
 
 from cbns.executors.domain import Domain
@@ -40,7 +41,7 @@ class ModuleNetwork(nn.Module):
         map_of = torch.arange(math.prod(maps.shape[:-3]), device=maps.device).view(maps.shape[:-3])[
             ..., image_of
         ]
-        batch = torch.broadcast_shapes(programs.shape[:-1], map_of.shape)
+        batch = broadcast_shape(programs.shape[:-1], map_of.shape)
         table = self.library.table(maps.flatten(0, -4), map_of.expand(batch).flatten())
         outcome = walk(self.domain, programs.expand(*batch, -1), table, maps.new_zeros(self.library.width))
         return replace(outcome, result=self.library.answers(outcome.result))

@@ -2,6 +2,7 @@
 
 import torch
 from jaxtyping import Float
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor, nn
 
 from cbns.executors.domain import Domain
@@ -27,7 +28,7 @@ class Placement(nn.Module):
         self, centre: Float[Tensor, "... slots 2"], attributes: Float[Tensor, "... slots values"]
     ) -> tuple[Float[Tensor, "... slots 2"], Float[Tensor, "... slots 2"]]:
         """The mean and standard deviation of (right, away from the viewer)."""
-        shape = torch.broadcast_shapes(centre.shape[:-1], attributes.shape[:-1])
+        shape = broadcast_shape(centre.shape[:-1], attributes.shape[:-1])
         plane = (centre / self.unit - 1).expand(*shape, -1) * centre.new_tensor([1, -1])
         loc = plane + self.correction(torch.cat([2 * plane, 0.2 * attributes.expand(*shape, -1)], -1))
         return loc, (self.log_scale.exp() + _SMALLEST_SCALE).expand_as(loc)

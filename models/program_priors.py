@@ -5,6 +5,7 @@ import math
 import pyro.distributions as dist
 import torch
 from jaxtyping import Float, Int
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor, nn
 
 from cbns.executors.domain import Domain
@@ -77,4 +78,4 @@ class _Floored(OverSequences):
     @torch.no_grad()
     def log_prob(self, value: Int[Tensor, "... steps"]) -> Float[Tensor, "..."]:
         log_prob = self.base.log_prob(value.to(self.device)).to(self.floor).fmax(self.floor)
-        return log_prob.expand(torch.broadcast_shapes(log_prob.shape, self.batch_shape))
+        return log_prob.expand(broadcast_shape(log_prob.shape, self.batch_shape))

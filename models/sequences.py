@@ -7,6 +7,7 @@ import pyro.distributions as dist
 import torch
 from jaxtyping import Bool, Float, Int
 from pyro.distributions import constraints
+from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -62,7 +63,7 @@ class SequenceDistribution(OverSequences):
     ) -> None:
         self.network, self.words, self.weight = network, words, weight
         self._observed: tuple[Tensor, Reading] | None = None
-        batch_shape = torch.broadcast_shapes((*weight.shape[:-3], 1), words.shape[:-1])
+        batch_shape = torch.Size(broadcast_shape((*weight.shape[:-3], 1), words.shape[:-1]))
         super().__init__(batch_shape, torch.Size([network.grammar.max_steps]), validate_args=False)
 
     def log_prob(self, value: Int[Tensor, "... questions steps"]) -> Float[Tensor, "... questions"]:
@@ -77,7 +78,7 @@ class SequenceDistribution(OverSequences):
 
     def read(self, value: Int[Tensor, "... questions steps"]) -> Reading:
         """All of `log_prob` that does not depend on the random weight."""
-        shape = torch.broadcast_shapes(value.shape[:-1], self.batch_shape)
+        shape = torch.Size(broadcast_shape(value.shape[:-1], self.batch_shape))
         steps = min(int((value != END).flatten(0, -2).any(0).cumsum(0).argmax()) + 2, value.shape[-1])
         programs = value.expand(*shape, -1)[..., :steps].reshape(-1, steps)
         stack = self.network.grammar.states(programs)
@@ -156,9 +157,13 @@ class SequenceDistribution(OverSequences):
 
 
 def distinct_rows(rows: Int[Tensor, "rows ids"]) -> tuple[Int[Tensor, "distinct"], Int[Tensor, "rows"]]:
-    """The first row of each kind, and each row's kind."""
-    kinds, kind = rows.unique(dim=0, return_inverse=True)
+    """The first row of each kind, and each row's kind. No id may be negative."""
     each = torch.arange(len(rows), device=rows.device)
+    kind, kinds, bits = torch.zeros_like(each), each[:1], int(rows.max()).bit_length() or 1
+    # Sorting rows is slow, so as many columns as fit are sorted as one number.
+    for some in rows[:, rows.any(0)].split((62 - len(rows).bit_length()) // bits, -1):
+        shifts = bits * torch.arange(some.shape[-1] - 1, -1, -1, device=rows.device)
+        kinds, kind = ((kind << bits * len(shifts)) + (some << shifts).sum(-1)).unique(return_inverse=True)
     return each.new_zeros(len(kinds)).scatter_reduce(0, kind, each, "amin", include_self=False), kind
 
 
