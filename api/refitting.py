@@ -46,7 +46,7 @@ def refitted(
     lessons = model._lessons(fitted_on, training.options)
     if lessons.supervision.fingerprint != supervision.fingerprint:
         raise InputError(f"{model._origin}: it was fitted on other data than {split.source}")
-    data = {"parser": parser_data(lessons, model._augments, options.seed)}
+    data = {"parser": parser_data(lessons, old.model.parser.vocabulary, model._augments, options.seed)}
     if supervision.perception:
         data["perception"] = perception_data(lessons, old, options.examples, options.seed)
         new._fitted = FittedData.of(lessons.images, data["perception"].answered)

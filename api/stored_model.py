@@ -23,6 +23,7 @@ from cbns.guides.random_layers import RandomLayers
 from cbns.inference.baselines import Baselines
 from cbns.inference.calibration import Calibration, CalibrationRecord, HeldOut
 from cbns.inference.devices import choose_device
+from cbns.inference.familiarity import Familiarity
 from cbns.inference.fitted_data import FittedData
 from cbns.inference.lessons import Supervision
 from cbns.inference.posterior_predictive import PosteriorPredictive
@@ -35,7 +36,7 @@ from cbns.options import Custom, FitOptions, MACOptions, ModularOptions, Symboli
 
 Folder = str | os.PathLike[str]
 _OPTIMIZER, _BASELINES, _FITTED = "optimizer.", "baselines.", "fitted."
-_HELD_OUT, _LOSSES = "held_out.", "losses."
+_HELD_OUT, _LOSSES, _FAMILIAR = "held_out.", "losses.", "familiarity."
 
 
 class StoredModel(ABC):
@@ -63,6 +64,7 @@ class StoredModel(ABC):
         self._perception_share: float | None = None
         self._baselines: Baselines | None = None
         self._fitted: FittedData | None = None
+        self._familiarity: Familiarity | None = None
         self._calibration: Calibration | None = None
         self._networks = nn.ModuleDict()  # the model and the guide, once there is a vocabulary
         self._training: runs.Training | None = None
@@ -224,6 +226,7 @@ class StoredModel(ABC):
             _LOSSES: self._losses,
             _BASELINES: self._baselines._asdict() if self._baselines else {},
             _FITTED: self._fitted._asdict() if self._fitted else {},
+            _FAMILIAR: self._familiarity._asdict() if self._familiarity else {},
             _HELD_OUT: self._calibration.held_out._asdict() if self._calibration else {},
         }
         others = {prefix + name: tensor for prefix, own in groups.items() for name, tensor in own.items()}
@@ -246,6 +249,7 @@ class StoredModel(ABC):
         tensors = runs.read_weights(folder, run)
         self._optimizer, baselines = _take(tensors, _OPTIMIZER), _take(tensors, _BASELINES)
         fitted, held_out, self._losses = (_take(tensors, own) for own in (_FITTED, _HELD_OUT, _LOSSES))
+        self._familiarity = Familiarity(**own) if (own := _take(tensors, _FAMILIAR)) else None
         self._build(Vocabulary(run.vocabulary, run.unlearned_words), seed=0, stored=tensors)
         if not run.same_own_priors(self._own_priors()):
             raise InputError(f"{folder}: it was made with another prior of the name {run.options.prior}")

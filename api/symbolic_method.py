@@ -134,6 +134,7 @@ class SymbolicMethod(Method):
             predictive.model.parser.vocabulary.unlearned = lessons.unlearned_words(predictive)
             if lessons.supervision.perception:
                 self._perception_share = tune_share(predictive, reserved or split)
+                self._familiarity = lessons.familiarity()
             self._training = replace(self._training, finished=True)
             if folder:
                 self._write(folder)
@@ -238,7 +239,7 @@ class SymbolicMethod(Method):
 
     def _predictive(self, draws: int = 100, seed: int = 0) -> CBNSPredictive:
         share = EVEN_SHARE if self._perception_share is None else self._perception_share
-        return CBNSPredictive(*self._model_and_guide(), int(draws), int(seed), share)
+        return CBNSPredictive(*self._model_and_guide(), int(draws), int(seed), share, self._familiarity)
 
     def _require_ready(self, split: Split | None, gold_scenes: bool) -> None:
         self._require_finished()

@@ -59,12 +59,13 @@ class TrainableModel(StoredModel):
             if self._training.supervision.fingerprint != lessons.supervision.fingerprint:
                 raise InputError(f"{self._origin}: it was started on other data than {lessons.split.source}")
             self._training = replace(self._training, options=options)
+            lessons.vocabulary = self._predictive().model.parser.vocabulary
         else:
             self._build(lessons.vocabulary, options.seed)
             self._training, self._optimizer = runs.Training(options, lessons.supervision), {}
             self._refit, self._losses = None, {}
             self._baselines, self._fitted = Baselines.fit(lessons.split), lessons.fitted_data()
-            self._calibration = self._perception_share = None
+            self._calibration = self._perception_share = self._familiarity = None
 
     @staticmethod
     def _reserve(split: Split, options: FitOptions) -> tuple[Split, Split | None]:

@@ -5,14 +5,19 @@ from functools import partial
 from pathlib import Path
 
 import numpy as np
+from joblib import Parallel, delayed, parallel_config
+from msgspec.structs import replace as changed
 
 import cbns
+from cbns import runs
 from cbns.domains.dataset import Question, Split
 from cbns.domains.everyday_questions import EverydayWriter
 from cbns.domains.images import GivenImages
 
-PERCEPTION_STEPS = 10_000
-ANSWER_STEPS, EVERYDAY_QUESTIONS, WORDED_RENDERS = 300, 120_000, 400
+PERCEPTION_STEPS, PARSER_STEPS = 9000, 18_000
+ANSWER_STEPS, EVERYDAY_QUESTIONS, WORDED_RENDERS = 100, 150_000, 400
+GARBLED_EVERY = 60
+SEEING = {"rough_images": True, "familiarity": True}
 HUMANS = "clevr-humans/CLEVR-Humans-train.json"
 RENDERS = {None: 200, "occlusion": 50, "objects": 30}
 
@@ -36,20 +41,18 @@ def train_perception(data: Path, out: Path, held_out: int, steps: int) -> None:
     for seed, (shift, count) in enumerate(RENDERS.items(), 1):
         made = cbns.generate("clevr", images=count * (8 if shift else 1), shift=shift, seed=seed)
         splits[f"renders-{seed}"] = made["val" if shift else "train"]
-    model = cbns.CBNS(cbns.CLEVR, parts={"answer_loss": "off", "rough_images": True}, device="cpu")
+    model = cbns.CBNS(cbns.CLEVR, parts={"answer_loss": "off", **SEEING}, device="cpu")
     split = joined(cbns.CLEVR, splits, with_images=True)
     model.fit(split, programs=1, parser_steps=1, perception_steps=steps, out=out, resume=True)
 
 
 def everyday_questions(count: int) -> list[Question]:
     """They are about no image, and have no answers."""
-    writer, phrases = EverydayWriter(np.random.default_rng(0)), {}
-    while len(phrases) < count:
-        tokens, text = writer.question()[1]
-        phrases[len(phrases)] = text, tokens
+    writer = EverydayWriter(np.random.default_rng(0))
+    phrases = [writer.question()[1] if number % GARBLED_EVERY else writer.garbled() for number in range(count)]
     return [
         Question(number, text, "none", read_program=partial(cbns.CLEVR_PLUS.program, tokens))
-        for number, (text, tokens) in phrases.items()
+        for number, (tokens, text) in enumerate(phrases)
     ]
 
 
@@ -64,3 +67,45 @@ def train_parser(data: Path, out: Path, held_out: int, steps: int) -> None:
     split = replace(split, questions=[*everyday_questions(EVERYDAY_QUESTIONS), *split])
     model = cbns.CBNS(cbns.CLEVR_PLUS, parts={"augmentation": False}, device="cpu")
     model.fit(split, parser_steps=steps, joint_steps=ANSWER_STEPS, out=out, resume=True)
+
+
+def join(parser: Path, perception: Path, out: Path) -> None:
+    """The parser's run, with all that the other learned from images."""
+    reads, sees = (runs.read_record(folder) for folder in (parser, perception))
+    assert reads.training and sees.training
+    visual = ("model.perception.", "guide.perception.", "losses.perception", "familiarity.", "fitted.")
+    tensors = {n: own for n, own in runs.read_weights(parser, reads).items() if not n.startswith(visual)}
+    tensors |= {n: own for n, own in runs.read_weights(perception, sees).items() if n.startswith(visual)}
+    seen, given = sees.training.supervision, reads.training.supervision
+    training = changed(
+        reads.training,
+        options=changed(reads.training.options, perception_steps=sees.training.options.perception_steps),
+        supervision=changed(
+            given,
+            **{name: getattr(seen, name) for name in ("perception", "images", "labelled_images")},
+            questions_without_image=0,
+            questions_unused=0,
+        ),
+        random_layers=sees.training.random_layers | reads.training.random_layers,
+    )
+    symbolic = changed(reads.symbolic, parts=changed(reads.symbolic.parts, **SEEING))
+    record = changed(reads, training=training, symbolic=symbolic, perception_share=sees.perception_share)
+    runs.write_run(out, record, tensors)
+
+
+if __name__ == "__main__":
+    options = argparse.ArgumentParser(description=__doc__)
+    options.add_argument("data", type=Path, help="holds clevr/ and clevr-humans/")
+    options.add_argument("--work", type=Path, default=Path("runs/shipped"), help="keeps the halves, to go on from")
+    options.add_argument("--out", type=Path, default=Path("api/shipped"))
+    options.add_argument("--only", choices=("parser", "perception"), help="train one half, and join nothing")
+    given = options.parse_args()
+    halves = {"parser": (train_parser, PARSER_STEPS), "perception": (train_perception, PERCEPTION_STEPS)}
+    with parallel_config("loky", inner_max_num_threads=1):
+        Parallel(1 if given.only else 2)(
+            delayed(train)(given.data, given.work / name, 0, steps)
+            for name, (train, steps) in halves.items()
+            if given.only in (None, name)
+        )
+    if not given.only:
+        join(given.work / "parser", given.work / "perception", given.out)

@@ -41,5 +41,13 @@ def with_palette(image: Pixels, dithered: bool) -> Pixels:
     return read_image(_opened(image).convert("P", palette=palette)).pixels
 
 
+def patched(image: Pixels, pixels: int, rng: np.random.Generator) -> Pixels:
+    """A square of a random grey hides part of the middle."""
+    top, left = (int(max(side - pixels, 0) * rng.uniform(0.2, 0.8)) for side in image.shape[1:])
+    hidden = image.clone()
+    hidden[:, top : top + pixels, left : left + pixels] = int(rng.integers(256))
+    return hidden
+
+
 def _opened(image: Pixels) -> Image.Image:
     return Image.fromarray(image.permute(1, 2, 0).numpy())

@@ -18,10 +18,10 @@ _ADJECTIVES = {
     "red": "red|red|maroon|crimson",
     "blue": "blue|blue|navy|dark blue",
     "green": "green|green|dark green",
-    "brown": "brown|brown|bronze|copper|tan",
+    "brown": "brown|brown|brown|bronze|copper|tan|gold",
     "purple": "purple|purple|violet",
     "cyan": "cyan|teal|aqua|turquoise|light blue",
-    "yellow": "yellow|gold|golden",
+    "yellow": "yellow|gold|gold|golden",
     "rubber": "matte|rubber|dull|non metallic|non shiny|nonmetallic|non reflective|matt|non metal|rubbery",
     "metal": "metallic|shiny|metal|reflective|glossy|polished|non matte|steel|chrome",
     "cube": "cube shaped|square|cubic|cubical|square shaped",
@@ -95,7 +95,11 @@ class PhraseWriter:
     ) -> Phrase:
         if self.chance((0.35, 0.2, 0.05, 0)[min(depth, 3)]):
             return self.restricted(self.qualifier(unsaid, plural, depth), unsaid, plural)
+        if plural and "size" not in unsaid and self.chance(0.02):
+            (last, word), (tokens, text) = self._size_word(), self.noun({*unsaid, "size"}, plural)
+            return Phrase(["scene", *tokens, last[0]], f"{word} {text}")
         tokens, text = self.noun(unsaid, plural, least)
+        text += f" {self.pick('of all sizes|of any size|of any color')}" * (plural and self.chance(0.015))
         return Phrase(["scene", *tokens], text)
 
     def restricted(self, clause: Phrase, unsaid: Collection[str], plural: bool) -> Phrase:
@@ -116,7 +120,11 @@ class PhraseWriter:
             return Phrase(["scene", *tokens], text)
         if kind == "negated":
             tokens, text = self.predicate(unsaid, plural)
-            return Phrase(["scene", *tokens, "others"], f"not {text}")
+            if self.chance(0.25):
+                tokens, text = self._anchored("relate", unsaid, 3)
+                return Phrase([*tokens, "others"], f"not {text}")
+            negation = "other than" if self.chance(0.1) else "not"
+            return Phrase(["scene", *tokens, "others"], f"{negation} {text}")
         if kind == "between":
             return self._between(depth)
         if kind == "unlike":
@@ -165,9 +173,13 @@ class PhraseWriter:
         return self._between(depth) if kind == "between" else self.unexpressed()
 
     def unexpressed(self) -> Phrase:
-        if self.chance(0.3):
-            way = self.pick("touching|reflected in|hidden by|on top of|under|above|below|inside|underneath")
-            return Phrase(["scene", "*", "unexpressed"], f"{way} the {self.noun((), False, 1).text}")
+        if self.chance(0.5):
+            way = self.pick("touching|reflected in|hidden by|on top of|under|above|below|inside|hidden behind")
+            text = f"{way} {self.pick('the|a')} {self.noun((), False).text}"
+            if self.chance(0.2):
+                side = self.pick(_RELATIONS[self.choice(list(CLEVR.relations))])
+                text = f"{side} {self.pick('both|the two|all the|two')} {self.noun((), True, 1).text}"
+            return Phrase(["scene", "*", "unexpressed"], text)
         return Phrase(["scene", "*", "unexpressed"], self.pick(_UNEXPRESSED))
 
     def noun(self, unsaid: Collection[str], plural: bool, least: int = 0) -> Phrase:

@@ -25,7 +25,7 @@ class EverydayWriter(PhraseWriter):
             kind = self.weighted(
                 **{"query": 9, "count": 4, "exist": 2.5, "verify": 1.5, "equal": 3.5, "compare": 3, "either": 2},
                 **{"all": 1.2, "all_same": 1.2, "commonest": 2, "kinds": 0.9, "alike": 0.8, "larger": 0.5},
-                unexpressed=1.3,
+                unexpressed=1.6,
             )
             write: Callable[[], Phrase] = getattr(self, f"_{kind}")
             tokens, text = write()
@@ -37,7 +37,8 @@ class EverydayWriter(PhraseWriter):
         if self.chance(0.3):
             clause = self.singling_out(0) if self.chance(0.6) else self.qualifier({name}, False, 0)
             noun, what = self.noun({name}, False), self.pick("what|which")
-            frames = [f"{what} {word} {noun.text} is {clause.text}"] * 2
+            said = "colored" if name == "color" and self.chance(0.15) else word
+            frames = [f"{what} {said} {noun.text} is {clause.text}"] * 2
             if name == "shape" or not noun.tokens:
                 frames.append(f"{what} {noun.text if name == 'shape' else word} is {clause.text}")
             if name == "shape" and not noun.tokens:
@@ -110,7 +111,7 @@ class EverydayWriter(PhraseWriter):
         else:
             clause = self._anchored("relate", (), 2) if self.chance(0.7) else self.singling_out(2)
             among, said = finished(clause, []), clause.text
-        return Phrase([*thing.tokens, *among, "all"], f"is the {thing.text} {said}")
+        return Phrase([*thing.tokens, *among, "all"], f"is the {thing.text} {said}{' or not' * self.chance(0.04)}")
 
     def _equal(self) -> Phrase:
         word = self.name_of(name := self.attribute())
@@ -207,7 +208,10 @@ class EverydayWriter(PhraseWriter):
         if self.chance(0.3):
             one, other = self._rivals(name)
             if name == "shape" or self.chance(0.5):
-                one, other = (self._named(value) for value in self._two_values(name))
+                first = Phrase([], "")
+                if name == "shape" and self.chance(0.3):
+                    first = Phrase([filter_of(value := self.choice(CLEVR.values[:-3]))], self.adjective(value))
+                one, other = (self._named(first, value) for value in self._two_values(name))
             frames = "are there more {} or {}|are there more {} or more {}|which are there more of, {} or {}|"
             text = self.pick(frames + "are there more {} or are there more {}").format(one.text, other.text)
             return Phrase([*one.tokens, *other.tokens, "union", f"commonest_{name}"], f"{text} {self.pick(_HERE)}")
@@ -230,11 +234,11 @@ class EverydayWriter(PhraseWriter):
         frames += "|what are # made of" * 2 * (name == "material")
         return Phrase([*tokens, f"commonest_{name}"], self.pick(frames).replace("#", f"{self.pick(most)} {things}"))
 
-    def _named(self, value: str) -> Phrase:
+    def _named(self, first: Phrase, value: str) -> Phrase:
         is_shape = CLEVR.attribute_of[value] == "shape"
         text = self.adjective(value) + " " + self.pick("objects|things|items|shapes")
         plural = {"cube": "cubes|blocks|squares", "sphere": "spheres|balls"}.get(value, f"{value}s")
-        return Phrase(["scene", filter_of(value)], self.pick(plural) if is_shape else text)
+        return Phrase(["scene", *first.tokens, filter_of(value)], f"{first.text} {self.pick(plural) if is_shape else text}")
 
     def _kinds(self) -> Phrase:
         word = self.name_of(name := self.attribute())
@@ -284,23 +288,39 @@ class EverydayWriter(PhraseWriter):
         word, other = self.name_of(name := self.attribute()), self.choice(_NOT_OBJECTS.split("|"))
         (tokens, things), thing = self.noun((), True), self.noun((), False, 1).text
         some, number = self.noun((), True, 1).text, self.pick("two|three|2|3|four|4|five|5|6")
+        rival, second = self.noun((), False, 1).text, self.name_of(self.attribute({name}))
         frames = {
             f"query_{name}": f"what {word} is the {other}|what is the {word} of the {other}|"
             f"what {word} is missing|what {word} is the {other} of the {thing}|what {word} is not shown|"
             f"what is the {other}|where is the {thing}|what {word} is not in the picture|what is this|"
+            f"which is {self.pick('closer|bigger|larger|smaller')}, the {thing} or the {rival}|"
+            f"is the {thing} or the {rival} {self.pick('bigger|larger|closer|smaller')}|"
+            f"what {word} are the two objects with the same {second} and {word}|"
             f"which {other} is the {thing} on|what time is it|why is the {thing} there|what is in the {other}",
             "count": f"how many {other}s {self.pick(_THERE)}|how many more {things} are there than {some}|"
             f"how many {other}s does the {thing} have|how many {things} have {other}s|count the {other}s|"
+            f"besides the {thing}, how many {things} are there|how many {word}s are on only one object|"
+            f"how many times is the most common {word} shown|"
             f"how far is the {thing} from the {other}|how many {self.adjective(self.choice(CLEVR.values))} {other}s",
             "exist": f"is there a {other}|is there more than one {thing}|are there {number} {things}|"
             f"are there any {other}s|are there more than {number} {things}|does the {thing} have a {other}|"
             f"is the {other} {self.predicate((), False).text}|are most of the {things} {some}|"
             f"are the {things} {self.unexpressed().text}|is there only one {thing}|are half of the {things} {some}|"
+            f"are the {things} the same {word} and {second}|are most of the {things} the same {word}|"
+            f"is the {thing} the only {rival}|are there more {some} than any other {word}|"
             f"are there at least {number} {things}|is this a {other}|is there just one {thing}",
         }
         ending = self.choice(list(frames))
         text = self.choice(frames[ending].split("|"))
         return Phrase(["scene", "unexpressed", *(["unique"] if "_" in ending else []), ending], text)
+
+    def garbled(self) -> Phrase:
+        """Known words in no order that means anything, so that a parser learns not to trust itself on such."""
+        (tokens, text), other = self.question()[1], self.question()[1].text.split()
+        words, ending = text.split(), CLEVR_PLUS.token(tokens[-1]).output
+        words[2:] = self.rng.permutation([*words[2:], *other[: self.choice((1, 2, 4))]]).tolist()
+        last = {"integer": ["count"], "boolean": ["exist"]}.get(ending, ["unique", f"query_{ending}"])
+        return Phrase(["scene", "unexpressed", *last], " ".join(words[:16]))
 
     def _tidied(self, text: str) -> str:
         text = re.sub(r"\ba (?=[aeio])", "an ", " ".join(text.split()))
@@ -308,6 +328,10 @@ class EverydayWriter(PhraseWriter):
             text = re.sub(r"(that|which) (is|are) not", r"\1 \2n't", text)
         if self.chance(0.1):
             text = re.sub(r"that (has|is) the same", "that shares the same", text)
+        if self.chance(0.02):
+            text = f"{self.pick('in this image,|please tell me|in the picture,|can you tell me|so')} {text}"
+        if self.chance(0.04):
+            text = text.replace(" the ", " ", 1)
         if self.chance(0.02):
             text = text.replace(" than ", " then ")
         return f"{text[0].upper()}{text[1:]}?"

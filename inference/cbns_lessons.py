@@ -21,6 +21,7 @@ from cbns.executors.programs import Program
 from cbns.inference import stages
 from cbns.inference.answer_stage import AnsweredQuestions, beams_for
 from cbns.inference.cbns_predictive import CBNSPredictive
+from cbns.inference.familiarity import MOST_IMAGES, Familiarity
 from cbns.inference.lessons import Lessons
 from cbns.inference.likeliest_scenes import perceived_scenes
 from cbns.inference.program_selection import SELECTED, select_programs, why_none
@@ -57,7 +58,7 @@ class CBNSLessons(Lessons):
         self.for_parser = self._for_parser()
         self._answered_questions: AnsweredQuestions | None = None
         uses = Counter(word for question in self.for_parser for word in set(question.words))
-        new = [word for word, count in uses.items() if count >= _FEWEST_USES and self.vocabulary.lacks(word)]
+        new = self.vocabulary.unresolved(tuple(word for word, count in uses.items() if count >= _FEWEST_USES))
         self.vocabulary = Vocabulary([*self.vocabulary.words, *new], unlearned=new)
         if self.for_parser:
             contents = (self.supervision.fingerprint, [(q.image, q.words, q.answer) for q in self.for_parser])
@@ -144,6 +145,14 @@ class CBNSLessons(Lessons):
         if not self.vocabulary.unlearned:
             return frozenset()
         return self._with_scenes(predictive).unlearned(predictive, self.vocabulary.unlearned)
+
+    def familiarity(self) -> Familiarity | None:
+        if not self.parts.familiarity:
+            return None
+        names, scenes = list(self.images.sizes), (self.scenes or self.positions).values()
+        rows = stages.random_rows(np.random.default_rng(0), len(names), MOST_IMAGES)
+        never_empty = bool(scenes) and all(len(scene.attributes) for scene in scenes)
+        return Familiarity.fit((self.images.pixels(names[row]) for row in rows), never_empty)
 
     def _with_scenes(self, predictive: CBNSPredictive) -> AnsweredQuestions:
         if self._answered_questions is None:

@@ -7,22 +7,24 @@ from dataclasses import dataclass, field, replace
 import msgspec
 import numpy as np
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from pyro import poutine
 from torch import Tensor
 
 from cbns.domains.batch import Batch
 from cbns.domains.text import Words
-from cbns.executors.domain import Grid
+from cbns.executors.domain import Domain, Grid
 from cbns.inference import paper_scores
 from cbns.inference.candidates import Candidate, Draws, ranked_beams, rescored
 from cbns.inference.confidence import LOW_P_VALID, answer_counts
 from cbns.inference.drawn_runs import DrawnRuns, Sites, scene_at, site_values
 from cbns.inference.evidence import Evidence
+from cbns.inference.familiarity import Familiarity
 from cbns.inference.likeliest_scenes import ScoredScenes, likeliest_scenes
 from cbns.inference.paper_decision import decide
 from cbns.inference.posterior_predictive import (
     DRAWS_AT_ONCE,
+    MOSTLY,
     PosteriorPredictive,
     Programs,
     Weights,
@@ -40,6 +42,7 @@ _DIGITS = 5  # any more would show the rounding errors that depend on a question
 @dataclass(frozen=True)
 class CBNSPredictive(PosteriorPredictive[CBNSModel]):
     perception_share: float = paper_scores.EVEN_SHARE
+    familiarity: Familiarity | None = None
     _paper_weights: dict[str, Draws] = field(default_factory=dict, init=False, repr=False)
     _misfit = "the question does not fit the image"
 
@@ -99,7 +102,8 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         first, sites = self.drawn(evidence, batch)
         centres, invalid = self._slot_centres(evidence, batch, sites), len(domain.answers)
         runs = (self.drawn(evidence, batch, chunk)[0] if chunk else first for chunk in self.chunks)
-        guesses, failed = torch.cat([torch.stack([own.result, own.invalid_at]) for own in runs], 1)
+        guesses, failed, lost = torch.cat([_outcomes(domain, own) for own in runs], 1)
+        unexpressed = (lost.sum(0).cpu().numpy() / self.draws).tolist()
         answers = guesses.masked_fill(failed > 0, invalid)
 
         draws = answers.T.cpu().numpy().astype(np.min_scalar_type(invalid))
@@ -109,6 +113,7 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
             counts * (self.draws + 1) + [answer_counts(row, invalid) for row in guesses.T.cpu().numpy()]
         ).argmax(-1)
         to_show = np.where(counts.sum(-1) / self.draws < LOW_P_VALID, invalid, best)
+        to_show[np.greater(unexpressed, MOSTLY)] = invalid
         eligible = answers == torch.from_numpy(to_show).to(self.device)
 
         reasons: dict[int, Reasons] = {}
@@ -119,6 +124,7 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
             reasons |= {row: typical[row] for row, own in enumerate(chunk_of) if own == chunk}
 
         scenes = self.scored_scenes(batch)
+        strange = self._strange(batch, scenes)
         if not self.model.parts.voting:
             beams = self.beams([question.words for question in questions])
             best, decided = decide(domain, beams, scenes.objects, first, centres)
@@ -127,7 +133,9 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         programs = rescored(self.model, self.paper_weights("parser"), batch.words, shown)
         return [
             self._with_paper_scores(
-                self._prediction(question, draws[row], counts[row], best[row], reasons[row]),
+                self._prediction(
+                    question, draws[row], counts[row], best[row], reasons[row], strange[row], unexpressed[row]
+                ),
                 reasons[row],
                 programs[row].confidence,
                 slots,
@@ -136,6 +144,14 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
                 zip(questions, scenes.scores[batch.image_of].tolist(), strict=True)
             )
         ]
+
+    def _strange(self, batch: Batch, scenes: ScoredScenes) -> list[str | None]:
+        """For each question, how its image is unlike those that were learned from."""
+        assert batch.image_of is not None
+        if self.familiarity is None or batch.images is None:
+            return [None] * len(batch.image_of)
+        by_image = self.familiarity.doubts(batch.images, scenes.objects.exists)
+        return [by_image[image] for image in batch.image_of.tolist()]
 
     def _with_paper_scores(
         self, prediction: Prediction, reasons: Reasons, program: float, slots: list[list[float]]
@@ -177,3 +193,9 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         else:
             seen = sites["scene.centre"].mean(0).cpu()
         return self._centres(evidence, seen).to(self.device)
+
+
+def _outcomes(domain: Domain, runs: DrawnRuns) -> Int[Tensor, "3 draws questions"]:
+    """Each draw's answer or guess, the step at which it failed, and whether its program is unexpressed."""
+    is_mark = runs.programs.new_tensor([0, *(token.operation == "unexpressed" for token in domain.tokens)])
+    return torch.stack([runs.result, runs.invalid_at, is_mark[runs.programs].amax(-1).int()[runs.program_of]])

@@ -53,7 +53,7 @@ def _resaved(crop: UInt8[Tensor, "3 height width"], rng: np.random.Generator) ->
 
 
 def _roughened(crop: UInt8[Tensor, "3 height width"], rng: np.random.Generator) -> Tensor:
-    match rng.integers(5):
+    match rng.integers(6):
         case 0:
             return degradations.as_jpeg(crop, rng.uniform(10, 90))
         case 1:
@@ -62,4 +62,6 @@ def _roughened(crop: UInt8[Tensor, "3 height width"], rng: np.random.Generator) 
             return degradations.blurred(crop, rng.uniform(0.5, 3))
         case 3:
             return degradations.noisy(crop, rng.uniform(1, 20), rng)
+        case 4:
+            return degradations.patched(crop, int(rng.integers(20, 80)), rng)
     return degradations.with_palette(crop, dithered=rng.random() < 0.5)

@@ -35,6 +35,7 @@ BEAM_WIDTH = 3
 DRAWS_AT_ONCE = 200
 _RUNS_AT_ONCE = 20_000  # draws times questions
 _BEAM_DRAWS, _BEAM_QUESTIONS = 16, 256
+MOSTLY = 0.5
 _TRACE = 0.01  # of a draw: an answer with less is not listed
 
 Programs = Int[Tensor, "... draws questions steps"]
@@ -181,22 +182,35 @@ class PosteriorPredictive(ABC, Generic[Model]):
         return []
 
     def _prediction(
-        self, question: Question, draws: np.ndarray, counts: np.ndarray, best: int, reasons: Reasons
+        self,
+        question: Question,
+        draws: np.ndarray,
+        counts: np.ndarray,
+        best: int,
+        reasons: Reasons,
+        strange: str | None = None,
+        unexpressed: float = 0.0,
     ) -> Prediction:
-        """`counts` says how many of the valid draws gave each answer, or are expected to."""
-        answers, doubts = self.model.domain.answers, self._doubts()
+        """`counts` says how many of the valid draws gave each answer, or are expected to.
+
+        `strange` says what is wrong with the image. `unexpressed` is the share of the draws whose program says
+        that no operation fits, which unlike other failures leaves the question itself in doubt.
+        """
+        answers, doubts = self.model.domain.answers, [*self._doubts(), *filter(None, [strange])]
         probabilities, p_valid = answer_probabilities(counts).tolist(), round(counts.sum()) / self.draws
         if unresolved := self.model.parser.vocabulary.unresolved(question.words):
             doubts.append(f"the parser does not know {', '.join(map(repr, unresolved))}")
         guessing = bool(doubts)
-        if p_valid < LOW_P_VALID:
+        if unexpressed > MOSTLY:
+            doubts.append("the question asks for something that no operation can express")
+        elif p_valid < LOW_P_VALID:
             doubts.append(f"{self._misfit} ({reasons.failure()})")
         return Prediction(
             question_index=question.index,
             question=question.text,
             image=question.image,
             answer=answers[best],
-            confidence=confidence(probabilities[best], p_valid, guessing),
+            confidence=confidence(probabilities[best], p_valid, guessing) * (1 - unexpressed),
             p_valid=p_valid,
             abstain=bool(doubts),
             reason="; ".join(doubts) or None,

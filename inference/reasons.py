@@ -35,7 +35,7 @@ class Reasons(NamedTuple):
             return f"invalid at step {step}"
         chain = self.program.chains()[sources[0]]
         if token.operation == "unexpressed":
-            return "no operation can say what it asks"
+            return f"invalid at step {step}: no operation can express it"
         if token.operation == "commonest" and members:
             return f"invalid at step {step}: no {token.argument} is the commonest in {chain}"
         found = {0: "no object matches", 1: "1 object matches"}.get(len(members))

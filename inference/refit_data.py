@@ -16,12 +16,13 @@ from cbns.inference.question_augmentation import QuestionAugmenter
 from cbns.inference.randomness import seed_of, seeded
 from cbns.inference.refit import LayerData
 from cbns.inference.stages import CROPS, answered_batch, labelled_batch, located_batch
+from cbns.models.vocabulary import Vocabulary
 
 _PAIRS, _FEWEST_COPIES = 256, 4
 _GRID_QUESTIONS, _FREE_QUESTIONS = 256, 64
 
 
-def parser_data(lessons: Lessons, augmented: bool, seed: int) -> LayerData:
+def parser_data(lessons: Lessons, vocabulary: Vocabulary, augmented: bool, seed: int) -> LayerData:
     """The labelled pairs. Augmented, each has several copies, which together count once."""
     pairs, rng = lessons.pairs, np.random.default_rng(seed_of(seed, "refit pairs"))
     if augmented:
@@ -30,7 +31,7 @@ def parser_data(lessons: Lessons, augmented: bool, seed: int) -> LayerData:
 
     def batch(rows: Sequence[int]) -> Batch:
         words, programs = zip(*(pairs[row] for row in rows), strict=True)
-        return Batch(words=lessons.vocabulary.encode(words), programs=lessons.domain.encode(programs))
+        return Batch(words=vocabulary.encode(words), programs=lessons.domain.encode(programs))
 
     return _in_batches(len(lessons.pairs), rng.permutation(len(pairs)).tolist(), _PAIRS, batch)
 

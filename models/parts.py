@@ -36,6 +36,7 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     curriculum: bool = False
     concept_confidence: bool = True  # whether Eq. 12 weighs the concepts
     rough_images: bool = False  # whether labelled images are also seen blurred, noisy and heavily compressed
+    familiarity: bool = False  # whether an image unlike those of training gets an abstention
 
     def changed(self, changes: "Mapping[str, Any] | Parts | None") -> "Parts":
         """False switches a part off. True keeps its value, or if it is off takes the paper preset's."""

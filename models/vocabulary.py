@@ -34,10 +34,6 @@ class Vocabulary:
         """The content words that the parser cannot read."""
         return [word for word in dict.fromkeys(question) if any(map(self._unread, self._resolve(word)))]
 
-    def lacks(self, word: str) -> bool:
-        """Whether it is a content word with no embedding, if it is taken as it is spelled."""
-        return UNKNOWN in self._as_spelled(word)
-
     def encode(self, questions: Sequence[Words]) -> Int[Tensor, "questions words"]:
         rows = [
             [number for word in words for number in self._resolve(word)] or [UNKNOWN] for words in questions
