@@ -30,6 +30,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # A strict editable install links each file, so it is redone when a folder's listing changes.
-$(VENV)/installed: pyproject.toml $(FOLDERS) | $(BIN)/pip
+$(VENV)/installed: pyproject.toml $(FOLDERS) api/shipped | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" --config-settings editable_mode=strict
 	touch $@

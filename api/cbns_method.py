@@ -1,10 +1,15 @@
 """CBNS (Bao et al. 2023) and its symbolic baselines. Each is a choice of the same parts."""
 
+from pathlib import Path
+from typing import Self
+
+import torch
 from msgspec.structs import replace
 
 from cbns.models.parts import LEAST_RIVAL, PAPER, Parts
 from cbns.symbolic_method import SymbolicMethod
 
+SHIPPED = Path(__file__).with_name("shipped")
 _PLAIN = replace(
     PAPER,
     reconstructor=0.0,
@@ -24,6 +29,13 @@ class CBNS(SymbolicMethod):
     name = "cbns"
     _random_by_default = True
     _presets = {"default": Parts(answer_loss="all"), "paper": PAPER}  # noqa: RUF012
+
+    @classmethod
+    def pretrained(cls, *, device: str | torch.device | None = None) -> Self:
+        """The shipped model, for CLEVR's images and for those of `generate("clevr")`."""
+        model = cls.load(SHIPPED, device=device)
+        model._origin = "the shipped model"
+        return model
 
 
 class CBNSCL(SymbolicMethod):

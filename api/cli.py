@@ -52,7 +52,7 @@ def demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
 
 
 @commands.command()
-@click.argument("name", type=shared.one_of("shapes", "clevr"))
+@click.argument("name", type=shared.one_of("shapes", "clevr", "clevr-plus"))
 @click.option("--out", type=shared.PATH, required=True, metavar="DIR", help="The folder to write.")
 @click.option(
     "--images",
@@ -67,7 +67,7 @@ def demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
 @click.option("--force", is_flag=True, help="Write into a folder that is not empty.")
 @shared.seed
 def generate(name: str, out: Path, **options: Any) -> None:
-    """Write images, questions, programs and answers."""
+    """Write images, questions, programs and answers. clevr-plus asks as people do, with more operations."""
     data = cbns.generate(name, out=out, **options)
     click.echo(
         f"Wrote {out}: {', '.join(f'{len(split):,} in {split_name}' for split_name, split in data.items())}."
@@ -92,7 +92,7 @@ def download(name: str, out: Path) -> None:
 @commands.command()
 @shared.data
 @shared.split
-@shared.model
+@shared.any_model
 @click.option(
     "--out", type=shared.PATH, required=True, metavar="FILE", help="JSON lines; - for standard output."
 )
@@ -110,7 +110,7 @@ def download(name: str, out: Path) -> None:
 def predict(
     data: Path,
     split: str,
-    run: Path,
+    run: Path | None,
     out: Path,
     answers_only: bool,
     questions: Path | None,
@@ -142,7 +142,7 @@ def predict(
 @commands.command()
 @click.argument("image", type=shared.PATH)
 @click.argument("question", nargs=-1, required=True, metavar="QUESTION")
-@shared.model
+@shared.any_model
 @click.option("--plot", type=shared.PATH, metavar="FILE", help="Draw the steps here, as PNG, SVG or PDF.")
 @shared.as_json
 @shared.draws
@@ -151,7 +151,7 @@ def predict(
 def ask(
     image: Path,
     question: tuple[str, ...],
-    run: Path,
+    run: Path | None,
     plot: Path | None,
     as_json: bool,
     device: str | None,
@@ -165,10 +165,12 @@ def ask(
     if plot and plot.exists() and image.exists() and plot.samefile(image):
         raise InputError(f"{plot}: the plot would overwrite the image")
     model, text = shared.open_run(run, device), " ".join(question)
-    prediction = model.ask(image, text, **options)
     if plot:
+        [prediction] = result = model._result_of(image, text, **options)
         plot.parent.mkdir(parents=True, exist_ok=True)
-        model.explain(image, text, **options).savefig(plot, dpi=130)
+        result.explain(0).savefig(plot, dpi=130)
+    else:
+        prediction = model.ask(image, text, **options)
     click.echo(json.dumps(prediction.to_dict()) if as_json else readable(prediction))
 
 

@@ -17,7 +17,7 @@ _data = click.option("--data", type=shared.PATH, required=True, metavar="DATA", 
 @click.command()
 @shared.data
 @shared.split
-@shared.model
+@shared.any_model
 @shared.questions
 @shared.domain
 @shared.gold_scenes
@@ -29,7 +29,7 @@ _data = click.option("--data", type=shared.PATH, required=True, metavar="DATA", 
 def evaluate(
     data: Path,
     split: str,
-    run: Path,
+    run: Path | None,
     questions: Path | None,
     domain: Path | None,
     coding: bool,

@@ -34,6 +34,9 @@ domain = click.option("--domain", type=PATH, metavar="FILE", help="A domain file
 model = click.option(
     "--model", "run", type=PATH, required=True, metavar="RUN", help="A folder made by train."
 )
+any_model = click.option(
+    "--model", "run", type=PATH, metavar="RUN", help="A folder made by train.  [default: the shipped CLEVR model]"
+)
 gold_scenes = click.option("--gold-scenes", is_flag=True, help="Use the data's own scenes, and no images.")
 draws = click.option("--draws", type=COUNT, default=100, help="Posterior draws for each question.")
 seed = click.option("--seed", type=int, default=0, help="The same seed gives the same result.")
@@ -45,7 +48,9 @@ def one_of(*names: str) -> click.Choice:
     return click.Choice(names, case_sensitive=False)
 
 
-def open_run(run: Path, place: str | None) -> Any:
+def open_run(run: Path | None, place: str | None) -> Any:
     from cbns.runs import read_record
 
+    if run is None:
+        return cbns.CBNS.pretrained(device=place)
     return getattr(cbns, METHODS[read_record(run.expanduser()).method]).load(run, device=place)

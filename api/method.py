@@ -85,9 +85,12 @@ class Method(TrainableModel):
 
     def explain(self, image: ImageSource, question: str, *, draws: int = 100, seed: int = 0) -> "Figure":
         """The answer that `ask` gives, with each step drawn over the image."""
+        return self._result_of(image, question, draws, seed).explain(0)
+
+    def _result_of(self, image: ImageSource, question: str, draws: int, seed: int) -> Result:
         result = self.predict(self._asked(image, question), draws=draws, seed=seed)
         _answered(result[0])
-        return result.explain(0)
+        return result
 
     def _asked(self, image: ImageSource, question: str) -> Split:
         question_words(question)

@@ -7,12 +7,12 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pandas as pd
-from PIL import Image
 
 from cbns import pages
 from cbns.comparison_views import Summary, plot_all_curves, plot_scores, tables
 from cbns.conditions import training_seed
 from cbns.domains.dataset import Question, Split
+from cbns.domains.images import as_pillow
 from cbns.domains.tables import spreadsheet_text
 from cbns.executors.errors import InputError
 from cbns.inference.metrics import clusters_of
@@ -121,7 +121,7 @@ def _program(question: Question) -> str | None:
 
 def _picture(split: Split, row: int) -> str | None:
     try:
-        image = Image.fromarray(split.picture(split[row].image).pixels.permute(1, 2, 0).numpy())
+        image = as_pillow(split.picture(split[row].image).pixels)
     except InputError:  # answered from a gold scene
         return None
     image.thumbnail(_LARGEST_PICTURE)

@@ -239,7 +239,8 @@ class SymbolicMethod(Method):
 
     def _predictive(self, draws: int = 100, seed: int = 0) -> CBNSPredictive:
         share = EVEN_SHARE if self._perception_share is None else self._perception_share
-        return CBNSPredictive(*self._model_and_guide(), int(draws), int(seed), share, self._familiarity)
+        own = (*self._model_and_guide(), int(draws), int(seed), share, self._familiarity)
+        return CBNSPredictive(*own, imaginary_draws=self.parts.imaginary_draws)
 
     def _require_ready(self, split: Split | None, gold_scenes: bool) -> None:
         self._require_finished()

@@ -1,5 +1,6 @@
 """Trains the shipped model from scratch. Its two halves share no weight, so each has a process of its own."""
 
+import argparse
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -14,9 +15,10 @@ from cbns.domains.dataset import Question, Split
 from cbns.domains.everyday_questions import EverydayWriter
 from cbns.domains.images import GivenImages
 
-PERCEPTION_STEPS, PARSER_STEPS = 9000, 18_000
+PERCEPTION_STEPS, PARSER_STEPS = 8000, 18_000
 ANSWER_STEPS, EVERYDAY_QUESTIONS, WORDED_RENDERS = 100, 150_000, 400
 GARBLED_EVERY = 60
+IMAGINARY_DRAWS = 0.1  # on held-out train images, no answer that every draw gave was wrong
 SEEING = {"rough_images": True, "familiarity": True}
 HUMANS = "clevr-humans/CLEVR-Humans-train.json"
 RENDERS = {None: 200, "occlusion": 50, "objects": 30}
@@ -49,7 +51,7 @@ def train_perception(data: Path, out: Path, held_out: int, steps: int) -> None:
 def everyday_questions(count: int) -> list[Question]:
     """They are about no image, and have no answers."""
     writer = EverydayWriter(np.random.default_rng(0))
-    phrases = [writer.question()[1] if number % GARBLED_EVERY else writer.garbled() for number in range(count)]
+    phrases = [writer.question() if number % GARBLED_EVERY else writer.garbled() for number in range(count)]
     return [
         Question(number, text, "none", read_program=partial(cbns.CLEVR_PLUS.program, tokens))
         for number, (tokens, text) in enumerate(phrases)
@@ -88,7 +90,7 @@ def join(parser: Path, perception: Path, out: Path) -> None:
         ),
         random_layers=sees.training.random_layers | reads.training.random_layers,
     )
-    symbolic = changed(reads.symbolic, parts=changed(reads.symbolic.parts, **SEEING))
+    symbolic = changed(reads.symbolic, parts=changed(reads.symbolic.parts, **SEEING, imaginary_draws=IMAGINARY_DRAWS))
     record = changed(reads, training=training, symbolic=symbolic, perception_share=sees.perception_share)
     runs.write_run(out, record, tensors)
 

@@ -1,18 +1,20 @@
 """CLEVR (Johnson et al. 2017): the domain, and a reader for its layout."""
 
 import re
-from collections.abc import Mapping, Sequence
-from functools import cache, partial
+from collections.abc import Callable, Hashable, Mapping
+from functools import cache, lru_cache
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from cbns.domains.clevr_programs import Node, from_graph
 from cbns.domains.clevr_scenes import SceneRecord, read_scene_records, scene_labels
+from cbns.domains.compressed_texts import CompressedTexts
 from cbns.domains.dataset import Question, SceneLabels, Split
 from cbns.domains.files import parse_json, read_json
 from cbns.domains.images import ImageFolder, name_finder
-from cbns.domains.text import answer_label, question_words
+from cbns.domains.text import answer_label, require_question
 from cbns.executors.domain import Domain, Free
 from cbns.executors.errors import InputError, located
 from cbns.executors.programs import EVERYDAY, Program
@@ -33,7 +35,7 @@ CLEVR_PLUS = msgspec.structs.replace(CLEVR, name="clevr-plus", operations=(*CLEV
 _NO_PROGRAM = re.compile(rb'null|""|\[\s*\]')
 
 
-class _QuestionRecord(msgspec.Struct):
+class _QuestionRecord(msgspec.Struct, gc=False):
     question: str | None
     image_filename: str | None = None
     image_index: int | None = None
@@ -42,6 +44,10 @@ class _QuestionRecord(msgspec.Struct):
     program: msgspec.Raw = msgspec.Raw(b"null")  # left as JSON until it is needed
     question_family_index: int | None = None
     template_filename: str | None = None
+
+    @property
+    def family(self) -> Hashable:
+        return self.template_filename, self.question_family_index
 
 
 class _QuestionFile(msgspec.Struct):
@@ -57,35 +63,12 @@ def split_names(root: Path, given_questions: bool) -> list[str]:
 
 
 def read_split(domain: Domain, root: Path, name: str, questions: Path | None = None) -> Split:
-    path = questions or _files(root, "questions")[name]
-    content = read_json(path, _QuestionFile | list[_QuestionRecord])  # type: ignore[arg-type,var-annotated]
-    records = content if isinstance(content, list) else content.questions
-    if not records:
-        raise InputError(f"{path}: there are no questions")
-    scene_path = _files(root, "scenes").get(name)
+    path, scene_path = questions or _files(root, "questions")[name], _files(root, "scenes").get(name)
     scene_records = cache(lambda: read_scene_records(scene_path) if scene_path else [])
     name_in_scenes = cache(lambda: {scene.image_index: scene.image_filename for scene in scene_records()})
-
-    rows = []
-    for row, record in enumerate(records):
-        place = f"{path}: question {row}"
-        with located(place):
-            question_words(record.question or "")
-            _require_image(record)
-        image = record.image_filename or name_in_scenes().get(record.image_index)
-        has_family = record.question_family_index is not None
-        has_program = not _NO_PROGRAM.fullmatch(record.program)
-        rows.append(
-            Question(
-                index=row if record.question_index is None else record.question_index,
-                text=record.question or "",
-                image=image or usual_name(name, record.image_index),
-                answer=answer_label(record.answer),
-                family=(record.template_filename, record.question_family_index) if has_family else None,
-                read_program=partial(_program, domain, record.program, place) if has_program else None,
-            )
-        )
-    image_of_index = {record.image_index: row.image for record, row in zip(records, rows, strict=True)}
+    rows, image_of_index = _read_questions(
+        domain, path, lambda index: name_in_scenes().get(index) or usual_name(name, index)
+    )
 
     @cache
     def read_scenes() -> Mapping[str, SceneLabels]:
@@ -95,11 +78,45 @@ def read_split(domain: Domain, root: Path, name: str, questions: Path | None = N
                 _require_image(record)
                 image = record.image_filename or image_of_index.get(record.image_index)
                 scenes[image or usual_name(name, record.image_index)] = scene_labels(domain, record)
-        find = name_finder(scenes)
-        return scenes | {row.image: scenes[found] for row in rows if (found := find(row.image))}
+        scene_records.cache_clear()
+        find, asked = name_finder(scenes), dict.fromkeys(row.image for row in rows)
+        return scenes | {image: scenes[found] for image in asked if (found := find(image))}
 
     folder = root / "images" / name
     return Split(domain, str(path), rows, ImageFolder(folder), read_scenes)
+
+
+def _read_questions(
+    domain: Domain, path: Path, image_named: Callable[[int | None], str]
+) -> tuple[list[Question], dict[int | None, str]]:
+    """With the name of the image that has each index. Nothing that is kept refers to the file's text."""
+    content = read_json(path, _QuestionFile | list[_QuestionRecord])  # type: ignore[arg-type,var-annotated]
+    records = content if isinstance(content, list) else content.questions
+    if not records:
+        raise InputError(f"{path}: there are no questions")
+    graphs = CompressedTexts([record.program for record in records])
+    label, shared = lru_cache(None, typed=True)(answer_label), dict[Hashable, Any]()
+    rows, image_of_index = list[Question](), {}
+    try:
+        for row, record in enumerate(records):
+            require_question(text := record.question or "")
+            _require_image(record)
+            image = record.image_filename or image_named(record.image_index)
+            image = image_of_index[record.image_index] = shared.setdefault(image, image)
+            family = None if record.question_family_index is None else record.family
+            rows.append(
+                Question(
+                    row if record.question_index is None else record.question_index,
+                    text,
+                    image,
+                    label(record.answer),
+                    shared.setdefault(family, family),
+                    None if _NO_PROGRAM.fullmatch(record.program) else _ProgramReader(domain, path, graphs, row),
+                )
+            )
+    except InputError as error:
+        raise InputError(f"{path}: question {len(rows)}: {error}") from None
+    return rows, image_of_index
 
 
 def _require_image(record: _QuestionRecord | SceneRecord) -> None:
@@ -111,10 +128,19 @@ def usual_name(split: str, image_index: int | None) -> str:
     return f"CLEVR_{split}_{image_index:06d}.png"
 
 
-def _program(domain: Domain, graph: msgspec.Raw, place: str) -> Program:
-    with located(place):
-        nodes: Sequence[Node] = parse_json(graph, list[Node])
-        return from_graph(domain, nodes)
+class _ProgramReader(msgspec.Struct, gc=False):
+    """A quarter of the size of a `partial`."""
+
+    domain: Domain
+    path: Path
+    graphs: CompressedTexts
+    row: int
+
+    def __call__(self) -> Program:
+        try:
+            return from_graph(self.domain, parse_json(self.graphs[self.row], list[Node]))
+        except InputError as error:
+            raise InputError(f"{self.path}: question {self.row}: {error}") from None
 
 
 def _files(root: Path, kind: str) -> dict[str, Path]:

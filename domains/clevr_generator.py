@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from torchvision.transforms.functional import to_pil_image
 from tqdm.auto import tqdm
 
 from cbns.domains.batch import Objects
@@ -17,9 +16,12 @@ from cbns.domains.clevr_programs import to_graph
 from cbns.domains.clevr_questions import QuestionWriter
 from cbns.domains.clevr_scenes import SceneRecord, scene_labels
 from cbns.domains.dataset import Question, SceneLabels, Split
-from cbns.domains.images import Picture, Size, read_image
+from cbns.domains.domain_files import DOMAIN_FILE, write_domain
+from cbns.domains.everyday_questions import EverydayWriter
+from cbns.domains.images import Picture, Size, as_pillow, read_image
 from cbns.domains.ray_caster import render, visible_shares
 from cbns.domains.solids import Arrangement, Camera, colors_and_shapes, random_solid
+from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, unknown
 from cbns.executors.programs import Program
 from cbns.executors.scenes import Scene, one_hot_attributes
@@ -60,17 +62,20 @@ class RenderedImages:
 
 
 def rendered_splits(
-    sizes: Mapping[str, int], shift: str | None, rng: np.random.Generator, root: Path | None
+    domain: Domain, sizes: Mapping[str, int], shift: str | None, rng: np.random.Generator, root: Path | None
 ) -> dict[str, Split]:
     shift = None if shift is None else str(shift).strip().casefold()
     if shift not in _SHIFTS:
         raise unknown("shift", shift, filter(None, _SHIFTS))
+    if root and not domain.matches(CLEVR):
+        root.mkdir(parents=True, exist_ok=True)
+        write_domain(domain, root / DOMAIN_FILE)
     return {
-        name: _split(name, size, _SHIFTS[shift][name != "train"], rng, root) for name, size in sizes.items()
+        name: _split(domain, name, size, _SHIFTS[shift][name != "train"], rng, root) for name, size in sizes.items()
     }
 
 
-def _split(name: str, images: int, world: World, rng: np.random.Generator, root: Path | None) -> Split:
+def _split(domain: Domain, name: str, images: int, world: World, rng: np.random.Generator, root: Path | None) -> Split:
     arrangements, scenes, questions = {}, {}, list[Question]()
     given: dict[int, Counter[str]] = defaultdict(Counter)
     if root:
@@ -80,13 +85,14 @@ def _split(name: str, images: int, world: World, rng: np.random.Generator, root:
         arrangements[image] = arrangement = _arrangement(world, rng)
         record = arrangement.record()
         scenes[image] = scene_labels(CLEVR, msgspec.convert(record, SceneRecord))
-        for family, text, program, answer in _questions(QuestionWriter(record, rng), scenes[image], given):
+        writer = QuestionWriter(record, rng) if domain.matches(CLEVR) else EverydayWriter(rng)
+        for family, text, program, answer in _questions(domain, writer, scenes[image], given):
             questions.append(Question(len(questions), text, image, answer, family, partial(Program, program)))
         if root:
-            to_pil_image(render(arrangement)).save(root / "images" / name / image, compress_level=3)
+            as_pillow(render(arrangement)).save(root / "images" / name / image, compress_level=3)
     if root:
         _write(root, name, arrangements, questions)
-    return Split(CLEVR, f"generated {name}", questions, RenderedImages(arrangements), scenes.copy)
+    return Split(domain, f"generated {name}", questions, RenderedImages(arrangements), scenes.copy)
 
 
 def _arrangement(world: World, rng: np.random.Generator) -> Arrangement:
@@ -102,19 +108,19 @@ def _arrangement(world: World, rng: np.random.Generator) -> Arrangement:
 
 
 def _questions(
-    writer: QuestionWriter, labels: SceneLabels, given: dict[int, Counter[str]]
+    domain: Domain, writer: QuestionWriter | EverydayWriter, labels: SceneLabels, given: dict[int, Counter[str]]
 ) -> Iterator[tuple[int, str, Program, str]]:
     """Of each question's candidates, one whose answer its family has so far been `given` least."""
     objects = Objects.of(CLEVR, [labels])
     attributes = one_hot_attributes(CLEVR, list(objects.attributes.unbind(-1)))
-    scene = Scene(objects.exists.float(), attributes, objects.relations)
+    scene = Scene(objects.exists.float(), attributes, objects.relations, objects.centres)
     asked: set[Program] = set()
     while len(asked) < _QUESTIONS:
         families = writer.families(_QUESTIONS - len(asked))
         phrases = [writer.question(family) for family in families for _ in range(_CANDIDATES)]
-        programs = [CLEVR.program(phrase.tokens) for phrase in phrases]
-        walk = execute(CLEVR, CLEVR.encode(programs), scene)
-        answers, failed = [CLEVR.answers[own] for own in walk.result.argmax(-1)], walk.invalid_at.tolist()
+        programs = [domain.program(phrase.tokens) for phrase in phrases]
+        walk = execute(domain, domain.encode(programs), scene)
+        answers, failed = [domain.answers[own] for own in walk.result.argmax(-1)], walk.invalid_at.tolist()
         for start, family in zip(range(0, len(phrases), _CANDIDATES), families, strict=True):
             rows = [
                 r for r in range(start, start + _CANDIDATES) if not failed[r] and programs[r] not in asked

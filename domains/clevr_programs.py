@@ -1,6 +1,7 @@
 """CLEVR's program graphs to token sequences and back."""
 
 from collections.abc import Iterator, Sequence
+from functools import lru_cache
 from typing import Any
 
 import msgspec
@@ -22,9 +23,13 @@ class Node(msgspec.Struct):
 
     @property
     def token(self) -> str:
-        parts = (self.function or self.type or "", *(self.value_inputs or self.side_inputs))
-        operation, *arguments = map(as_name, parts)
-        return operation + "".join(f"[{argument}]" for argument in arguments)
+        return _token_text(self.function or self.type or "", *(self.value_inputs or self.side_inputs))
+
+
+@lru_cache(maxsize=4096)
+def _token_text(*parts: str) -> str:
+    operation, *arguments = map(as_name, parts)
+    return operation + "".join(f"[{argument}]" for argument in arguments)
 
 
 def running_order(nodes: Sequence[Node], max_steps: int) -> list[int]:

@@ -1,6 +1,7 @@
 """Data sets: named splits of questions, with whatever images, answers, programs and scenes they have."""
 
 import random
+from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -132,6 +133,13 @@ class Split(Sequence[Question]):
 
     def __repr__(self) -> str:
         return f"<Split of {len(self):,} {self.domain.name} questions from {self.source}>"
+
+
+def rows_by_image(questions: Sequence[Question]) -> list[list[int]]:
+    groups = defaultdict(list)
+    for row, question in enumerate(questions):
+        groups[question.image].append(row)
+    return list(groups.values())
 
 
 def row_numbers(rows: slice | Iterable[int], total: int) -> list[int]:

@@ -8,13 +8,13 @@ from jaxtyping import UInt8
 from PIL import Image, ImageFilter
 from torch import Tensor
 
-from cbns.domains.images import read_image
+from cbns.domains.images import as_pillow, read_image
 
 Pixels = UInt8[Tensor, "3 height width"]
 
 
 def as_jpeg(image: Pixels, quality: float) -> Pixels:
-    _opened(image).save(file := io.BytesIO(), "JPEG", quality=int(quality))
+    as_pillow(image).save(file := io.BytesIO(), "JPEG", quality=int(quality))
     return read_image(Image.open(file)).pixels
 
 
@@ -27,7 +27,7 @@ def coarsened(image: Pixels, share: float) -> Pixels:
 
 
 def blurred(image: Pixels, pixels: float) -> Pixels:
-    return read_image(_opened(image).filter(ImageFilter.GaussianBlur(pixels))).pixels
+    return read_image(as_pillow(image).filter(ImageFilter.GaussianBlur(pixels))).pixels
 
 
 def noisy(image: Pixels, levels: float, rng: np.random.Generator) -> Pixels:
@@ -38,7 +38,7 @@ def noisy(image: Pixels, levels: float, rng: np.random.Generator) -> Pixels:
 def with_palette(image: Pixels, dithered: bool) -> Pixels:
     """The web's 216 colours with dithering, or else the 256 that suit it best."""
     palette = Image.Palette.WEB if dithered else Image.Palette.ADAPTIVE
-    return read_image(_opened(image).convert("P", palette=palette)).pixels
+    return read_image(as_pillow(image).convert("P", palette=palette)).pixels
 
 
 def patched(image: Pixels, pixels: int, rng: np.random.Generator) -> Pixels:
@@ -47,7 +47,3 @@ def patched(image: Pixels, pixels: int, rng: np.random.Generator) -> Pixels:
     hidden = image.clone()
     hidden[:, top : top + pixels, left : left + pixels] = int(rng.integers(256))
     return hidden
-
-
-def _opened(image: Pixels) -> Image.Image:
-    return Image.fromarray(image.permute(1, 2, 0).numpy())

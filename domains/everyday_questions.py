@@ -16,21 +16,25 @@ _ALL = "all the|all of the|the|the two|all|both|both of the|all three|the 2|thes
 # Words that the parser knows, but that name no object.
 _NOT_OBJECTS = "picture|image|background|camera|scene|photo|floor|table|ground|side|light|shadow|corner|"
 _NOT_OBJECTS += "reflection|viewer|wall|edge|face|group|time|row|pair|number|way|surface|sky"
+# How often each kind of question comes.
+KINDS = {"query": 9, "count": 4, "exist": 2.5, "verify": 1.5, "equal": 3.5, "compare": 3, "either": 2}
+KINDS |= {"all": 1.2, "all_same": 1.2, "commonest": 2, "kinds": 0.9, "alike": 0.8, "larger": 0.5}
+KINDS |= {"unexpressed": 1.6}
+_LONGEST = 30  # steps
 
 
 class EverydayWriter(PhraseWriter):
-    def question(self) -> tuple[str, Phrase]:
-        """With the name of its kind."""
+    def families(self, count: int) -> list[int]:
+        """Positions in `KINDS`."""
+        return [list(KINDS).index(self.weighted(**KINDS)) for _ in range(count)]
+
+    def question(self, family: int | None = None) -> Phrase:
         while True:
-            kind = self.weighted(
-                **{"query": 9, "count": 4, "exist": 2.5, "verify": 1.5, "equal": 3.5, "compare": 3, "either": 2},
-                **{"all": 1.2, "all_same": 1.2, "commonest": 2, "kinds": 0.9, "alike": 0.8, "larger": 0.5},
-                unexpressed=1.6,
-            )
+            kind = self.weighted(**KINDS) if family is None else list(KINDS)[family]
             write: Callable[[], Phrase] = getattr(self, f"_{kind}")
             tokens, text = write()
-            if len(tokens) <= CLEVR_PLUS.max_steps - 10:
-                return kind, Phrase(tokens, self._tidied(text))
+            if len(tokens) <= _LONGEST:
+                return Phrase(tokens, self._tidied(text))
 
     def _query(self) -> Phrase:
         word = self.name_of(name := self.attribute())
@@ -316,7 +320,7 @@ class EverydayWriter(PhraseWriter):
 
     def garbled(self) -> Phrase:
         """Known words in no order that means anything, so that a parser learns not to trust itself on such."""
-        (tokens, text), other = self.question()[1], self.question()[1].text.split()
+        (tokens, text), other = self.question(), self.question().text.split()
         words, ending = text.split(), CLEVR_PLUS.token(tokens[-1]).output
         words[2:] = self.rng.permutation([*words[2:], *other[: self.choice((1, 2, 4))]]).tolist()
         last = {"integer": ["count"], "boolean": ["exist"]}.get(ending, ["unique", f"query_{ending}"])

@@ -12,11 +12,19 @@ Schema = TypeVar("Schema")
 
 
 def read_text(path: Path) -> str:
+    return _text(path, _content(path))
+
+
+def _content(path: Path) -> bytes:
     try:
-        raw = path.read_bytes()
-        return raw.decode(json.detect_encoding(raw))
+        return path.read_bytes()
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from None
+
+
+def _text(path: Path, content: bytes) -> str:
+    try:
+        return content.decode(json.detect_encoding(content))
     except UnicodeError:
         raise InputError(f"{path}: not Unicode text; save it as UTF-8") from None
 
@@ -27,14 +35,17 @@ def require_empty(folder: Path, force: bool) -> None:
 
 
 def read_json(path: Path, schema: type[Schema]) -> Schema:
-    text = read_text(path)
+    content = _content(path)
+    # Most files need no decoding, which would double the memory that a large one takes.
+    text = content if content.isascii() and b"\0" not in content[:4] else _text(path, content)
+    del content
     try:
         return parse_json(text, schema)
     except InputError as error:
         raise InputError(f"{path}: {error}") from None
 
 
-def parse_json(source: str | msgspec.Raw, schema: type[Schema]) -> Schema:
+def parse_json(source: str | bytes, schema: type[Schema]) -> Schema:
     try:
         return msgspec.json.decode(source, type=schema, strict=False)
     except msgspec.ValidationError as error:

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cbns.domains.clevr import CLEVR
+from cbns.domains.clevr import CLEVR, CLEVR_PLUS
 from cbns.domains.dataset import Dataset
 from cbns.domains.files import require_empty
 from cbns.domains.grid_generator import DrawCell, grid_splits
@@ -32,14 +32,15 @@ def generate(
     """`images` training images, and an eighth as many in `val` and in `test`. With `out`, also written there.
 
     A grid has 8,192 by default, with one question each, and "clevr" has 400, with ten. `shift` makes the
-    `val` and `test` of "clevr" unlike its `train`: in their "pairs", "objects" or "occlusion".
+    `val` and `test` of "clevr" unlike its `train`: in their "pairs", "objects" or "occlusion". "clevr-plus" has
+    the same world, and questions as people write them.
     """
     if isinstance(domain, str):
-        known = {own.name: own for own in (SHAPES, CLEVR)}
+        known = {own.name: own for own in (SHAPES, CLEVR, CLEVR_PLUS)}
         if domain.casefold() not in known:
             raise unknown("data set", domain, known)
         domain = known[domain.casefold()]
-    rendered = domain.matches(CLEVR)
+    rendered = domain.matches(CLEVR) or domain.matches(CLEVR_PLUS)
     images = (_USUAL_RENDERS if rendered else _USUAL_IMAGES) if images is None else images
     if not 1 <= images <= MAX_IMAGES or seed < 0:
         raise InputError(f"images must be from 1 to {MAX_IMAGES:,}, and the seed at least 0")
@@ -54,7 +55,7 @@ def generate(
     if rendered:
         from cbns.domains.clevr_generator import rendered_splits
 
-        splits = rendered_splits(sizes, shift, rng, root)
+        splits = rendered_splits(domain, sizes, shift, rng, root)
     else:
         splits = grid_splits(domain, sizes, draw_cell, rng, root)
     return Dataset(domain, str(root or "the generator"), {n: partial(splits.__getitem__, n) for n in splits})

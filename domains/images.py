@@ -50,6 +50,10 @@ def read_image(source: ImageSource, size: Size | None = None) -> Picture:
         raise InputError(f"{name}: {getattr(error, 'strerror', None) or f'broken image ({error})'}") from None
 
 
+def as_pillow(pixels: UInt8[Tensor, "3 height width"]) -> Image.Image:
+    return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+
+
 def _from_array(source: np.ndarray | Tensor) -> Image.Image:
     if isinstance(source, Tensor):
         source = source.detach().cpu().movedim(0, -1).squeeze(-1).numpy()
@@ -72,7 +76,8 @@ def _picture(image: Image.Image, size: Size | None) -> Picture:
     image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # Pillow would clip these at 255
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
-    rgb = image.convert("RGBA").convert("RGB").resize(size or image.size, Image.Resampling.BICUBIC)
+    image = image if image.mode in ("RGB", "RGBA") else image.convert("RGBA")
+    rgb = image.convert("RGB").resize(size or image.size, Image.Resampling.BICUBIC)
     return Picture(torch.from_numpy(np.array(rgb)).permute(2, 0, 1), image.size)
 
 

@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 
 from PIL import Image
 
-from cbns.domains.images import ImageFolder, ImageSource, read_image
+from cbns.domains.images import ImageFolder, ImageSource, as_pillow, read_image
 from cbns.executors.errors import located
 
 
@@ -44,7 +44,7 @@ def write_images(sources: Mapping[str, ImageSource], folder: Path) -> dict[str, 
         target.parent.mkdir(parents=True, exist_ok=True)
         if not file:
             with located(name):
-                Image.fromarray(read_image(source).pixels.permute(1, 2, 0).numpy()).save(target)
+                as_pillow(read_image(source).pixels).save(target)
         elif not (target.exists() and target.samefile(file)):
             shutil.copyfile(file, target)
     return stored

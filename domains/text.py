@@ -15,6 +15,8 @@ _INSIDE_WORDS = dict.fromkeys(map(ord, "'`\u2018\u2019\u02bc\u00b4\u00ad\u200c\u
 
 
 def split_words(text: str) -> Words:
+    if text.isascii():
+        return tuple(re.findall("[a-z0-9]+", text.lower().replace("'", "").replace("`", "")))
     folded = unicodedata.normalize("NFKC", text.translate(_INSIDE_WORDS)).casefold()
     return tuple(re.findall(r"[^\W_]+", folded))
 
@@ -31,6 +33,12 @@ def question_words(text: str) -> Words:
     if len(words) > MAX_WORDS:
         raise InputError(f"the question has {len(words)} words; the limit is {MAX_WORDS}")
     return words
+
+
+def require_question(text: str) -> None:
+    """Raises what `question_words` would, and is quicker for a plain question of ordinary length."""
+    if not (len(text) <= 2 * MAX_WORDS and text.isascii() and text[:1].isalpha()):
+        question_words(text)
 
 
 def answer_label(answer: str | bool | float | None) -> str | None:

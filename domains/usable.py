@@ -16,13 +16,13 @@ from cbns.domains.images import Size
 from cbns.executors.domain import Grid
 from cbns.executors.errors import InputError
 
-_CACHE_BYTES = 2**30
+_CACHE_BYTES = 300_000_000
 _PROBED_IMAGES = 32
 _CLEAR_CONTRAST = 40  # summed over the three channels
 
 
 class UsableImages:
-    """Reads each image once. With `keep` the first gigabyte stays in memory, and the rest is read again."""
+    """Reads each image once. With `keep` the first 300 MB stay in memory, and the rest is read again."""
 
     def __init__(self, split: Split, keep: bool = True) -> None:
         self.split = split

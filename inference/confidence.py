@@ -4,10 +4,10 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from cbns.inference.prediction import Prediction
+from cbns.models.parts import IMAGINARY_DRAWS
 
 # The prior chance that a question does not fit its image. Below this `p_valid`, that is likelier than not.
 LOW_P_VALID = 0.05
-_IMAGINARY_DRAWS = 0.5
 _UNRESOLVED_DISCOUNT = 0.25  # the parser is guessing, and the posterior knows nothing of that
 
 
@@ -16,13 +16,14 @@ def answer_counts(draws: Int[np.ndarray, "draws"], answers: int) -> Int[np.ndarr
     return np.bincount(draws, minlength=answers + 1)[:answers]
 
 
-def answer_probabilities(counts: Int[np.ndarray, "answers"]) -> Float[np.ndarray, "answers"]:
+def answer_probabilities(counts: Int[np.ndarray, "answers"], imaginary: float = IMAGINARY_DRAWS) -> Float[np.ndarray, "answers"]:
     """The posterior predictive given that the program runs.
 
-    Half an imaginary draw is spread evenly over the answers, so that few valid draws never give certainty,
+    The `imaginary` draws are spread evenly over the answers, so that few valid draws never give certainty,
     and no answer has probability 0.
     """
-    return (counts + _IMAGINARY_DRAWS / len(counts)) / (counts.sum() + _IMAGINARY_DRAWS)
+    imaginary = max(imaginary, 1e-6)
+    return (counts + imaginary / len(counts)) / (counts.sum() + imaginary)
 
 
 def probability_of(answer: str, prediction: Prediction, answers: int) -> float:
@@ -30,7 +31,9 @@ def probability_of(answer: str, prediction: Prediction, answers: int) -> float:
     if answer in prediction.probabilities:
         return prediction.probabilities[answer]
     assert prediction.draws is not None
-    return float(answer_probabilities(answer_counts(prediction.draws, answers)).min())
+    left = (1 - sum(prediction.probabilities.values())) / max(answers - len(prediction.probabilities), 1)
+    usual = float(answer_probabilities(answer_counts(prediction.draws, answers)).min())
+    return left if 0 < left < 0.999 * usual and len(prediction.probabilities) < answers else usual
 
 
 def confidence(probability: float, p_valid: float, unresolved: bool) -> float:

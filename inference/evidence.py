@@ -4,6 +4,7 @@ import hashlib
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import groupby
 
 import torch
 
@@ -57,19 +58,21 @@ class Evidence:
 
 
 def in_batches(split: Split, gold_scenes: bool, size: int) -> Iterator[Evidence]:
-    """Each has at most `size` usable questions."""
+    """Each has at most `size` usable questions. Neighbours about one image stay together, if they fit."""
     width, height = split.domain.layout.image_size
     evidence, usable = Evidence(), 0
-    for question in split:
-        no_room = (
-            question.image not in evidence.pictures
-            and len(evidence.pictures) * width * height > _BATCH_PIXELS
-        )
-        if no_room or usable == size or len(evidence.questions) == _BATCH_ROWS:
+    for image, group in groupby(split, lambda question: question.image):
+        questions = list(group)
+        no_room = image not in evidence.pictures and len(evidence.pictures) * width * height > _BATCH_PIXELS
+        if no_room or (usable and usable + len(questions) > size >= len(questions)):
             yield evidence
             evidence, usable = Evidence(), 0
-        evidence.add(split, question, gold_scenes)
-        usable += question.image not in evidence.faults
+        for question in questions:
+            if usable == size or len(evidence.questions) == _BATCH_ROWS:
+                yield evidence
+                evidence, usable = Evidence(), 0
+            evidence.add(split, question, gold_scenes)
+            usable += image not in evidence.faults
     if evidence.questions:
         yield evidence
 

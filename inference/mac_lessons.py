@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from cbns.domains.batch import Batch
-from cbns.domains.dataset import Split
+from cbns.domains.dataset import Split, rows_by_image
 from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError
 from cbns.inference.lessons import Lessons
 from cbns.inference.recipes import Preset, Schedule
-from cbns.inference.stages import random_rows, rows_by_image
+from cbns.inference.stages import random_rows
 from cbns.inference.training import Stage
 from cbns.models.mac import MACSizes
 from cbns.models.vocabulary import Vocabulary

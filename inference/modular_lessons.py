@@ -1,7 +1,6 @@
 """What Prob-NMN and the NMN learn from at each stage: questions, a few programs and answers. Never scenes."""
 
 import logging
-from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 
 from cbns.domains.batch import Batch
-from cbns.domains.dataset import Question, Split
+from cbns.domains.dataset import Question, Split, rows_by_image
 from cbns.executors.grammar import Grammar
 from cbns.inference.lessons import Lessons
 from cbns.inference.question_augmentation import QuestionAugmenter
@@ -135,7 +134,4 @@ class ModularLessons(Lessons):
 
     @cached_property
     def _by_image(self) -> Sequence[Sequence[Question]]:
-        groups = defaultdict(list)
-        for question in self.answered:
-            groups[question.image].append(question)
-        return list(groups.values())
+        return [[self.answered[row] for row in rows] for rows in rows_by_image(self.answered)]

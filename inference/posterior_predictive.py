@@ -16,7 +16,7 @@ from torch import Tensor
 from tqdm.auto import tqdm
 
 from cbns.domains.batch import Batch
-from cbns.domains.dataset import UNLABELLED, Question, Split
+from cbns.domains.dataset import UNLABELLED, Question, Split, rows_by_image
 from cbns.domains.text import Words
 from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
@@ -27,10 +27,12 @@ from cbns.inference.evidence import Evidence, in_batches
 from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import KeyedNoise, seeded
 from cbns.inference.reasons import Reasons
+from cbns.models.parts import IMAGINARY_DRAWS
 from cbns.models.question_answering import PARTS, QuestionAnswering
 from cbns.models.sequences import SequenceDistribution
 
 MAX_DRAWS = 100_000
+SHARD = 1200  # questions
 BEAM_WIDTH = 3
 DRAWS_AT_ONCE = 200
 _RUNS_AT_ONCE = 20_000  # draws times questions
@@ -50,6 +52,7 @@ class PosteriorPredictive(ABC, Generic[Model]):
     draws: int = 100
     seed: int = 0
     source: Callable[[str, int], Tensor] | None = field(default=None, kw_only=True)
+    imaginary_draws: float = field(default=IMAGINARY_DRAWS, kw_only=True)
     _last_weights: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False, repr=False)
     _misfit: ClassVar[str]  # what it means that few draws are valid
 
@@ -63,15 +66,29 @@ class PosteriorPredictive(ABC, Generic[Model]):
 
     def predict(self, split: Split, gold_scenes: bool) -> Iterator[Prediction]:
         """One prediction for each question, in order."""
-        for evidence in self._evidence(split, gold_scenes, 1, "predicting"):
+        with progress_bar("predicting", split) as progress:
+            for shard in shards(split):
+                yield from self.predict_shard(shard, gold_scenes, progress.update)
+
+    def predict_shard(
+        self, shard: Split, gold_scenes: bool, advance: Callable[[int], object] = int
+    ) -> Iterator[Prediction]:
+        """Its questions are answered image by image, and given out as soon as their turn has come."""
+        order, ready, turn = [row for rows in rows_by_image(shard) for row in rows], {}, 0
+        waiting = iter(order)
+        for evidence in in_batches(shard[order], gold_scenes, self._batch_size(1)):
             answered = iter(self._answered(evidence) if evidence.usable else ())
-            unusable = [question for question in evidence.questions if question.image in evidence.faults]
-            programs = iter(
-                self._programs_alone([question.words for question in unusable]) if unusable else ()
-            )
+            unusable = [question.words for question in evidence.questions if question.image in evidence.faults]
+            programs = iter(self._programs_alone(unusable) if unusable else ())
             for question in evidence.questions:
                 fault = evidence.faults.get(question.image)
-                yield next(answered) if fault is None else _unanswered(question, fault, next(programs))
+                ready[next(waiting)] = (
+                    next(answered) if fault is None else _unanswered(question, fault, next(programs))
+                )
+            advance(len(evidence.questions))
+            while turn in ready:
+                yield ready.pop(turn)
+                turn += 1
 
     def _programs_alone(self, questions: Sequence[Words]) -> list[Program]:
         return [beam[0][0] for beam in self.parse(questions)]
@@ -83,17 +100,15 @@ class PosteriorPredictive(ABC, Generic[Model]):
         self, split: Split, gold_scenes: bool, runs: int, title: str
     ) -> Iterator[tuple[Evidence, Batch]]:
         """Of a split whose questions are all usable, and small enough for so many `runs` of each draw."""
-        for evidence in self._evidence(split, gold_scenes, runs, title):
-            if evidence.faults:
-                raise InputError(next(iter(evidence.faults.values())))
-            yield evidence, self._batch(evidence)
-
-    def _evidence(self, split: Split, gold_scenes: bool, runs: int, title: str) -> Iterator[Evidence]:
-        size = max(self.runs_at_once // max(min(self.draws, DRAWS_AT_ONCE), 50) // runs, 1)
-        with tqdm(total=len(split), desc=title, unit="question", delay=2, mininterval=1) as progress:
-            for evidence in in_batches(split, gold_scenes, size):
-                yield evidence
+        with progress_bar(title, split) as progress:
+            for evidence in in_batches(split, gold_scenes, self._batch_size(runs)):
+                if evidence.faults:
+                    raise InputError(next(iter(evidence.faults.values())))
+                yield evidence, self._batch(evidence)
                 progress.update(len(evidence.questions))
+
+    def _batch_size(self, runs: int) -> int:
+        return max(self.runs_at_once // max(min(self.draws, DRAWS_AT_ONCE), 50) // runs, 1)
 
     @abstractmethod
     def outcomes(self, batch: Batch, programs: Programs, weights: Weights) -> Float[Tensor, "... outcomes"]:
@@ -197,7 +212,7 @@ class PosteriorPredictive(ABC, Generic[Model]):
         that no operation fits, which unlike other failures leaves the question itself in doubt.
         """
         answers, doubts = self.model.domain.answers, [*self._doubts(), *filter(None, [strange])]
-        probabilities, p_valid = answer_probabilities(counts).tolist(), round(counts.sum()) / self.draws
+        probabilities, p_valid = answer_probabilities(counts, self.imaginary_draws).tolist(), round(counts.sum()) / self.draws
         if unresolved := self.model.parser.vocabulary.unresolved(question.words):
             doubts.append(f"the parser does not know {', '.join(map(repr, unresolved))}")
         guessing = bool(doubts)
@@ -231,6 +246,16 @@ class PosteriorPredictive(ABC, Generic[Model]):
         """From the pixels that perception sees to those of each image as it was given."""
         sizes = torch.tensor([picture.source_size for picture in evidence.pictures.values()])
         return seen * (sizes / torch.tensor(self.model.domain.layout.image_size))[:, None]
+
+
+def shards(split: Split) -> Iterator[Split]:
+    """No batch has questions of two shards, so a shard gives the same result wherever and whenever it runs."""
+    for start in range(0, len(split), SHARD):
+        yield replace(split, questions=split.questions[start : start + SHARD], read_scenes=lambda: split.scenes)
+
+
+def progress_bar(title: str, split: Split) -> tqdm:
+    return tqdm(total=len(split), desc=title, unit="question", delay=2, mininterval=1)
 
 
 def cell_centres(size: tuple[int, int], image_size: tuple[int, int]) -> Float[Tensor, "cells 2"]:

@@ -4,10 +4,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from cbns.domains.dataset import Split
+from cbns.domains.dataset import Split, rows_by_image
 from cbns.inference.cbns_predictive import CBNSPredictive
 from cbns.inference.paper_scores import EVEN_SHARE, tuned_share
-from cbns.inference.stages import rows_by_image
 
 _IMAGES, _QUESTIONS, _DRAWS = 128, 1500, 8
 

@@ -1,6 +1,5 @@
 """What each part of CBNS is trained on, and for how long."""
 
-from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
@@ -10,7 +9,7 @@ from jaxtyping import Int
 from torch import Tensor
 
 from cbns.domains.batch import Batch, Objects
-from cbns.domains.dataset import Question, SceneLabels
+from cbns.domains.dataset import Question, SceneLabels, rows_by_image
 from cbns.domains.usable import UsableImages
 from cbns.executors.domain import Domain, Grid
 from cbns.inference.image_augmentation import random_crops
@@ -111,13 +110,6 @@ def located_batch(
     return replace(
         asked, images=seen.images, objects=seen.objects, view=seen.view, asked_about=own, searched=_SEARCHED
     )
-
-
-def rows_by_image(questions: Sequence[Question]) -> list[list[int]]:
-    groups = defaultdict(list)
-    for row, question in enumerate(questions):
-        groups[question.image].append(row)
-    return list(groups.values())
 
 
 def answered_perception_stage(

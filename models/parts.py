@@ -12,6 +12,7 @@ from cbns.executors.errors import InputError, unknown
 
 AnswerLoss = Literal["off", "labelled", "all", "reinforce"]
 WIDEST_BEAM = 100
+IMAGINARY_DRAWS = 0.5
 LEAST_RIVAL = 0.001  # when it is on; the only number that the paper preset leaves off
 _WORDS = dict.fromkeys(("on", "yes", "true"), True) | dict.fromkeys(("off", "no", "false"), False)
 
@@ -37,6 +38,7 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     concept_confidence: bool = True  # whether Eq. 12 weighs the concepts
     rough_images: bool = False  # whether labelled images are also seen blurred, noisy and heavily compressed
     familiarity: bool = False  # whether an image unlike those of training gets an abstention
+    imaginary_draws: float = IMAGINARY_DRAWS  # spread over all answers, beside the real ones
 
     def changed(self, changes: "Mapping[str, Any] | Parts | None") -> "Parts":
         """False switches a part off. True keeps its value, or if it is off takes the paper preset's."""
