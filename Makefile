@@ -6,7 +6,7 @@ FOLDERS := api inference guides models domains executors
 # Modules are compiled when first imported. Without that cache, each process takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test lint install
+.PHONY: demo lab test test-gpu lint install
 
 demo: install
 	$(BIN)/cbns demo
@@ -17,6 +17,10 @@ lab: install
 
 test: install
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+test-gpu: install
+	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA device.')"
+	$(BIN)/pytest -m gpu
 
 lint: install
 	$(BIN)/ruff check .

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from cbns.mac_method import MAC, MACEDL, MACPU
     from cbns.prob_nmn import NMN, ProbNMN
     from cbns.results import Result
+    from cbns.sweeps import sweep
 
 __version__ = "0.1.0"
 __all__ = [
@@ -46,6 +47,7 @@ __all__ = [
     "guides",
     "load",
     "priors",
+    "sweep",
 ]
 
 # Imported on first use, so that `cbns --help` does not wait for torch.
@@ -67,6 +69,7 @@ _HOMES = {
     "from_frame": "domains.frames",
     "generate": "domains.generation",
     "load": "domains.loading",
+    "sweep": "sweeps",
 }
 
 

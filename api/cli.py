@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +13,10 @@ import click
 import cbns
 from cbns import cli_judging, cli_training
 from cbns import cli_options as shared
-from cbns.executors.errors import InputError
+from cbns.executors.errors import InputError, naming_the_file
 
 _PREDICTIONS_START = b'{"question_index"'
+_NO_ANSWER = '"answer": null'
 _PLOT_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 
 
@@ -29,6 +31,7 @@ def commands() -> None:
 
 for _command in (
     cli_training.train,
+    cli_training.sweep,
     cli_training.refit,
     cli_training.suggest,
     cli_judging.evaluate,
@@ -101,6 +104,8 @@ def download(name: str, out: Path) -> None:
 )
 @click.option("--coverage", type=float, metavar="P", help="Add answer sets that hold the truth so often.")
 @click.option("--max-error", type=float, metavar="P", help="Abstain until at most this share is wrong.")
+@click.option("--resume", is_flag=True, help="Keep the lines that FILE has, and add the rest.")
+@click.option("--jobs", type=int, default=1, help="Processes that share the work; -1 is one for each core.")
 @shared.questions
 @shared.domain
 @shared.gold_scenes
@@ -112,7 +117,7 @@ def predict(
     split: str,
     run: Path | None,
     out: Path,
-    answers_only: bool,
+    resume: bool,
     questions: Path | None,
     domain: Path | None,
     device: str | None,
@@ -122,21 +127,25 @@ def predict(
 
     --coverage and --max-error need a run that was trained with --calibration-images.
     """
-    from cbns.prediction_lines import prediction_lines
+    from cbns.prediction_lines import lines_after, prediction_lines
 
     model, asked = shared.open_run(run, device), cbns.load(data, questions=questions, domain=domain)[split]
-    lines, unanswered = prediction_lines(model, asked, **options), 0
-    _spare_inputs(out, data, run, Path(asked.source), domain or data)
+    lines_of, resume = partial(prediction_lines, model, **options), resume and out.is_file()
+    lines, written, unanswered = lines_of(asked), 0, 0
+    _spare_inputs(out, data, run or data, Path(asked.source), domain or data)
+    lines = lines_after(out, asked, lines_of) if resume else lines
     out.parent.mkdir(parents=True, exist_ok=True)
-    with click.open_file(out, "w", encoding="utf-8") as file:
+    with naming_the_file(out), click.open_file(out, "a" if resume else "w", encoding="utf-8") as file:
         for line in lines:
-            click.echo(line["answer"] or "" if answers_only else json.dumps(line), file)
-            unanswered += line["answer"] is None
+            click.echo(line, file, nl=False)
+            written, unanswered = written + 1, unanswered + (line == "\n" or _NO_ANSWER in line)
     lacking = (
-        "have no image or scene, and an empty line" if answers_only else "have a null answer, and say why"
+        "have no image or scene, and an empty line"
+        if options["answers_only"]
+        else "have a null answer, and say why"
     )
     nulls = f" {unanswered:,} {lacking}." if unanswered else ""
-    click.echo(f"Wrote {len(asked):,} predictions to {out}.{nulls}", err=True)
+    click.echo(f"Wrote {written:,}{' more' * resume} predictions to {out}.{nulls}", err=True)
 
 
 @commands.command()

@@ -35,7 +35,11 @@ model = click.option(
     "--model", "run", type=PATH, required=True, metavar="RUN", help="A folder made by train."
 )
 any_model = click.option(
-    "--model", "run", type=PATH, metavar="RUN", help="A folder made by train.  [default: the shipped CLEVR model]"
+    "--model",
+    "run",
+    type=PATH,
+    metavar="RUN",
+    help="A folder made by train.  [default: the shipped CLEVR model]",
 )
 gold_scenes = click.option("--gold-scenes", is_flag=True, help="Use the data's own scenes, and no images.")
 draws = click.option("--draws", type=COUNT, default=100, help="Posterior draws for each question.")

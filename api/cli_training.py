@@ -1,7 +1,10 @@
 """The commands that make runs, and that say what would make them better."""
 
 import json
-from collections.abc import Callable
+import os
+from collections.abc import Callable, Iterable
+from functools import partial
+from inspect import signature
 from pathlib import Path
 from typing import Any
 
@@ -132,10 +135,8 @@ def train(
     """Fit a model to DATA, and save it as it goes. The NMNs are prob-nmn and nmn.
 
     By default cbns and cbns-cl have the log-uniform prior and variational dropout, and the others have point
-    weights.
+    weights. Under torchrun, the processes share the work.
     """
-    from inspect import signature
-
     from cbns import runs
     from cbns.layer_options import per_layer
 
@@ -144,10 +145,7 @@ def train(
     given = {name: value for name, value in options.items() if source(name) is not ParameterSource.DEFAULT}
     given = _by_layer(given)
     making, fitting = signature(kind).parameters, signature(kind.fit).parameters
-    for name in given:
-        if name not in making and name not in fitting:
-            flag = "part" if name == "parts" else name.replace("_", "-")
-            raise InputError(f"--{flag} is not an option of the method {method}")
+    _require_options(method, given)
     if "parts" in given:
         given["parts"] = _parts(given["parts"])
     if "stage" in given:
@@ -166,14 +164,75 @@ def train(
     model = kind(dataset.domain, **{name: value for name, value in given.items() if name in making})
     try:
         own = {name: value for name, value in given.items() if name in fitting}
-        model.fit(dataset[split], **own, out=out, resume=resume, force=force)
+        model.fit(
+            dataset[split],
+            **own,
+            out=out,
+            resume=resume,
+            force=force,
+            distributed="TORCHELASTIC_RUN_ID" in os.environ,
+        )
     except KeyboardInterrupt:
         if model.supervision and runs.holds_run(out):
             stage = f" --stage {given['stage']}" if "stage" in given else ""
             click.echo(f"The work so far is in {out}. Go on with --resume{stage}.", err=True)
         raise
     facts = (model.supervision, model.calibration, f"Saved the run in {out}.")
-    click.echo("\n".join(str(fact) for fact in facts if fact))
+    if not model._team.rank:
+        click.echo("\n".join(str(fact) for fact in facts if fact))
+
+
+@click.command()
+@click.argument("method", type=shared.one_of(*shared.METHODS))
+@shared.data
+@click.option("--out", type=shared.PATH, required=True, metavar="DIR", help="Each run gets a folder here.")
+@click.option("--split", default="train", metavar="NAME", help="The split to learn from.")
+@shared.questions
+@shared.domain
+@click.option("--seeds", type=shared.COUNT, default=1, help="How many, from 0.")
+@click.option("--prior", "priors", multiple=True, metavar="NAME", help="As for train. May be repeated.")
+@click.option("--guide", "guides", multiple=True, metavar="NAME", help="As for train. May be repeated.")
+@click.option("--programs", type=shared.COUNT, help="As for train.")
+@click.option("--parser-steps", type=shared.COUNT, help="As for train.")
+@click.option("--perception-steps", type=shared.COUNT, help="As for train.")
+@click.option("--joint-steps", type=shared.COUNT, help="As for train.")
+@click.option("--jobs", type=int, default=-1, help="Runs at a time; -1 is one for each core.")
+@shared.device
+def sweep(
+    method: str,
+    data: Path,
+    out: Path,
+    split: str,
+    questions: Path | None,
+    domain: Path | None,
+    device: str | None,
+    **options: Any,
+) -> None:
+    """Train a run for each prior, guide and seed, side by side. Called again, it goes on where it stopped."""
+    kind, given = (
+        getattr(cbns, shared.METHODS[method]),
+        {n: own for n, own in options.items() if own not in (None, ())},
+    )
+    _require_options(
+        method,
+        [
+            name.removesuffix("s") if name in ("priors", "guides") else name
+            for name in given
+            if name not in ("seeds", "jobs")
+        ],
+    )
+    asked = cbns.load(data, questions=questions, domain=domain)[split]
+    for models in cbns.sweep(partial(kind, device=device), asked, out=out, **given).values():
+        click.echo(f"{models[0]}: {len(models):,} {'run' if len(models) == 1 else 'runs'}")
+    click.echo(f"Saved the runs in {out}.")
+
+
+def _require_options(method: str, names: Iterable[str]) -> None:
+    kind = getattr(cbns, shared.METHODS[method])
+    for name in names:
+        if name not in signature(kind).parameters and name not in signature(kind.fit).parameters:
+            flag = "part" if name == "parts" else name.replace("_", "-")
+            raise InputError(f"--{flag} is not an option of the method {method}")
 
 
 @click.command()

@@ -19,7 +19,7 @@ from cbns.inference.mac_lessons import STAGE, MACLessons, mac_recipe
 from cbns.inference.mac_predictive import MACPredictive
 from cbns.inference.objectives import negative_elbo
 from cbns.inference.recipes import PRESETS, Preset
-from cbns.inference.training import Learner, Stage, train
+from cbns.inference.training import Learner, Stage
 from cbns.inference.user_batches import modular_batch
 from cbns.method import Method
 from cbns.models.backbones import image_features
@@ -80,13 +80,14 @@ class MAC(Method):
         out: Folder | None = None,
         resume: bool = False,
         force: bool = False,
+        distributed: bool = False,
     ) -> Self:
         """Train from the start, in one stage of `perception_steps`. It reads none of the `programs`."""
         self._check(split)
         if programs is not None:
             _log.warning("MAC learns from answers alone, and reads no program.")
         options = FitOptions(None, seed, None, perception_steps, None, calibration_images)
-        folder = self._open(options, out, resume, force)
+        folder = self._open(options, out, resume, force, distributed)
         split, reserved = self._reserve(split, options)
         lessons = self._lessons(split, options)
         self._begin(lessons, options, folder, resume)
@@ -95,9 +96,8 @@ class MAC(Method):
             model, guide = self._model_and_guide()
             stage = lessons.stage(self._own.preset, options.perception_steps, self._output == "prior-network")
             begun = self._training.stages.get(STAGE)
-            start = self._progress(STAGE, begun.steps_done if begun else 0)
             learner = Learner(model, guide, partial(negative_elbo, model, guide))
-            train(learner, stage, options.seed, start, partial(self._checkpoint, folder, stage, True))
+            self._train(learner, stage, begun.steps_done if begun else 0, folder, True)
         self._calibrate_after_fit(reserved, folder)
         return self
 

@@ -18,7 +18,7 @@ from cbns.inference.calibration import Calibration
 from cbns.inference.posterior_predictive import BEAM_WIDTH, PosteriorPredictive
 from cbns.inference.prediction import Prediction
 from cbns.layer_options import GuideChoice, PriorChoice
-from cbns.options import RefitOptions
+from cbns.options import RefitOptions, require_jobs
 from cbns.origin import Origin
 from cbns.refitting import at_means, refitted
 from cbns.results import Result
@@ -54,19 +54,28 @@ class Method(TrainableModel):
         self._calibration = Calibration.fit(predictive, split, gold_scenes, self._fitted)
         return self
 
-    def predict(self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False) -> Result:
-        """Answer every question from the posterior predictive. `gold_scenes` uses the data's own scenes."""
-        predictions = list(self.stream(split, draws=draws, seed=seed, gold_scenes=gold_scenes))
+    def predict(
+        self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False, jobs: int = 1
+    ) -> Result:
+        """Answer every question from the posterior predictive. `gold_scenes` uses the data's own scenes.
+
+        `jobs` is joblib's `n_jobs`: so many workers share a long split.
+        """
+        predictions = list(self.stream(split, draws=draws, seed=seed, gold_scenes=gold_scenes, jobs=jobs))
         sizes = self._predictive(draws, seed).weight_sizes(gold_scenes)
         made_by = (self._record(), self._baselines, self._fitted, self._snapshot())
         origin = Origin(split, int(draws), int(seed), gold_scenes, *made_by, calibration=self._calibration)
         return Result(self.domain, predictions, [question.answer for question in split], sizes, origin)
 
     def stream(
-        self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False
+        self, split: Split, *, draws: int = 100, seed: int = 0, gold_scenes: bool = False, jobs: int = 1
     ) -> Iterator[Prediction]:
         """As `predict`, but yields each prediction and keeps none."""
         predictions = self._ready_for(split, draws, seed, gold_scenes).predict(split, gold_scenes)
+        if require_jobs(jobs) != 1:
+            from cbns.sharded_prediction import predict_in_shards
+
+            predictions = predict_in_shards(self, split, draws, seed, gold_scenes, jobs)
         return map(self._recalibration(draws, gold_scenes), predictions)
 
     def evaluate(
@@ -164,8 +173,7 @@ class Method(TrainableModel):
     def _calibrate_after_fit(self, reserved: Split | None, folder: Path | None) -> None:
         if reserved and self._training and self._training.finished and not self._calibration:
             self.calibrate(reserved)
-            if folder:
-                self._write(folder)
+            self._keep(folder)
 
     def _recalibration(self, draws: int, gold_scenes: bool) -> Callable[[Prediction], Prediction]:
         if self._calibration:

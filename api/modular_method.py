@@ -25,7 +25,7 @@ from cbns.inference.modular_predictive import ModularPredictive
 from cbns.inference.objectives import ScoreFunctionELBO
 from cbns.inference.question_coding import Coding, coding_scores
 from cbns.inference.recipes import PRESETS, recipe_for
-from cbns.inference.training import Stage, train
+from cbns.inference.training import Stage
 from cbns.inference.user_batches import modular_batch
 from cbns.layer_options import GuideChoice, PriorChoice
 from cbns.method import Method
@@ -104,6 +104,7 @@ class ModularMethod(Method):
         out: Folder | None = None,
         resume: bool = False,
         force: bool = False,
+        distributed: bool = False,
     ) -> Self:
         """Question coding on `programs` of the split's programs, module training, and joint training.
 
@@ -123,7 +124,7 @@ class ModularMethod(Method):
         options = FitOptions(
             *(cast(int, old if new is None else new) for old, new in zip(stored, given, strict=True))
         )
-        folder = self._open(options, out, resume, force)
+        folder = self._open(options, out, resume, force, distributed)
         split, reserved = self._reserve(split, options)
         lessons = self._lessons(split, options)
         if not lessons.answered:
@@ -147,9 +148,8 @@ class ModularMethod(Method):
             if _done(self._training, name):
                 continue
             own, begun = stages[name](), self._training.stages.get(name)
-            start = self._progress(name, begun.steps_done if begun else 0)
             learner = learner_for(name, *self._model_and_guide(), self._networks["objective"])
-            train(learner, own, options.seed, start, partial(self._checkpoint, folder, own, name == JOINT))
+            self._train(learner, own, begun.steps_done if begun else 0, folder, name == JOINT)
         self._calibrate_after_fit(reserved, folder)
         return self
 

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Collection, Sequence
-from numbers import Real
+from numbers import Integral, Real
 from typing import Literal, get_args
 
 import msgspec
@@ -137,6 +137,12 @@ class RefitOptions(_WholeNumbers, frozen=True):
     steps: int | None
     examples: int | None
     seed: int
+
+
+def require_jobs(jobs: int) -> int:
+    if not isinstance(jobs, Integral) or not jobs:
+        raise InputError(f"jobs must be a whole number above 0, or -1 for one on each core, not {jobs!r}")
+    return jobs
 
 
 def require_known(kind: str, name: object, known: Sequence[str]) -> None:

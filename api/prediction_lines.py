@@ -1,30 +1,62 @@
-"""What `cbns predict` writes for each question."""
+"""What `cbns predict` writes for each question, and how it goes on from a file that was cut short."""
 
-from collections.abc import Iterator
+import json
+from collections import deque
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 from cbns.domains.dataset import Split
+from cbns.executors.errors import InputError
+from cbns.inference import posterior_predictive
 from cbns.inference.calibration import required
 from cbns.method import Method
+
+_FEWEST_CHECKED = 50  # lines that are predicted again, before any is added
 
 
 def prediction_lines(
     model: Method,
     split: Split,
+    answers_only: bool,
     coverage: float | None,
     max_error: float | None,
-    draws: int,
-    seed: int,
-    gold_scenes: bool,
-) -> Iterator[dict[str, Any]]:
+    **options: Any,
+) -> Iterator[str]:
     """Any mistake is raised by this call, before a file is opened for the lines."""
     selected = answer_set = None
+    made_with = (model._calibration, options["draws"], options["gold_scenes"])
     if max_error is not None:
-        selected = required(model._calibration, draws, gold_scenes).selective(max_error)
+        selected = required(*made_with).selective(max_error)
     if coverage is not None:
-        answer_set = required(model._calibration, draws, gold_scenes).answer_sets(model.domain, coverage)
-    predictions = model.stream(split, draws=draws, seed=seed, gold_scenes=gold_scenes)
+        answer_set = required(*made_with).answer_sets(model.domain, coverage)
+    predictions = model.stream(split, **options)
     return (
-        prediction.to_dict() | ({"answer_set": answer_set(prediction)} if answer_set else {})
-        for prediction in (map(selected, predictions) if selected else predictions)
+        f"{own.answer or ''}\n"
+        if answers_only
+        else f"{json.dumps(own.to_dict() | ({'answer_set': answer_set(own)} if answer_set else {}))}\n"
+        for own in (map(selected, predictions) if selected else predictions)
     )
+
+
+def lines_after(path: Path, split: Split, lines_of: Callable[[Split], Iterator[str]]) -> Iterator[str]:
+    """Those that the file lacks. Its last lines must be the ones that they would follow."""
+    shard, count, size = posterior_predictive.SHARD, 0, 0
+    last = deque[bytes](maxlen=shard + _FEWEST_CHECKED)
+    with path.open("rb") as file:
+        for line in filter(lambda line: line.endswith(b"\n"), file):
+            last.append(line)
+            count, size = count + 1, size + len(line)
+    if count > len(split):
+        raise InputError(f"{path}: it has {count:,} lines, but there are only {len(split):,} questions")
+    start = max(count - _FEWEST_CHECKED, 0) // shard * shard
+    lines = lines_of(split[start:])
+    for number, kept in enumerate(list(last)[len(last) - (count - start) :], start + 1):
+        if kept.strip() != next(lines).encode().strip():
+            raise InputError(
+                f"{path}: line {number:,} is from other questions, options or weights, or another machine; "
+                "leave out --resume to start again"
+            )
+    with path.open("r+b") as file:
+        file.truncate(size)
+    return lines

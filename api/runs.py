@@ -22,7 +22,7 @@ from torch import Tensor
 
 from cbns.domains.files import read_json
 from cbns.executors.domain import Domain
-from cbns.executors.errors import InputError
+from cbns.executors.errors import InputError, naming_the_file
 from cbns.inference.calibration import CalibrationRecord
 from cbns.inference.lessons import Supervision
 from cbns.options import Custom, FitOptions, MACOptions, ModelOptions, ModularOptions, SymbolicOptions
@@ -216,7 +216,7 @@ def _weights_name(content: bytes) -> str:
 def _write_whole(path: Path, content: bytes) -> None:
     partial = path.with_name(".partial")
     try:
-        with partial.open("wb") as file:
+        with naming_the_file(path), partial.open("wb") as file:
             file.write(content)
             file.flush()
             os.fsync(file.fileno())

@@ -100,6 +100,22 @@ class StoredModel(ABC):
         """`prior` and `guide` are needed only for a run that was made with your own."""
         return cls._load(path, device, prior=prior, guide=guide)
 
+    def __copy__(self) -> Self:
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        return twin
+
+    def __getstate__(self) -> dict[str, Any]:
+        """For joblib's workers. The networks travel as their weights."""
+        state = {name: own.cpu() for name, own in self._networks.state_dict().items()}
+        vocabulary = self._networks["model"].get_submodule("parser").vocabulary if state else None
+        return vars(self) | {"_networks": (vocabulary, state)}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _networks=nn.ModuleDict())
+        if state["_networks"][0]:
+            self._rebuild(*state["_networks"])
+
     def __repr__(self) -> str:
         state = (
             "not fitted" if not self._training else "fitted" if self._training.finished else "partly fitted"
@@ -147,6 +163,11 @@ class StoredModel(ABC):
         with seeded(torch.device("cpu"), seed, "initial weights"):
             self._networks = nn.ModuleDict(self._compose(vocabulary, stored)).to(self.device).eval()
 
+    def _rebuild(self, vocabulary: Vocabulary, state: Mapping[str, Tensor]) -> Self:
+        self._build(vocabulary, seed=0, stored=state)
+        self._networks.load_state_dict(state)
+        return self
+
     def _guide_for(self, model: Any, kind: type[RandomLayers], checked: bool) -> RandomLayers:
         if not checked:
             self._layers.require_trainable({part: model.head(part).weight_shape for part in PARTS})
@@ -185,13 +206,7 @@ class StoredModel(ABC):
         """Gives the model as it is now. Only the weights are copied until it is asked for."""
         twin, vocabulary = copy.copy(self), self._predictive().model.parser.vocabulary
         state = {name: tensor.clone() for name, tensor in self._networks.state_dict().items()}
-
-        def rebuilt() -> Any:
-            twin._build(vocabulary, seed=0, stored=state)
-            twin._networks.load_state_dict(state)
-            return twin
-
-        return cache(rebuilt)
+        return cache(lambda: twin._rebuild(vocabulary, state))
 
     def _own_priors(self) -> dict[str, float]:
         model, found = self._predictive().model, {}

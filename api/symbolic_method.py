@@ -23,7 +23,7 @@ from cbns.inference.objectives import Baseline, ScoreFunctionELBO, negative_elbo
 from cbns.inference.paper_scores import EVEN_SHARE
 from cbns.inference.recipes import PRESETS, Preset
 from cbns.inference.share_tuning import tune_share
-from cbns.inference.training import Learner, Stage, train
+from cbns.inference.training import Learner, Stage
 from cbns.inference.user_batches import whole_batch
 from cbns.layer_options import GuideChoice, PriorChoice
 from cbns.method import Method
@@ -110,17 +110,19 @@ class SymbolicMethod(Method):
         out: Folder | None = None,
         resume: bool = False,
         force: bool = False,
+        distributed: bool = False,
     ) -> Self:
         """Train from the start: the parser on `programs` of the split's programs, then perception, and then
         for `joint_steps` the parser on programs and answers together.
 
         With `out`, the run is saved there as training goes. `resume` goes on from that run, or without
         `out` from where this model was interrupted, and ends with the weights of an unbroken fit.
-        `calibration_images` are kept out of training, and given to `calibrate` at the end.
+        `calibration_images` are kept out of training, and given to `calibrate` at the end. With `distributed`,
+        the processes that torchrun started share the work, and each must make the same call.
         """
         self._check(split)
         options = FitOptions(programs, seed, parser_steps, perception_steps, joint_steps, calibration_images)
-        folder = self._open(options, out, resume, force)
+        folder = self._open(options, out, resume, force, distributed)
         split, reserved = self._reserve(split, options)
         lessons = self._lessons(split, options)
         self._begin(lessons, options, folder, resume)
@@ -136,8 +138,7 @@ class SymbolicMethod(Method):
                 self._perception_share = tune_share(predictive, reserved or split)
                 self._familiarity = lessons.familiarity()
             self._training = replace(self._training, finished=True)
-            if folder:
-                self._write(folder)
+            self._keep(folder)
         self._calibrate_after_fit(reserved, folder)
         return self
 
@@ -187,10 +188,7 @@ class SymbolicMethod(Method):
             )
             self._training = replace(training, supervision=lessons.supervision)
             self._fitted = lessons.fitted_data()
-        start = self._progress(name, begun.steps_done if begun else 0)
-        train(
-            self._learner(stage), stage, options.seed, start, partial(self._checkpoint, folder, stage, False)
-        )
+        self._train(self._learner(stage), stage, begun.steps_done if begun else 0, folder, False)
 
     def _learner(self, stage: Stage) -> Learner:
         model, guide = self._model_and_guide()

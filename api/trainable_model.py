@@ -2,6 +2,7 @@
 
 import logging
 from abc import abstractmethod
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -13,7 +14,8 @@ from cbns.executors.errors import InputError
 from cbns.guides.weights import NUTS
 from cbns.inference.baselines import Baselines
 from cbns.inference.lessons import Lessons
-from cbns.inference.training import Progress, Stage
+from cbns.inference.teams import Team
+from cbns.inference.training import Learner, Progress, Stage, train
 from cbns.models.question_answering import PARTS
 from cbns.options import FitOptions, require_same
 from cbns.stored_model import Folder, StoredModel
@@ -23,6 +25,7 @@ _log = logging.getLogger("cbns")
 
 class TrainableModel(StoredModel):
     _augments = True  # its labelled questions
+    _team = Team()
 
     @abstractmethod
     def _lessons(self, split: Split, options: FitOptions) -> Lessons: ...
@@ -31,10 +34,13 @@ class TrainableModel(StoredModel):
     def _note(self, training: runs.Training, stage: Stage, done: int) -> runs.Training:
         """The record, with so many of a stage's steps done."""
 
-    def _open(self, options: FitOptions, out: Folder | None, resume: bool, force: bool) -> Path | None:
+    def _open(
+        self, options: FitOptions, out: Folder | None, resume: bool, force: bool, distributed: bool
+    ) -> Path | None:
         """Before any work is done: take up the run that is in `out`, or claim the folder for a new one."""
         if any(isinstance(guide, NUTS) for guide in self._layers.guides.values()):
             raise InputError("NUTS cannot train the feature networks; fit with another guide, and then refit")
+        self._team = Team.joined(self.device) if distributed else Team()
         folder = None if out is None else Path(out).expanduser()
         if resume and folder and runs.holds_run(folder):
             self._restore(folder, runs.read_record(folder), options)
@@ -80,10 +86,22 @@ class TrainableModel(StoredModel):
     def _usable(self, training: runs.Training) -> bool:
         return training.finished
 
-    def _progress(self, stage: str, done: int) -> Progress:
-        return (
-            Progress(done, self._optimizer, self._losses.get(stage, torch.zeros(0))) if done else Progress()
+    def _train(
+        self, learner: Learner, stage: Stage, done: int, folder: Path | None, last_stage: bool
+    ) -> None:
+        assert self._training is not None
+        start = (
+            Progress(done, self._optimizer, self._losses.get(stage.name, torch.zeros(0)))
+            if done
+            else Progress()
         )
+        checkpoint = partial(self._checkpoint, folder, stage, last_stage)
+        train(learner, stage, self._training.options.seed, start, checkpoint, self._team)
+
+    def _keep(self, folder: Path | None) -> None:
+        """Of several processes, only the first writes."""
+        if folder and not self._team.rank:
+            self._write(folder)
 
     def _checkpoint(self, folder: Path | None, stage: Stage, last_stage: bool, progress: Progress) -> None:
         assert self._training is not None
@@ -94,8 +112,7 @@ class TrainableModel(StoredModel):
         self._optimizer = {} if done else progress.optimizer
         self._refit = self._calibration = None  # they were of other weights
         self._losses = self._losses | {stage.name: progress.losses}
-        if folder:
-            self._write(folder)
+        self._keep(folder)
 
     def _note_layer(
         self, training: runs.Training, part: str, examples: int, steps: int, done: int

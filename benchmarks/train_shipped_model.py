@@ -90,7 +90,9 @@ def join(parser: Path, perception: Path, out: Path) -> None:
         ),
         random_layers=sees.training.random_layers | reads.training.random_layers,
     )
-    symbolic = changed(reads.symbolic, parts=changed(reads.symbolic.parts, **SEEING, imaginary_draws=IMAGINARY_DRAWS))
+    symbolic = changed(
+        reads.symbolic, parts=changed(reads.symbolic.parts, **SEEING, imaginary_draws=IMAGINARY_DRAWS)
+    )
     record = changed(reads, training=training, symbolic=symbolic, perception_share=sees.perception_share)
     runs.write_run(out, record, tensors)
 
@@ -98,7 +100,9 @@ def join(parser: Path, perception: Path, out: Path) -> None:
 if __name__ == "__main__":
     options = argparse.ArgumentParser(description=__doc__)
     options.add_argument("data", type=Path, help="holds clevr/ and clevr-humans/")
-    options.add_argument("--work", type=Path, default=Path("runs/shipped"), help="keeps the halves, to go on from")
+    options.add_argument(
+        "--work", type=Path, default=Path("runs/shipped"), help="keeps the halves, to go on from"
+    )
     options.add_argument("--out", type=Path, default=Path("api/shipped"))
     options.add_argument("--only", choices=("parser", "perception"), help="train one half, and join nothing")
     given = options.parse_args()

@@ -81,8 +81,9 @@ class Batch:
     weights: Mapping[str, Float[Tensor, "*draws outputs inputs"]] | None = None
     features: Any = None  # in a refit: what the frozen network before the random layer made of this batch
     # The sizes of the data that this is a minibatch of, which scale the likelihood.
-    total_questions: int | None = None
-    total_images: int | None = None
+    total_questions: float | None = None
+    total_images: float | None = None
+    processes: int = 1  # that each have a share of the minibatch
 
     @property
     def questions(self) -> int:

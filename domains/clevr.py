@@ -111,7 +111,9 @@ def _read_questions(
                     image,
                     label(record.answer),
                     shared.setdefault(family, family),
-                    None if _NO_PROGRAM.fullmatch(record.program) else _ProgramReader(domain, path, graphs, row),
+                    None
+                    if _NO_PROGRAM.fullmatch(record.program)
+                    else _ProgramReader(domain, path, graphs, row),
                 )
             )
     except InputError as error:

@@ -71,11 +71,14 @@ def rendered_splits(
         root.mkdir(parents=True, exist_ok=True)
         write_domain(domain, root / DOMAIN_FILE)
     return {
-        name: _split(domain, name, size, _SHIFTS[shift][name != "train"], rng, root) for name, size in sizes.items()
+        name: _split(domain, name, size, _SHIFTS[shift][name != "train"], rng, root)
+        for name, size in sizes.items()
     }
 
 
-def _split(domain: Domain, name: str, images: int, world: World, rng: np.random.Generator, root: Path | None) -> Split:
+def _split(
+    domain: Domain, name: str, images: int, world: World, rng: np.random.Generator, root: Path | None
+) -> Split:
     arrangements, scenes, questions = {}, {}, list[Question]()
     given: dict[int, Counter[str]] = defaultdict(Counter)
     if root:
@@ -108,7 +111,10 @@ def _arrangement(world: World, rng: np.random.Generator) -> Arrangement:
 
 
 def _questions(
-    domain: Domain, writer: QuestionWriter | EverydayWriter, labels: SceneLabels, given: dict[int, Counter[str]]
+    domain: Domain,
+    writer: QuestionWriter | EverydayWriter,
+    labels: SceneLabels,
+    given: dict[int, Counter[str]],
 ) -> Iterator[tuple[int, str, Program, str]]:
     """Of each question's candidates, one whose answer its family has so far been `given` least."""
     objects = Objects.of(CLEVR, [labels])

@@ -107,7 +107,9 @@ class PhraseWriter:
         noun, be = self.noun(unsaid, plural), "are" if plural else "is"
         link = self.pick(f"|that {be}|that {be}|which {be}|located" if plural else "|that is|that's|that is|")
         if clause.text.startswith("the same") or clause.text.startswith("a "):
-            link = self.pick(f"that {be}|of|that {'have' if plural else 'has'}|with|made of|that {be} made of")
+            link = self.pick(
+                f"that {be}|of|that {'have' if plural else 'has'}|with|made of|that {be} made of"
+            )
             link = link if "material" in clause.text[:20] else link.replace("made of", "of")
         other = "other " * ("same" in clause.text and self.chance(0.15))
         return Phrase(finished(clause, noun.tokens), f"{other}{noun.text} {link} {clause.text}")
@@ -142,7 +144,9 @@ class PhraseWriter:
             first, second = (self.pick(_RELATIONS[side]) for side in sides)
             return Phrase([*tokens, "intersect"], f"{first.removesuffix(' of')} and {second} {anchor.text}")
         one, other = (self._anchored(self.pick("relate|same"), unsaid, depth + 1) for _ in range(2))
-        text = f"{self.pick('both|')} {one.text} and {self.pick('||that is' if not plural else '')} {other.text}"
+        text = (
+            f"{self.pick('both|')} {one.text} and {self.pick('||that is' if not plural else '')} {other.text}"
+        )
         return Phrase([*one.tokens, *other.tokens, "intersect"], text)
 
     def singling_out(self, depth: int) -> Phrase:
@@ -156,14 +160,18 @@ class PhraseWriter:
         if kind == "nearest":
             anchor, far = self.one((), depth + 2), self.chance(0.2)
             near = "closest to|next to|nearest to|near|nearest|beside|close to|right next to|adjacent to|by"
-            way = self.pick("farthest from|furthest from|farthest away from|furthest away from" if far else near)
+            way = self.pick(
+                "farthest from|furthest from|farthest away from|furthest away from" if far else near
+            )
             tokens = [*anchor.tokens, "scene", "*", "farthest" if far else "nearest"]
             return Phrase(tokens, f"{way} the {anchor.text}")
         if kind == "size":
             tokens, text = self._size_word()
             return Phrase(["scene", "*", *tokens], f"{self.pick('the|the|')} {text}")
         if kind == "central":
-            text = "in the middle|in the center|in the centre|closest to the center|in the middle of the picture"
+            text = (
+                "in the middle|in the center|in the centre|closest to the center|in the middle of the picture"
+            )
             return Phrase(["scene", "*", "central"], self.pick(text))
         if kind == "odd":
             word, rest = self.name_of(name := self.attribute()), self.pick(_THE_REST)
@@ -174,7 +182,9 @@ class PhraseWriter:
 
     def unexpressed(self) -> Phrase:
         if self.chance(0.5):
-            way = self.pick("touching|reflected in|hidden by|on top of|under|above|below|inside|hidden behind")
+            way = self.pick(
+                "touching|reflected in|hidden by|on top of|under|above|below|inside|hidden behind"
+            )
             text = f"{way} {self.pick('the|a')} {self.noun((), False).text}"
             if self.chance(0.2):
                 side = self.pick(_RELATIONS[self.choice(list(CLEVR.relations))])

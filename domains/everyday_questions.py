@@ -11,7 +11,9 @@ _THERE = "are there|are there|are there in the picture|are in the picture|are pi
 _THERE += "are in this photo|are in the image|do you see|are shown|are visible|can you see||are in the scene|"
 _THERE += "appear in this image|can be seen|are there in total|are in this group|exist|are there altogether"
 _HERE = "||||||||in the picture|in this image|in the photo|here|in this scene|shown|pictured"
-_HOW_MANY = "how many|how many|how many|how many|what number of|how many of the|how many of these|how many total"
+_HOW_MANY = (
+    "how many|how many|how many|how many|what number of|how many of the|how many of these|how many total"
+)
 _ALL = "all the|all of the|the|the two|all|both|both of the|all three|the 2|these|all of these"
 # Words that the parser knows, but that name no object.
 _NOT_OBJECTS = "picture|image|background|camera|scene|photo|floor|table|ground|side|light|shadow|corner|"
@@ -78,7 +80,9 @@ class EverydayWriter(PhraseWriter):
             be = self.pick("are|have|share|are there of") if clause.startswith("the same") else be
             return Phrase([*tokens, "count"], f"{self.pick(_HOW_MANY)} {noun} {be} {clause}")
         tokens, things = self.some()
-        other = "count the @|what is the number of @|number of @|what is the total number of @|count all the @|"
+        other = (
+            "count the @|what is the number of @|number of @|what is the total number of @|count all the @|"
+        )
         text = self.pick(other + "there are how many @|tell me how many @ there are")
         text = text if self.chance(0.15) else f"{self.pick(_HOW_MANY)} @ {self.pick(_THERE)}"
         return Phrase([*tokens, "count"], text.replace("@", things))
@@ -87,7 +91,9 @@ class EverydayWriter(PhraseWriter):
         plural = self.chance(0.55)
         if self.chance(0.3):
             tokens, noun, clause = self._subject_and_clause(plural)
-            start = "are any|are any of the|are some of the" if plural else "is any|is one|is at least one|is a"
+            start = (
+                "are any|are any of the|are some of the" if plural else "is any|is one|is at least one|is a"
+            )
             return Phrase([*tokens, "exist"], f"{self.pick(start)} {noun} {clause}")
         tokens, things = self.some(plural=plural)
         frames = "is there a @|is there a @|is there any @|do you see a @|is a @ present|can you find a @|"
@@ -115,7 +121,9 @@ class EverydayWriter(PhraseWriter):
         else:
             clause = self._anchored("relate", (), 2) if self.chance(0.7) else self.singling_out(2)
             among, said = finished(clause, []), clause.text
-        return Phrase([*thing.tokens, *among, "all"], f"is the {thing.text} {said}{' or not' * self.chance(0.04)}")
+        return Phrase(
+            [*thing.tokens, *among, "all"], f"is the {thing.text} {said}{' or not' * self.chance(0.04)}"
+        )
 
     def _equal(self) -> Phrase:
         word = self.name_of(name := self.attribute())
@@ -125,7 +133,9 @@ class EverydayWriter(PhraseWriter):
         frames += "do {0} and {1} have the same {word}|are {0} and {1} {made} the same {word}|"
         frames += "is the {word} of {0} the same as {1}|there is a {2}; is it {made} the same {word} as {1}|"
         frames += "there is a {2}; does it have the same {word} as {1}|do {0} and {1} share the same {word}|"
-        frames += "there is a {2}; is its {word} the same as {1}|is the {word} of {0} the same as that of {1}|"
+        frames += (
+            "there is a {2}; is its {word} the same as {1}|is the {word} of {0} the same as that of {1}|"
+        )
         frames += "are {0} and {3} {made} the same {word}|does {0} match {1} in {word}"
         text = self.pick(frames).format(
             one.text, other.text, one.text[4:], other.text[4:], word=word, made=made
@@ -179,7 +189,9 @@ class EverydayWriter(PhraseWriter):
         noun = self.noun((), True) if self.chance(0.25) else Phrase([], self.pick("objects|things|items"))
         one, other = self.some(least=1), self.some(least=1)
         if self.chance(0.2):
-            one, other = (Phrase(["scene", *own], text) for own, text in (self.predicate((), True) for _ in "ab"))
+            one, other = (
+                Phrase(["scene", *own], text) for own, text in (self.predicate((), True) for _ in "ab")
+            )
         start = self.pick("how many @ are|what number of @ are|how many @ are there that are|are any @")
         text = f"{start.replace('@', noun.text)} {self.pick('|either')} {one.text} or {other.text}"
         ending = "exist" if start.startswith("are") else "count"
@@ -194,14 +206,19 @@ class EverydayWriter(PhraseWriter):
             text = f"are the {things.text} {self.pick('all|all|both')} {said}"
         elif self.chance(0.15):
             noun, (filters, said) = self.noun({name}, False), self.predicate(others, False)
-            things, text = Phrase(["scene", *noun.tokens], ""), f"is {self.pick('every|each')} {noun.text} {said}"
+            things, text = (
+                Phrase(["scene", *noun.tokens], ""),
+                f"is {self.pick('every|each')} {noun.text} {said}",
+            )
         return Phrase([*things.tokens, "scene", *filters, "all"], text)
 
     def _all_same(self) -> Phrase:
         word = self.name_of(name := self.attribute())
         tokens, things = self.some({name}, depth=2)
         made = self.pick("made of|made out of|made from||") if name == "material" else ""
-        frames = f"are # {made} the same {word}|are # {made} the same {word}|are the @ all {made} the same {word}|"
+        frames = (
+            f"are # {made} the same {word}|are # {made} the same {word}|are the @ all {made} the same {word}|"
+        )
         frames += f"do # have the same {word}|are # of the same {word}|do # share the same {word}|"
         frames += f"are # the same in {word}|are the @ both {made} the same {word}|are # one {word}"
         text = self.pick(frames).replace("#", f"{self.pick(_ALL)} @").replace("@", things)
@@ -214,11 +231,15 @@ class EverydayWriter(PhraseWriter):
             if name == "shape" or self.chance(0.5):
                 first = Phrase([], "")
                 if name == "shape" and self.chance(0.3):
-                    first = Phrase([filter_of(value := self.choice(CLEVR.values[:-3]))], self.adjective(value))
+                    first = Phrase(
+                        [filter_of(value := self.choice(CLEVR.values[:-3]))], self.adjective(value)
+                    )
                 one, other = (self._named(first, value) for value in self._two_values(name))
             frames = "are there more {} or {}|are there more {} or more {}|which are there more of, {} or {}|"
             text = self.pick(frames + "are there more {} or are there more {}").format(one.text, other.text)
-            return Phrase([*one.tokens, *other.tokens, "union", f"commonest_{name}"], f"{text} {self.pick(_HERE)}")
+            return Phrase(
+                [*one.tokens, *other.tokens, "union", f"commonest_{name}"], f"{text} {self.pick(_HERE)}"
+            )
         if self.chance(0.45):
             most = "is most common|occurs the most|is the most common|appears most often|is seen the most|"
             most += "is most represented|occurs most often|is shown the most|is there the most of|appears the most|"
@@ -232,29 +253,40 @@ class EverydayWriter(PhraseWriter):
             tokens, things = self.some({name}, depth=3, least=1)
             return Phrase([*tokens, f"commonest_{name}"], f"{text} {self.pick('among the|of the')} {things}")
         tokens, things = self.some({name}, depth=2)
-        most = "the|most of the|the|all the|the two|most|three of the|two of the|all of the|both|the majority of"
+        most = (
+            "the|most of the|the|all the|the two|most|three of the|two of the|all of the|both|the majority of"
+        )
         frames = f"what {word} are #|what {word} are #|what is the {word} of #|# are what {word}|"
         frames += f"# share what {word}|{what} {word} is shared by #|{what} {word} do # have"
         frames += "|what are # made of" * 2 * (name == "material")
-        return Phrase([*tokens, f"commonest_{name}"], self.pick(frames).replace("#", f"{self.pick(most)} {things}"))
+        return Phrase(
+            [*tokens, f"commonest_{name}"], self.pick(frames).replace("#", f"{self.pick(most)} {things}")
+        )
 
     def _named(self, first: Phrase, value: str) -> Phrase:
         is_shape = CLEVR.attribute_of[value] == "shape"
         text = self.adjective(value) + " " + self.pick("objects|things|items|shapes")
         plural = {"cube": "cubes|blocks|squares", "sphere": "spheres|balls"}.get(value, f"{value}s")
-        return Phrase(["scene", *first.tokens, filter_of(value)], f"{first.text} {self.pick(plural) if is_shape else text}")
+        return Phrase(
+            ["scene", *first.tokens, filter_of(value)],
+            f"{first.text} {self.pick(plural) if is_shape else text}",
+        )
 
     def _kinds(self) -> Phrase:
         word = self.name_of(name := self.attribute())
         words = f"{word}{'e' * word.endswith('sh')}s"
         different = self.pick(f"different {words}|different {words}|distinct {words}|kinds of {words}")
-        different = self.pick(f"{different}|{different}|types of {words}|unique {words}|different kinds of {word}")
+        different = self.pick(
+            f"{different}|{different}|types of {words}|unique {words}|different kinds of {word}"
+        )
         different = words if name != "shape" and self.chance(0.3) else different
         if self.chance(0.55):
             there = self.pick(_THERE + "|are used|are represented")
             return Phrase(["scene", f"kinds_{name}"], f"how many {different} {there}")
         tokens, things = self.some({name}, depth=2, least=1)
-        frames = f"# of @ {self.pick(_THERE)}|# do the @ have|# are the @|# do the @ come in|# are among the @"
+        frames = (
+            f"# of @ {self.pick(_THERE)}|# do the @ have|# are the @|# do the @ come in|# are among the @"
+        )
         text = self.pick(frames).replace("#", f"how many {different}").replace("@", things)
         return Phrase([*tokens, f"kinds_{name}"], text)
 

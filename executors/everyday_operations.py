@@ -55,7 +55,9 @@ class EverydayOperations(Operations):
     def extreme_distance(self, sign: int, call: Call, anchors: Value, members: Value) -> Partial:
         """From the middle of the anchors, which are not themselves candidates."""
         distance = self._distance(call, self._middle(call, anchors))
-        return self._placed(call, self._highest(members * (1 - anchors), sign * distance), self._some(anchors))
+        return self._placed(
+            call, self._highest(members * (1 - anchors), sign * distance), self._some(anchors)
+        )
 
     def central(self, call: Call, members: Value) -> Partial:
         distance = self._distance(call, self._middle(call, self.scene(call)))

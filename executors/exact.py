@@ -85,10 +85,15 @@ class _Shortcuts:
         return self._number(slot * (slot < self.slots))
 
     def relate(self, call: Call, anchor: Masks) -> Masks:
-        return self._at(self.scenes.related, self._entry(self.scenes.related, call), anchor) & self.scene(call)
+        return self._at(self.scenes.related, self._entry(self.scenes.related, call), anchor) & self.scene(
+            call
+        )
 
     def shift(self, call: Call, members: Masks) -> Masks:
-        related, reached = self.scenes.related[self.image_of[call.rows], call.argument], torch.zeros_like(members)
+        related, reached = (
+            self.scenes.related[self.image_of[call.rows], call.argument],
+            torch.zeros_like(members),
+        )
         for slot in range(self.slots):
             reached |= related[:, slot] * (members[:, slot // BITS, None] >> slot % BITS & 1)
         return reached
@@ -140,7 +145,9 @@ class _Shortcuts:
         return self._at(self.scenes.value[..., None, :], self._entry(self.scenes.value, call), anchor)
 
     @staticmethod
-    def _at(table: Int[Tensor, "a b choices words draws"], entry: Int[Tensor, "calls"], choice: Masks) -> Masks:
+    def _at(
+        table: Int[Tensor, "a b choices words draws"], entry: Int[Tensor, "calls"], choice: Masks
+    ) -> Masks:
         """`entry` runs over the first two axes together, and each draw makes its own `choice`."""
         choices, words, draws = table.shape[2:]
         within = torch.arange(words * draws, device=entry.device).view(words, draws)

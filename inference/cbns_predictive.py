@@ -76,12 +76,17 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         batch = replace(batch, weights=self.weights(chunk))
         asked = {question.words: row for row, question in enumerate(evidence.usable)}
         places = {words: place for place, words in enumerate(asked)}
-        with self._draws(batch), self._noise({"questions": list(asked), "images": evidence.fingerprints}, chunk):
+        with (
+            self._draws(batch),
+            self._noise({"questions": list(asked), "images": evidence.fingerprints}, chunk),
+        ):
             programs = self._sites(Batch(words=batch.words[list(asked.values())], weights=batch.weights))  # type: ignore[index]
             sites = self._sites(replace(batch, words=None)) if batch.objects is None else None
         sites = sites or self._sites(Batch(objects=batch.objects))
         drawn = programs["program"][:, [places[question.words] for question in evidence.usable]]
-        return DrawnRuns.of(self.model.domain, drawn, scene_at(self.model.domain, sites), batch.image_of), sites
+        return DrawnRuns.of(
+            self.model.domain, drawn, scene_at(self.model.domain, sites), batch.image_of
+        ), sites
 
     def _sites(self, batch: Batch) -> Sites:
         return site_values(poutine.trace(self.model).get_trace(batch))

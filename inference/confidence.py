@@ -16,7 +16,9 @@ def answer_counts(draws: Int[np.ndarray, "draws"], answers: int) -> Int[np.ndarr
     return np.bincount(draws, minlength=answers + 1)[:answers]
 
 
-def answer_probabilities(counts: Int[np.ndarray, "answers"], imaginary: float = IMAGINARY_DRAWS) -> Float[np.ndarray, "answers"]:
+def answer_probabilities(
+    counts: Int[np.ndarray, "answers"], imaginary: float = IMAGINARY_DRAWS
+) -> Float[np.ndarray, "answers"]:
     """The posterior predictive given that the program runs.
 
     The `imaginary` draws are spread evenly over the answers, so that few valid draws never give certainty,

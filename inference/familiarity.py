@@ -32,7 +32,9 @@ class Familiarity(NamedTuple):
         cells = torch.cat([_cells(image[None]) for image in images])
         ground = cells.median(0).values
         seen, slack = _measures(cells, ground), torch.tensor(list(_MEASURES.values()))
-        return cls(ground, slack * torch.where(slack > 1, seen.amax(0), seen.amin(0)), torch.tensor(never_empty))
+        return cls(
+            ground, slack * torch.where(slack > 1, seen.amax(0), seen.amin(0)), torch.tensor(never_empty)
+        )
 
     def doubts(
         self, images: UInt8[Tensor, "images 3 height width"], exists: Bool[Tensor, "images slots"]
@@ -56,4 +58,6 @@ def _measures(cells: Cells, ground: Float[Tensor, "3 rows columns"]) -> Float[Te
     edges = torch.maximum(*(slope.abs_() for slope in slopes)).amax(1).flatten(1)
     off_ground = (cells - ground).abs_().amax(1).flatten(1) > _OFF_GROUND
     colour = (cells.amax(1) - cells.amin(1)).flatten(1).amax(-1)
-    return torch.stack([off_ground.float().mean(-1), (edges > _EDGE).float().mean(-1), colour, edges.amax(-1)], -1)
+    return torch.stack(
+        [off_ground.float().mean(-1), (edges > _EDGE).float().mean(-1), colour, edges.amax(-1)], -1
+    )

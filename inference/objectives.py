@@ -76,7 +76,7 @@ class ScoreFunctionELBO(nn.Module):
             own = reward.view(-1, self.samples)
             return ((own - own.mean(-1, keepdim=True)) * self.samples / (self.samples - 1)).flatten()
         advantage = reward - self.average
-        self.average += _UPDATE * advantage.mean()
+        self.average += _UPDATE * advantage.mean().nan_to_num(0, 0, 0)
         return advantage
 
 

@@ -28,7 +28,9 @@ def decide(
     candidates = domain.encode(filled).to(image_of.device).unflatten(0, (width, -1))
     with poutine.block():
         scene = given_scene(domain, likeliest)
-    rank = (DrawnRuns.of(domain, candidates, scene, image_of).invalid_at == 0).byte().argmax(0)  # or the first
+    rank = (
+        (DrawnRuns.of(domain, candidates, scene, image_of).invalid_at == 0).byte().argmax(0)
+    )  # or the first
     programs = candidates[rank, torch.arange(len(beams), device=rank.device)]
 
     fields = zip(vars(scene).values(), vars(drawn.scenes.scene).values(), strict=True)

@@ -78,7 +78,9 @@ class PosteriorPredictive(ABC, Generic[Model]):
         waiting = iter(order)
         for evidence in in_batches(shard[order], gold_scenes, self._batch_size(1)):
             answered = iter(self._answered(evidence) if evidence.usable else ())
-            unusable = [question.words for question in evidence.questions if question.image in evidence.faults]
+            unusable = [
+                question.words for question in evidence.questions if question.image in evidence.faults
+            ]
             programs = iter(self._programs_alone(unusable) if unusable else ())
             for question in evidence.questions:
                 fault = evidence.faults.get(question.image)
@@ -212,7 +214,10 @@ class PosteriorPredictive(ABC, Generic[Model]):
         that no operation fits, which unlike other failures leaves the question itself in doubt.
         """
         answers, doubts = self.model.domain.answers, [*self._doubts(), *filter(None, [strange])]
-        probabilities, p_valid = answer_probabilities(counts, self.imaginary_draws).tolist(), round(counts.sum()) / self.draws
+        probabilities, p_valid = (
+            answer_probabilities(counts, self.imaginary_draws).tolist(),
+            round(counts.sum()) / self.draws,
+        )
         if unresolved := self.model.parser.vocabulary.unresolved(question.words):
             doubts.append(f"the parser does not know {', '.join(map(repr, unresolved))}")
         guessing = bool(doubts)
@@ -251,7 +256,9 @@ class PosteriorPredictive(ABC, Generic[Model]):
 def shards(split: Split) -> Iterator[Split]:
     """No batch has questions of two shards, so a shard gives the same result wherever and whenever it runs."""
     for start in range(0, len(split), SHARD):
-        yield replace(split, questions=split.questions[start : start + SHARD], read_scenes=lambda: split.scenes)
+        yield replace(
+            split, questions=split.questions[start : start + SHARD], read_scenes=lambda: split.scenes
+        )
 
 
 def progress_bar(title: str, split: Split) -> tqdm:

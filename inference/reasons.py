@@ -67,12 +67,16 @@ def typical_draws(
     agreement = (same & alike[:, None]).sum(-1) / alike.sum(-1, keepdim=True)
 
     # Most questions about one image meet the same few scenes.
-    values = scenes.value[image_of, :, :, draw].mT.masked_fill(scenes.scene.exists[draw, image_of, :, None] == 0, -1)
+    values = scenes.value[image_of, :, :, draw].mT.masked_fill(
+        scenes.scene.exists[draw, image_of, :, None] == 0, -1
+    )
     places = centres.tolist()
 
     @lru_cache
     def objects(image: int, slots: bytes) -> tuple[SeenObject, ...]:
-        return _objects(domain, np.frombuffer(slots, np.int32).reshape(values.shape[1:]).tolist(), places[image])
+        return _objects(
+            domain, np.frombuffer(slots, np.int32).reshape(values.shape[1:]).tolist(), places[image]
+        )
 
     traces = zip(results.tolist(), agreement.tolist(), runs.invalid_at[question, draw].tolist(), strict=True)
     rows = zip(drawn.programs[chosen].cpu(), traces, image_of.tolist(), values.cpu().numpy(), strict=True)

@@ -1,15 +1,16 @@
 """The one training loop: stochastic variational inference on a Pyro model and guide."""
 
 import math
+import re
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass, field
-from itertools import chain
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, field, replace
 
 import numpy as np
+import pyro
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
@@ -19,8 +20,10 @@ from cbns.domains.batch import Batch
 from cbns.executors.errors import InputError
 from cbns.inference.optimizers import Optimizer
 from cbns.inference.randomness import seeded
+from cbns.inference.teams import Team
 
 CHECKPOINT_SECONDS = 20.0
+_READ_EVERY = 10  # steps, between two looks at the loss
 _WARM_UP = 0.1  # of the steps
 _MAX_GRADIENT_NORM = 5.0  # of the loss for one example
 
@@ -55,40 +58,91 @@ class Progress:
 
 
 def train(
-    learner: Learner, stage: Stage, seed: int, start: Progress, checkpoint: Callable[[Progress], None]
+    learner: Learner,
+    stage: Stage,
+    seed: int,
+    start: Progress,
+    checkpoint: Callable[[Progress], None],
+    team: Team = Team(),  # noqa: B008
 ) -> None:
-    """Calls `checkpoint` now and then, at the end, and before Ctrl-C takes effect."""
-    device = next(chain(learner.network.parameters(), learner.posterior.parameters())).device
-    losses, saved_at = start.losses.tolist(), time.monotonic()
-    bar = tqdm(
-        desc=f"training {stage.name}", total=stage.steps, initial=start.step, unit="step", mininterval=1
-    )
-    with bar, _training(learner.network), _deferred_interrupt() as interrupted:
+    """Calls `checkpoint` now and then, at the end, before Ctrl-C takes effect, and if the loss turns NaN."""
+    both = nn.ModuleList([learner.network, learner.posterior])
+    device, losses, saved_at = next(both.parameters()).device, start.losses.tolist(), time.monotonic()
+    title, unread = f"training {stage.name}", list[Tensor]()
+    bar = tqdm(desc=title, total=stage.steps, initial=start.step, unit="step", mininterval=1, **_quiet(team))
+    with (
+        bar,
+        _training(learner.network, device),
+        team.sharing(learner.network, learner.posterior, learner.loss) as loss_of,
+        _deferred_interrupt() as interrupted,
+    ):
         optimizer = Optimizer(
             learner.network, learner.posterior, stage.learning_rate, stage.weight_decay, stage.kernel_rate
         )
         optimizer.load(start.optimizer)
+        good = _copied(start, both)
         for step in range(start.step, stage.steps):
-            with seeded(device, seed, stage.name, step) as rng:
-                loss = learner.loss(stage.batch(rng).to(device)) / stage.examples
-            with _in_fixed_order(device):
-                loss.backward()
-            norm = nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM)
-            if not (loss + norm).isfinite():
-                raise InputError(
-                    f"the loss or its gradient is not finite in step {step + 1:,} of {stage.name}; "
-                    "the guide may give weights that the prior rules out"
-                )
-            optimizer.step(1 if stage.kernel_rate is None else _schedule((step + 0.5) / stage.steps))
-            losses.append(loss.item())
-            bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+            unread.append(_update(loss_of, optimizer, stage, seed, step, device))
             bar.update()
             stop = interrupted.is_set()
+            if not (stop or step + 1 == stage.steps or (step + 1) % _READ_EVERY == 0):
+                continue
+            for loss in team.mean(torch.stack(unread)).tolist():
+                if not math.isfinite(loss):
+                    both.load_state_dict(good[1])
+                    checkpoint(good[0])
+                    raise InputError(
+                        f"the loss or its gradient is not finite in step {len(losses) + 1:,} of {stage.name}, "
+                        f"so the run is kept as it was after step {good[0].step:,}; the guide may give weights "
+                        "that the prior rules out"
+                    )
+                losses.append(loss)
+            unread.clear()
+            bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
+            good = _copied(Progress(step + 1, optimizer.state(), torch.tensor(losses)), both)
             if stop or step + 1 == stage.steps or time.monotonic() > saved_at + CHECKPOINT_SECONDS:
-                checkpoint(Progress(step + 1, optimizer.state(), torch.tensor(losses)))
+                checkpoint(good[0])
                 saved_at = time.monotonic()
             if stop:
                 break
+
+
+def _update(
+    loss_of: Callable[[Batch], Tensor],
+    optimizer: Optimizer,
+    stage: Stage,
+    seed: int,
+    step: int,
+    device: torch.device,
+) -> Float[Tensor, ""]:
+    """Gives the loss, or NaN if its gradient is not finite. It never waits for the device."""
+    try:
+        with seeded(device, seed, stage.name, step) as rng:
+            loss = loss_of(stage.batch(rng).to(device)) / stage.examples
+    except ValueError as error:  # a distribution's own check may find it first
+        if isinstance(error, InputError) or "nan" not in re.findall("[a-z]+", str(error)):
+            raise
+        return torch.full((), torch.nan, device=device)
+    with _in_fixed_order(device):
+        loss.backward()
+    norm = nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM)
+    if device.type != "cpu" or not norm.isfinite():
+        for gradient in (own.grad for own in optimizer.parameters if own.grad is not None):
+            gradient.nan_to_num_(0, 0, 0)  # so that the steps before the loss is read can run at all
+    optimizer.step(1 if stage.kernel_rate is None else _schedule((step + 0.5) / stage.steps))
+    return loss.detach() + 0 * norm
+
+
+def _copied(progress: Progress, networks: nn.Module) -> tuple[Progress, dict[str, Tensor]]:
+    moments, weights = (
+        {name: own.clone() for name, own in state.items()}
+        for state in (progress.optimizer, networks.state_dict())
+    )
+    return replace(progress, optimizer=moments), weights
+
+
+def _quiet(team: Team) -> dict[str, bool]:
+    return {"disable": True} if team.rank else {}
 
 
 def _schedule(done: float) -> float:
@@ -107,11 +161,12 @@ def _in_fixed_order(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _training(network: nn.Module) -> Iterator[None]:
+def _training(network: nn.Module, device: torch.device) -> Iterator[None]:
     """Dropout and batch statistics are on only here, so that Pyro's sites are the only noise elsewhere."""
     network.train()
     try:
-        with torch.enable_grad():
+        # Each check of a distribution's arguments would wait for the device.
+        with torch.enable_grad(), nullcontext() if device.type == "cpu" else pyro.validation_enabled(False):
             yield
     finally:
         network.eval()

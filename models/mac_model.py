@@ -63,7 +63,7 @@ class MACModel(QuestionAnswering):
             familiar = torch.ones_like(answers).bool() if batch.labelled is None else batch.labelled
             return losses.prior_network_loss(concentration, answers, familiar)
         if self.training:
-            self.epochs += batch.questions / (batch.total_questions or batch.questions)
+            self.epochs += batch.processes * batch.questions / (batch.total_questions or batch.questions)
         penalty = (self.epochs / _ANNEALING_EPOCHS).clamp(max=1) * losses.misleading_evidence(
             concentration, answers
         )

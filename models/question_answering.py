@@ -47,7 +47,7 @@ class QuestionAnswering(nn.Module):
         with Prefixed(f"{part}."):
             return pyro.sample("weight", for_pyro(self.priors[part](self.head(part).weight_template())))
 
-    def plate(self, name: str, rows: int, total: int | None) -> pyro.plate:
+    def plate(self, name: str, rows: int, total: float | None) -> pyro.plate:
         """Only the number of rows matters, as no parameter is indexed by row."""
         subsample = torch.arange(rows, device=self.parser.head.bias.device)
         return pyro.plate(name, total or rows, subsample=subsample, dim=-1)

@@ -108,38 +108,53 @@ class SequenceDistribution(OverSequences):
 
     @torch.no_grad()
     def icdf(self, value: Float[Tensor, "... questions steps"]) -> Int[Tensor, "... questions steps"]:
-        """Ancestral sampling from uniform noise. Draws that agree so far share one run of the decoder."""
-        grammar = self.network.grammar
+        """Ancestral sampling from uniform noise.
+
+        On a CPU, draws that agree so far share one run of the decoder, and a question leaves when all its
+        draws have ended. A GPU is quicker to run every row than to wait for a count of them.
+        """
+        grammar, thrifty = self.network.grammar, value.device.type == "cpu"
         weight = self._weights(value.shape[:-1])
         noise = value.reshape(len(weight), *value.shape[-2:])
         programs = torch.full_like(noise, END, dtype=torch.long)
         words, source = self._sources(value.shape[:-1])
         memory, state = self.network.encode(words)
-        question = torch.arange(len(words), device=noise.device)
-        unfinished = torch.arange(noise.shape[1], device=noise.device)
-        previous, stack = torch.full_like(question, END), torch.full_like(question, START)
-        prefix = source.view(len(weight), -1)  # by draw and unfinished question
-        tokens = grammar.successor.shape[1]
+        question = torch.arange(len(words), device=noise.device) if thrifty else source
+        prefix = (source if thrifty else torch.arange(len(source), device=noise.device)).view(len(weight), -1)
+        unfinished, state = torch.arange(noise.shape[1], device=noise.device), state[question]
+        previous, stack, read = (
+            torch.full_like(question, END),
+            torch.full_like(question, START),
+            memory.rows(question),
+        )
         for step in range(grammar.max_steps):
-            features, state = self.network.decode(
-                memory.rows(question), state, previous[:, None], stack[:, None]
+            features, state = self.network.decode(read, state, previous[:, None], stack[:, None])
+            token = self._next(
+                features[:, 0], grammar.allowed(stack, step), prefix, weight, noise[:, unfinished, step]
             )
-            logits = self.network.head.paired(features[prefix, 0], weight)
-            probs = logits.masked_fill_(~grammar.allowed(stack, step)[prefix], -torch.inf).softmax(-1)
-            token = pick_category(probs, noise[:, unfinished, step])
             programs[:, unfinished, step] = token
+            if not thrifty:
+                previous, stack = token.flatten(), grammar.successor[stack, token.flatten()]
+                continue
             going_on = (grammar.successor[stack[prefix], token] != DONE).any(0)
-            unfinished = unfinished[going_on]
-            if not len(unfinished):
+            if not len(unfinished := unfinished[going_on]):
                 break
+            tokens = grammar.successor.shape[1]
             longer, prefix = (prefix * tokens + token)[:, going_on].unique(return_inverse=True)
             parent, previous = longer // tokens, longer % tokens
-            question, state, stack = (
-                question[parent],
-                state[parent],
-                grammar.successor[stack[parent], previous],
-            )
+            read, state, stack = read.rows(parent), state[parent], grammar.successor[stack[parent], previous]
         return programs.view(value.shape)
+
+    def _next(
+        self,
+        features: Float[Tensor, "prefixes features"],
+        allowed: Bool[Tensor, "prefixes tokens"],
+        prefix: Int[Tensor, "draws questions"],
+        weight: Float[Tensor, "draws hidden inputs"],
+        uniform: Float[Tensor, "draws questions"],
+    ) -> Int[Tensor, "draws questions"]:
+        logits = self.network.head.paired(features[prefix], weight)
+        return pick_category(logits.masked_fill_(~allowed[prefix], -torch.inf).softmax(-1), uniform)
 
     def _sources(self, batch_shape: torch.Size) -> tuple[Int[Tensor, "distinct words"], Int[Tensor, "rows"]]:
         words = self.words.flatten(0, -2)

@@ -1,5 +1,7 @@
 """Convolutional trunks: small ones to train from scratch, and the first half of a ResNet-18."""
 
+from contextlib import AbstractContextManager, nullcontext
+
 import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor, nn
@@ -19,8 +21,14 @@ class Trunk(nn.Module):
     def forward(self, pixels: Float[Tensor, "images 4 height width"]) -> tuple[Tensor, Tensor]:
         """Takes red, green, blue and `outlines`, from 0 to 255. A ResNet reads only the first three."""
         standard = (pixels[:, : self.inputs] / 255 - _IMAGENET_MEAN) / _IMAGENET_SD
-        fine = self.fine(standard.contiguous(memory_format=torch.channels_last))
-        return fine, self.coarse(fine)
+        with self._precision(pixels):
+            fine = self.fine(standard.contiguous(memory_format=torch.channels_last))
+            return fine.float(), self.coarse(fine).float()
+
+    def _precision(self, pixels: Tensor) -> AbstractContextManager:
+        """bfloat16 is safe for training convolutions, as it has float32's range. No probability meets it."""
+        halved = self.training and pixels.is_cuda and torch.cuda.is_bf16_supported(including_emulation=False)
+        return torch.autocast("cuda", torch.bfloat16) if halved else nullcontext()
 
 
 def outlines(images: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "images 1 height width"]:

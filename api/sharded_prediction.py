@@ -1,0 +1,38 @@
+"""A split's shards, each predicted by one of joblib's workers."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
+
+from joblib import Parallel, delayed
+
+from cbns.domains.dataset import Split
+from cbns.domains.images import GivenImages
+from cbns.inference.posterior_predictive import progress_bar, shards
+from cbns.inference.prediction import Prediction
+from cbns.stored_model import StoredModel
+
+
+def predict_in_shards(
+    model: StoredModel, split: Split, draws: int, seed: int, gold_scenes: bool, jobs: int
+) -> Iterator[Prediction]:
+    work = (
+        delayed(_predict)(model, _light(own, gold_scenes), draws, seed, gold_scenes) for own in shards(split)
+    )
+    with progress_bar("predicting", split) as progress:
+        for predictions in Parallel(jobs, return_as="generator", batch_size=1)(work):
+            progress.update(len(predictions))
+            yield from predictions
+
+
+def _light(shard: Split, gold_scenes: bool) -> Split:
+    """With no program, and no other shard's scene or image in memory."""
+    names, images = dict.fromkeys(question.image for question in shard), shard.images
+    scenes = {name: shard.scenes[name] for name in names if gold_scenes and name in shard.scenes}
+    if isinstance(images, GivenImages):
+        images = GivenImages({name: images.sources[name] for name in names if name in images})
+    return replace(shard.with_programs([]), images=images, read_scenes=scenes.copy)
+
+
+def _predict(model: Any, shard: Split, draws: int, seed: int, gold_scenes: bool) -> list[Prediction]:
+    return list(model._predictive(draws, seed).predict_shard(shard, gold_scenes))
