@@ -3,7 +3,7 @@
 import json
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -47,7 +47,7 @@ for _command in (
 @shared.seed
 @shared.device
 def demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
-    """Generate SHAPES, train CBNS and Prob-NMN on it, show some answers, and write a report."""
+    """Ask the shipped model; then train CBNS and Prob-NMN on generated SHAPES, and write a report."""
     from cbns.demo import demo as paragraphs
 
     for paragraph in paragraphs(out, seed, force, device):
@@ -130,7 +130,8 @@ def predict(
     from cbns.prediction_lines import lines_after, prediction_lines
 
     model, asked = shared.open_run(run, device), cbns.load(data, questions=questions, domain=domain)[split]
-    lines_of, resume = partial(prediction_lines, model, **options), resume and out.is_file()
+    lines_of: Callable = partial(prediction_lines, model, **options)
+    resume = resume and out.is_file()
     lines, written, unanswered = lines_of(asked), 0, 0
     _spare_inputs(out, data, run or data, Path(asked.source), domain or data)
     lines = lines_after(out, asked, lines_of) if resume else lines

@@ -1,4 +1,4 @@
-"""The whole job on generated SHAPES: data, training, scores, some answers and a report."""
+"""An answer from the shipped model, and then the whole job on generated SHAPES, up to a report."""
 
 import tempfile
 from collections.abc import Iterator
@@ -18,6 +18,7 @@ _PROGRAMS = 42
 _FEW_PROGRAMS, _FEW_STEPS = 11, 80
 _REPORTED = slice(None, None, 3)  # the report's checks draw every answer 200 more times
 _RUNS = ("run", "prob-nmn")
+_PICTURE = "first-answer.png"
 _STRANGE_QUESTION = "Is a purple shape above a circle?"
 
 
@@ -28,6 +29,7 @@ def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterat
         report.claim(out)
         for name in _RUNS:
             runs.claim(out / name, force)
+    yield _first_answer(out, seed, device)
     data = generate("shapes", seed=seed, out=out and out / "data", force=force)
     train, val = data["train"], data["val"]
     yield f"Generated {len(train):,} training images, and {len(val):,} more with other questions."
@@ -59,6 +61,17 @@ def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterat
     comparison = compare(reported | {"hurried CBNS": hurried.predict(val[_REPORTED])})
     page = comparison.save(out or tempfile.mkdtemp(prefix="cbns-demo-"))
     yield f"Open the report of all three, on a third of the questions:\n{page.resolve().as_uri()}"
+
+
+def _first_answer(out: Path | None, seed: int, device: str | None) -> str:
+    rendered = generate("clevr", images=1, seed=seed)["train"]
+    result = CBNS.pretrained(device=device).predict(rendered[:1])
+    asked = f"The shipped model, on a fresh render: {rendered[0].text} (truly {rendered[0].answer})"
+    if not out:
+        return f"{asked}\n{readable(result[0])}"
+    out.mkdir(parents=True, exist_ok=True)
+    result.explain(0).savefig(out / _PICTURE, dpi=130)
+    return f"{asked}\n{readable(result[0])}\nThe steps are drawn in {out / _PICTURE}."
 
 
 def _side_by_side(results: dict[str, Result], val: Split) -> str:

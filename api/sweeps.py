@@ -48,7 +48,7 @@ def sweep(
     named = {_name(model): model for model in models}
     if len(named) < len(models):
         raise InputError("two of the priors, or two of the guides, have the same name")
-    root, split = out and Path(out).expanduser(), replace(split, read_scenes=dict(split.scenes).copy)
+    root, split = Path(out).expanduser() if out else None, replace(split, read_scenes=dict(split.scenes).copy)
     work = [
         delayed(_fitted)(model, split, seed, root / _folder(name, seed) if root else None, options)
         for name, model in named.items()

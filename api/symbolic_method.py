@@ -117,8 +117,8 @@ class SymbolicMethod(Method):
 
         With `out`, the run is saved there as training goes. `resume` goes on from that run, or without
         `out` from where this model was interrupted, and ends with the weights of an unbroken fit.
-        `calibration_images` are kept out of training, and given to `calibrate` at the end. With `distributed`,
-        the processes that torchrun started share the work, and each must make the same call.
+        `calibration_images` are kept out of training, and given to `calibrate` at the end.
+        With `distributed`, the processes that torchrun started share the work. Each makes the same call.
         """
         self._check(split)
         options = FitOptions(programs, seed, parser_steps, perception_steps, joint_steps, calibration_images)

@@ -2,9 +2,11 @@
 
 import os
 import platform
+import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable, Sequence
 from importlib.metadata import version
 from pathlib import Path
 from typing import NamedTuple
@@ -17,15 +19,37 @@ class Measured(NamedTuple):
 
 
 def cbns(*arguments: object) -> Measured:
-    command = [Path(sys.executable).with_name("cbns"), *map(str, arguments)]
+    return run(Path(sys.executable).with_name("cbns"), *arguments)
+
+
+def run(*parts: object) -> Measured:
+    command = list(map(str, parts))
     started = time.perf_counter()
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         output = process.stdout.read()
         _, status, usage = os.wait4(process.pid, 0)
     if status:
-        sys.exit(f"failed: cbns {' '.join(command[1:])}")
+        sys.exit(f"failed: {' '.join(command)}")
     unit = 1 if sys.platform == "darwin" else 1024
     return Measured(output, time.perf_counter() - started, usage.ru_maxrss * unit / 1e9)
+
+
+def seconds(work: Callable[[], object]) -> float:
+    started = time.perf_counter()
+    work()
+    return time.perf_counter() - started
+
+
+def spread(values: Sequence[float]) -> str:
+    """The median, the least and the most."""
+    return f"{statistics.median(values):.3g} ({min(values):.3g} to {max(values):.3g})"
+
+
+def side_by_side(title: str, works: dict[str, Callable[[], object]], repeats: int) -> None:
+    """Times two pieces of work in turn, and prints how many times as long the first takes."""
+    first, second = zip(*([seconds(work) for work in works.values()] for _ in range(repeats)), strict=True)
+    times = ", ".join(f"{name} {spread(own)} s" for name, own in zip(works, (first, second), strict=True))
+    print(f"{title}: {times}; ratio {statistics.median(first) / statistics.median(second):.3g}", flush=True)
 
 
 def machine() -> str:

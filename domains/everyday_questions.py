@@ -52,10 +52,13 @@ class EverydayWriter(PhraseWriter):
             return Phrase([*finished(clause, noun.tokens), "unique", f"query_{name}"], self.choice(frames))
         tokens, thing = self.one({name})
         frames = [
-            f"what {word} is the @|what is the {word} of the @|what {word} is the @|what's the {word} of the @|"
+            f"what {word} is the @|what is the {word} of the @|"
+            f"what {word} is the @|what's the {word} of the @|"
             f"there is a @; what {word} is it|there is a @; what is its {word}|the @ is what {word}|"
-            f"which {word} is the @|the @ has what {word}|what {word} does the @ have|name the {word} of the @|"
-            f"tell me the {word} of the @|what is the @'s {word}|{word} of the @|there is one @, what {word} is it|"
+            f"which {word} is the @|the @ has what {word}|"
+            f"what {word} does the @ have|name the {word} of the @|"
+            f"tell me the {word} of the @|what is the @'s {word}|"
+            f"{word} of the @|there is one @, what {word} is it|"
             f"what {word} is the only @|what type of {word} is the @|which is the {word} of the @"
         ] * 4 + [
             {
@@ -242,7 +245,8 @@ class EverydayWriter(PhraseWriter):
             )
         if self.chance(0.45):
             most = "is most common|occurs the most|is the most common|appears most often|is seen the most|"
-            most += "is most represented|occurs most often|is shown the most|is there the most of|appears the most|"
+            most += "is most represented|occurs most often|"
+            most += "is shown the most|is there the most of|appears the most|"
             most += "is most frequent|has the most objects|is most frequently seen|is the most numerous|"
             most += "is represented the most|is used the most|is most prevalent|object is there the most of"
             text = f"{what} {word} {self.pick(most)}"
@@ -303,10 +307,12 @@ class EverydayWriter(PhraseWriter):
             text = self.pick(f"is @ the same {word} as {other}|does @ share its {word} with {other}")
             return Phrase([*anchor.tokens, f"same_{name}", "exist"], text.replace("@", anchor.text))
         frames = {
-            "exist": f"are any two @ the same {word}|are any of the @ the same {word}|do any @ share a {word}|"
+            "exist": f"are any two @ the same {word}|"
+            f"are any of the @ the same {word}|do any @ share a {word}|"
             f"are there two @ of the same {word}|do any two @ have the same {word}|"
             f"are there two @ that are the same {word}",
-            "count": f"how many @ are the same {word}|how many @ share a {word}|how many @ have the same {word}",
+            "count": f"how many @ are the same {word}|"
+            f"how many @ share a {word}|how many @ have the same {word}",
             "shared": f"two @ are the same {word}, what {word} are they|"
             f"there are two @ that are the same {word}, what is that {word}",
         }[ending]
@@ -322,7 +328,7 @@ class EverydayWriter(PhraseWriter):
     def _unexpressed(self) -> Phrase:
         """The rest of the program only gives a guess of the right type."""
         word, other = self.name_of(name := self.attribute()), self.choice(_NOT_OBJECTS.split("|"))
-        (tokens, things), thing = self.noun((), True), self.noun((), False, 1).text
+        things, thing = self.noun((), True).text, self.noun((), False, 1).text
         some, number = self.noun((), True, 1).text, self.pick("two|three|2|3|four|4|five|5|6")
         rival, second = self.noun((), False, 1).text, self.name_of(self.attribute({name}))
         frames = {
@@ -332,16 +338,19 @@ class EverydayWriter(PhraseWriter):
             f"which is {self.pick('closer|bigger|larger|smaller')}, the {thing} or the {rival}|"
             f"is the {thing} or the {rival} {self.pick('bigger|larger|closer|smaller')}|"
             f"what {word} are the two objects with the same {second} and {word}|"
-            f"which {other} is the {thing} on|what time is it|why is the {thing} there|what is in the {other}",
+            f"which {other} is the {thing} on|what time is it|"
+            f"why is the {thing} there|what is in the {other}",
             "count": f"how many {other}s {self.pick(_THERE)}|how many more {things} are there than {some}|"
             f"how many {other}s does the {thing} have|how many {things} have {other}s|count the {other}s|"
             f"besides the {thing}, how many {things} are there|how many {word}s are on only one object|"
             f"how many times is the most common {word} shown|"
-            f"how far is the {thing} from the {other}|how many {self.adjective(self.choice(CLEVR.values))} {other}s",
+            f"how far is the {thing} from the {other}|"
+            f"how many {self.adjective(self.choice(CLEVR.values))} {other}s",
             "exist": f"is there a {other}|is there more than one {thing}|are there {number} {things}|"
             f"are there any {other}s|are there more than {number} {things}|does the {thing} have a {other}|"
             f"is the {other} {self.predicate((), False).text}|are most of the {things} {some}|"
-            f"are the {things} {self.unexpressed().text}|is there only one {thing}|are half of the {things} {some}|"
+            f"are the {things} {self.unexpressed().text}|"
+            f"is there only one {thing}|are half of the {things} {some}|"
             f"are the {things} the same {word} and {second}|are most of the {things} the same {word}|"
             f"is the {thing} the only {rival}|are there more {some} than any other {word}|"
             f"are there at least {number} {things}|is this a {other}|is there just one {thing}",

@@ -32,8 +32,8 @@ def generate(
     """`images` training images, and an eighth as many in `val` and in `test`. With `out`, also written there.
 
     A grid has 8,192 by default, with one question each, and "clevr" has 400, with ten. `shift` makes the
-    `val` and `test` of "clevr" unlike its `train`: in their "pairs", "objects" or "occlusion". "clevr-plus" has
-    the same world, and questions as people write them.
+    `val` and `test` of "clevr" unlike its `train`: in their "pairs", "objects" or "occlusion".
+    "clevr-plus" has the same world, and questions as people write them.
     """
     if isinstance(domain, str):
         known = {own.name: own for own in (SHAPES, CLEVR, CLEVR_PLUS)}

@@ -179,6 +179,6 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
 
     def covers(self, other: "Domain") -> bool:
         """Whether it is the other, or the other with more `EVERYDAY` operations."""
-        more = tuple(name for name in self.operations if name in EVERYDAY and name not in other.operations)
-        wider = msgspec.structs.replace(other, name=self.name, operations=(*other.operations, *more))
-        return self.matches(wider if more else other)
+        more = [name for name in self.operations if name in EVERYDAY and name not in other.operations]
+        wider = {"name": self.name, "operations": [*other.operations, *more]} if more else {}
+        return msgspec.json.encode(self) == msgspec.json.encode(msgspec.to_builtins(other) | wider)

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import pyro
 import torch
 from jaxtyping import Float, Int
+from pyro.distributions import Delta
 from torch import Tensor
 
 from cbns.executors.domain import END, Domain
@@ -82,11 +83,17 @@ def walk(
         if watch:
             watch(top := after)
         else:
-            site = pyro.deterministic(f"step.{step + 1}", after.reshape(*batch, *blank.shape), blank.dim())
+            site = _site(f"step.{step + 1}", after.reshape(*batch, *blank.shape), blank.dim())
             top = site.to(blank.dtype).expand(*batch, *blank.shape).reshape(ended.shape)
         if calls:
             result.index_copy_(0, plan.finishing[step], top.index_select(0, plan.finishing[step]))
     return Walk(result.reshape(*batch, *blank.shape), p_valid.view(batch), invalid_at.view(batch))
+
+
+def _site(name: str, value: Tensor, event_dim: int) -> Tensor:
+    """`pyro.deterministic`, without the check of its argument, which would wait for the device."""
+    known = Delta(value, event_dim=event_dim, validate_args=False).mask(False)
+    return pyro.sample(name, known, obs=value, infer={"_deterministic": True})
 
 
 class _Plan:

@@ -72,20 +72,23 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
     @torch.no_grad()
     def drawn(self, evidence: Evidence, batch: Batch, chunk: int = 0) -> tuple[DrawnRuns, Sites]:
         """One chunk of the model's draws of programs and scenes, and the scenes' sites."""
-        assert batch.image_of is not None
-        batch = replace(batch, weights=self.weights(chunk))
-        asked = {question.words: row for row, question in enumerate(evidence.usable)}
-        places = {words: place for place, words in enumerate(asked)}
+        domain, words, image_of, weights = self.model.domain, batch.words, batch.image_of, self.weights(chunk)
+        assert words is not None and image_of is not None
+        asked, batch = (
+            [question.words for question in evidence.usable],
+            replace(batch, words=None, weights=weights),
+        )
+        row_of = {own: row for row, own in enumerate(asked)}  # each distinct question is parsed once
+        place_of = {own: place for place, own in enumerate(row_of)}
         with (
             self._draws(batch),
-            self._noise({"questions": list(asked), "images": evidence.fingerprints}, chunk),
+            self._noise({"questions": list(row_of), "images": evidence.fingerprints}, chunk),
         ):
-            programs = self._sites(Batch(words=batch.words[list(asked.values())], weights=batch.weights))  # type: ignore[index]
-            sites = self._sites(replace(batch, words=None)) if batch.objects is None else None
-        sites = sites or self._sites(Batch(objects=batch.objects))
-        drawn = programs["program"][:, [places[question.words] for question in evidence.usable]]
+            programs = self._sites(Batch(words=words[list(row_of.values())], weights=weights))["program"]
+            sites = self._sites(batch) if batch.objects is None else None
+        sites = sites or self._sites(Batch(objects=batch.objects))  # a gold scene is the same in every draw
         return DrawnRuns.of(
-            self.model.domain, drawn, scene_at(self.model.domain, sites), batch.image_of
+            domain, programs[:, [place_of[own] for own in asked]], scene_at(domain, sites), image_of
         ), sites
 
     def _sites(self, batch: Batch) -> Sites:

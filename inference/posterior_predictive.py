@@ -210,8 +210,8 @@ class PosteriorPredictive(ABC, Generic[Model]):
     ) -> Prediction:
         """`counts` says how many of the valid draws gave each answer, or are expected to.
 
-        `strange` says what is wrong with the image. `unexpressed` is the share of the draws whose program says
-        that no operation fits, which unlike other failures leaves the question itself in doubt.
+        `strange` says what is wrong with the image. `unexpressed` is the share of the draws whose program
+        says that no operation fits, which unlike other failures leaves the question itself in doubt.
         """
         answers, doubts = self.model.domain.answers, [*self._doubts(), *filter(None, [strange])]
         probabilities, p_valid = (
@@ -254,7 +254,7 @@ class PosteriorPredictive(ABC, Generic[Model]):
 
 
 def shards(split: Split) -> Iterator[Split]:
-    """No batch has questions of two shards, so a shard gives the same result wherever and whenever it runs."""
+    """No batch has questions of two shards, so a shard gives the same result wherever it runs."""
     for start in range(0, len(split), SHARD):
         yield replace(
             split, questions=split.questions[start : start + SHARD], read_scenes=lambda: split.scenes

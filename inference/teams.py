@@ -1,7 +1,7 @@
 """Several processes that train one model, under `torchrun`.
 
-All draw the same batch and the same weights. Each takes its share of the images, and scales their likelihood up
-to the whole data's. So each loss has the whole KL, and so has the mean that DistributedDataParallel takes.
+All draw the same batch and the same weights. Each takes its share of the images, and scales their likelihood
+up to the whole data's. So each loss has the KL once, and so has the mean that DistributedDataParallel takes.
 """
 
 import atexit
@@ -32,7 +32,9 @@ class Team:
             if "WORLD_SIZE" not in os.environ:
                 raise InputError("distributed training needs processes that torchrun has started")
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
-            atexit.register(lambda: distributed.is_initialized() and distributed.destroy_process_group())
+            atexit.register(
+                lambda: distributed.destroy_process_group() if distributed.is_initialized() else None
+            )
         return cls(distributed.get_rank(), distributed.get_world_size())
 
     @contextmanager

@@ -92,9 +92,9 @@ def train(
                     both.load_state_dict(good[1])
                     checkpoint(good[0])
                     raise InputError(
-                        f"the loss or its gradient is not finite in step {len(losses) + 1:,} of {stage.name}, "
-                        f"so the run is kept as it was after step {good[0].step:,}; the guide may give weights "
-                        "that the prior rules out"
+                        f"the loss or its gradient is not finite in step {len(losses) + 1:,} of "
+                        f"{stage.name}, so the run is kept as it was after step {good[0].step:,}; "
+                        "the guide may give weights that the prior rules out"
                     )
                 losses.append(loss)
             unread.clear()

@@ -79,7 +79,9 @@ class SequenceDistribution(OverSequences):
     def read(self, value: Int[Tensor, "... questions steps"]) -> Reading:
         """All of `log_prob` that does not depend on the random weight."""
         shape = torch.Size(broadcast_shape(value.shape[:-1], self.batch_shape))
-        steps = min(int((value != END).flatten(0, -2).any(0).cumsum(0).argmax()) + 2, value.shape[-1])
+        steps = value.shape[-1]
+        if value.device.type == "cpu":  # a GPU would wait longer for this than for the spare steps
+            steps = min(int((value != END).flatten(0, -2).any(0).cumsum(0).argmax()) + 2, steps)
         programs = value.expand(*shape, -1)[..., :steps].reshape(-1, steps)
         stack = self.network.grammar.states(programs)
         words, source = self._sources(shape)

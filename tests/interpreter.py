@@ -4,7 +4,10 @@ A scene is a list with a dictionary of attributes, or None, in each slot. `relat
 slots that stand in that relation to slot i.
 """
 
+import math
 import re
+from collections import Counter
+from functools import cache
 
 
 class Invalid(Exception):
@@ -12,7 +15,13 @@ class Invalid(Exception):
         self.step = step
 
 
-def run(tokens, things, related):
+@cache
+def parts(token):
+    name, argument = re.fullmatch(r"(\w+)(?:\[(\w+)\])?", token).groups()
+    return name, argument, *name.partition("_")[::2]
+
+
+def run(tokens, things, related, centres=None):
     """Each step's result. Raises `Invalid` with the first step that fails, counted from 1."""
     present = {slot for slot, thing in enumerate(things) if thing}
     stack, results = [], []
@@ -23,8 +32,7 @@ def run(tokens, things, related):
         return stack.pop()[1]
 
     for token in tokens:
-        name, argument = re.fullmatch(r"(\w+)(?:\[(\w+)\])?", token).groups()
-        verb, _, attribute = name.partition("_")
+        name, argument, verb, attribute = parts(token)
         if name == "scene":
             result = "set", present
         elif verb in ("find", "filter"):
@@ -57,6 +65,9 @@ def run(tokens, things, related):
             result = attribute, things[take("object")][attribute]
         elif verb == "equal":
             result = "boolean", take(attribute) == take(attribute)
+        elif name not in ("less_than", "greater_than"):
+            if (result := everyday(name, argument, take, things, related, centres)) is None:
+                raise Invalid(len(results) + 1)
         else:
             second, first = take("integer"), take("integer")
             result = "boolean", {"less_than": first < second, "greater_than": first > second}[name]
@@ -65,6 +76,54 @@ def run(tokens, things, related):
     if len(stack) != 1 or stack[0][0] in ("set", "object"):
         raise Invalid(max(len(results), 1))
     return results
+
+
+def everyday(name, argument, take, things, related, centres):
+    """The result of an operation that CLEVR lacks, or None if it fails."""
+    present, (verb, _, attribute) = {slot for slot, thing in enumerate(things) if thing}, name.rpartition("_")
+
+    def best(members, score):
+        return "set", {slot for slot in members if score(slot) == max(map(score, members))}
+
+    def middle(members):
+        return [sum(centres[slot][axis] for slot in members) / max(len(members), 1) for axis in (0, 1)]
+
+    if name in ("larger", "smaller"):
+        second, first = (things[take("object")]["size"] for _ in "ab")
+        return "boolean", (first, second) == (("large", "small") if name == "larger" else ("small", "large"))
+    members = take("set")
+    counts = Counter(things[slot].get(attribute) for slot in members)
+    match verb or name:
+        case "outermost":
+            return "set", {slot for slot in members if not related[argument][slot] & members}
+        case "largest" | "smallest":
+            return best(members, lambda slot: things[slot]["size"] == name[:5])
+        case "nearest" | "farthest":
+            anchors, sign = take("set"), 1 if name == "farthest" else -1
+            found = best(members - anchors, lambda slot: sign * math.dist(centres[slot], middle(anchors)))
+            return found if anchors else None
+        case "central":
+            return best(members, lambda slot: -math.dist(centres[slot], middle(present)))
+        case "between" if len(members) > 1:
+            start = max((centres[slot] for slot in members), key=lambda own: math.dist(own, middle(members)))
+            end = [2 * mean - own for mean, own in zip(middle(members), start, strict=True)]
+            ways = {slot: math.dist(start, centres[slot]) + math.dist(centres[slot], end) for slot in present}
+            return "set", {slot for slot in present - members if ways[slot] <= 1.2 * math.dist(start, end)}
+        case "others":
+            return "set", present - members
+        case "alike" | "odd":
+            return "set", {
+                slot for slot in members if (counts[things[slot][attribute]] > 1) == (verb == "alike")
+            }
+        case "all":
+            return ("boolean", asked <= members) if (asked := take("set")) else None
+        case "all_same" if members:
+            return "boolean", len(counts) == 1
+        case "commonest" if members and list(counts.values()).count(max(counts.values())) == 1:
+            return attribute, counts.most_common(1)[0][0]
+        case "kinds":
+            return "integer", len(counts)
+    return None
 
 
 def label(result):

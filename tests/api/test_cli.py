@@ -1,8 +1,9 @@
 import json
+import re
 import shutil
 import subprocess
 import sys
-from functools import partial, partialmethod
+from functools import partialmethod
 
 import pytest
 from flat_clevr import QUESTIONS, edit
@@ -43,13 +44,17 @@ def test_generate_train_and_evaluate(cli, tmp_path):
 
 
 def test_a_shortened_demo_learns_and_shows_answers(cli, tmp_path, monkeypatch):
-    monkeypatch.setattr("cbns.demo.generate", partial(cbns.generate, images=2048))
+    monkeypatch.setattr(
+        "cbns.demo.generate", lambda name, **own: cbns.generate(name, **{"images": 2048} | own)
+    )
     for method, steps in {
         cbns.CBNS: {"parser_steps": 150, "perception_steps": 60},
         cbns.ProbNMN: {"parser_steps": 300, "perception_steps": 400, "joint_steps": 2},
     }.items():
         monkeypatch.setattr(method, "fit", partialmethod(method.fit, **steps))
     printed = cli("demo", "--out", tmp_path)
+    truth, answer = re.match(r"The shipped model.*truly (\w+).\nanswer +(\w+)\n", printed).groups()
+    assert truth == answer and (tmp_path / "first-answer.png").exists()
     header, scores = printed.partition(" questions  ")[2].splitlines()[:2]
     accuracy = dict(zip(header.split(), (float(cell[:-1]) for cell in scores.split()[1:]), strict=True))
     assert min(accuracy["CBNS"], accuracy["Prob-NMN"]) > 97

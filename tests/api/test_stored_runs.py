@@ -6,8 +6,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stored.store_runs import answers
 
 import cbns
+from cbns.cli_options import METHODS, open_run
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -44,3 +46,22 @@ def test_a_calibrated_refit_of_format_3_opens_whole(shapes):
     assert cbns.diagnose(result).findings[0].verdict == "fine"
     with pytest.raises(cbns.InputError, match="fitted on"):
         model.calibrate(shapes["train"][:20])
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_each_method_answers_as_the_release_that_stored_it_did(method):
+    folders = sorted(STORED.glob(f"format-?-{method}"))
+    assert folders
+    for folder in folders:
+        then, now = json.loads((folder / "answers.json").read_text()), answers(open_run(folder, "cpu"))
+        np.testing.assert_allclose(now["yes"], then["yes"], atol=0.03)
+        for (program, probability), stored in zip(now["parses"], then["parses"], strict=True):
+            assert [program, pytest.approx(probability, rel=1e-3)] == stored
+
+
+def test_runs_of_rows_are_stored_as_ranges_and_come_back_whole(shapes, tmp_path):
+    train = shapes["train"][::32]
+    given = train.with_programs([*range(20), *range(30, 60)])
+    model = cbns.MLE(train.domain).fit(given, parser_steps=1, perception_steps=1, out=tmp_path)
+    assert json.loads((tmp_path / "run.json").read_text())["program_ranges"] == [[0, 20], [30, 60]]
+    assert cbns.MLE.load(tmp_path).supervision == model.supervision

@@ -8,61 +8,15 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from pyro import poutine
+from random_cases import SMALL, random_program, random_scene
 
 import cbns
-from cbns import CLEVR, SHAPES, Domain, Free, Grid
+from cbns import CLEVR, CLEVR_PLUS, SHAPES
 from cbns.domains.batch import Objects
 from cbns.domains.clevr_programs import Node, running_order
-from cbns.executors.grammar import DONE, START, Grammar
 from cbns.executors.programs import OBJECT, SET
-from cbns.executors.scenes import Scene, free_relations, grid_relations, one_hot_attributes
+from cbns.executors.scenes import Scene, one_hot_attributes
 from cbns.executors.symbolic import execute
-
-SMALL = Domain("small", {"tone": ("dark", "pale")}, {"left": (-1, 0)}, CLEVR.operations, Free(slots=3), 14)
-GRAMMARS = {domain.name: Grammar(domain) for domain in (CLEVR, SHAPES, SMALL)}
-
-
-def random_scene(domain, rng, slots):
-    """The scene as tensors, and as the interpreter takes it."""
-    exists = torch.from_numpy(rng.random(slots) < 0.75)
-    choices = [torch.from_numpy(rng.integers(len(v), size=slots)) for v in domain.attributes.values()]
-    things = [
-        {name: values[c[slot]] for (name, values), c in zip(domain.attributes.items(), choices, strict=True)}
-        if exists[slot]
-        else None
-        for slot in range(slots)
-    ]
-    if isinstance(domain.layout, Grid):
-        places = [(slot % 3, -(slot // 3)) for slot in range(slots)]
-        relations = grid_relations(domain, exists.device)
-    else:
-        places = rng.normal(size=(slots, 2)).tolist()
-        relations = free_relations(domain, torch.tensor(places))
-
-    def stands(direction, dx, dy):
-        on_grid = isinstance(domain.layout, Grid)
-        return (dx, dy) == direction if on_grid else dx * direction[0] + dy * direction[1] > 0
-
-    related = {
-        name: [{j for j, (u, v) in enumerate(places) if stands(way, u - x, v - y)} for x, y in places]
-        for name, way in domain.relations.items()
-    }
-    return Scene(exists.float(), one_hot_attributes(domain, choices), relations), things, related
-
-
-def random_program(domain, rng):
-    """Well typed. Each operation is as likely as any other that may come next."""
-    grammar, state, tokens = GRAMMARS[domain.name], torch.tensor(START), []
-    for step in range(max(domain.max_steps - 14, 0), domain.max_steps):
-        allowed = grammar.allowed(state, step).nonzero()[:, 0].tolist()
-        kinds = [domain.tokens[number - 1].operation if number else "end" for number in allowed]
-        weights = np.array([1 / kinds.count(kind) for kind in kinds])
-        number = rng.choice(allowed, p=weights / weights.sum())
-        state = grammar.successor[state, number]
-        if state == DONE:
-            break
-        tokens.append(domain.tokens[number - 1].text)
-    return domain.program(tokens)
 
 
 def read_step(domain, token, value):
@@ -75,7 +29,9 @@ def as_read(token, result):
     return result if token.output in (SET, OBJECT) else interpreter.label(result)
 
 
-@pytest.mark.parametrize(("domain", "slots"), [(CLEVR, 3), (CLEVR, 10), (SHAPES, 9), (SMALL, 3)])
+@pytest.mark.parametrize(
+    ("domain", "slots"), [(CLEVR, 3), (CLEVR, 10), (CLEVR_PLUS, 8), (SHAPES, 9), (SMALL, 3)]
+)
 @given(seed=st.integers(0, 10**6))
 def test_every_step_agrees_with_the_interpreter(domain, slots, seed):
     rng = np.random.default_rng(seed)
@@ -85,7 +41,9 @@ def test_every_step_agrees_with_the_interpreter(domain, slots, seed):
     outcome = traced["_RETURN"]["value"]
     for row, program in enumerate(programs):
         try:
-            results = interpreter.run([token.text for token in program], things, related)
+            results = interpreter.run(
+                [token.text for token in program], things, related, scene.centres.tolist()
+            )
         except interpreter.Invalid as failure:
             assert (outcome.invalid_at[row], outcome.p_valid[row]) == (failure.step, 0)
             continue

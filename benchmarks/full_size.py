@@ -1,0 +1,94 @@
+"""Time and memory as the data grows. Larger data is made of copies of CLEVR, a folder in that layout."""
+
+import json
+import os
+import sys
+import tempfile
+from itertools import cycle, islice
+from pathlib import Path
+
+import click
+import measure
+
+_CLEVR = click.argument("clevr", type=click.Path(exists=True, path_type=Path))
+_FILE = "questions/CLEVR_val_questions.json"
+_READERS = {
+    "json.load": (
+        "import json",
+        f"json.load(open(sys.argv[1] + '/{_FILE}'))['questions']",
+    ),
+    "cbns.load": ("from cbns import load", "load(sys.argv[1])['val']"),
+}
+_TIMED = "import sys, time; {}; t = time.perf_counter(); rows = {}; t = time.perf_counter() - t; print(t, len(rows))"
+
+
+@click.group()
+def main() -> None:
+    click.echo(f"{measure.machine()}\n")
+
+
+@main.command()
+@_CLEVR
+@click.option("--questions", default=700_000)
+def reading(clevr: Path, questions: int) -> None:
+    """val's questions over and over, in the release's format. Seconds leave out imports; memory does not."""
+    records = json.loads((clevr / "questions/CLEVR_val_questions.json").read_bytes())["questions"]
+    with tempfile.TemporaryDirectory() as scratch:
+        (path := Path(scratch, _FILE)).parent.mkdir()
+        with path.open("w") as file:
+            for number, record in enumerate(islice(cycle(records), questions)):
+                own = {
+                    "question_index": number,
+                    "image_index": number // 10,
+                    "image_filename": f"{number // 10}.png",
+                }
+                file.write((", " if number else '{"questions": [') + json.dumps(record | own))
+            file.write("]}")
+        click.echo(f"{questions:,} questions in {path.stat().st_size / 1e6:,.0f} MB")
+        for name, code in _READERS.items():
+            found = [measure.run(sys.executable, "-c", _TIMED.format(*code), scratch) for _ in range(2)]
+            assert {own.output.split()[1] for own in found} == {str(questions)}
+            times = measure.spread([float(own.output.split()[0]) for own in found])
+            click.echo(f"{name}: {times} s, {found[0].gigabytes:.2f} GB")
+
+
+@main.command()
+@_CLEVR
+def tenfold(clevr: Path) -> None:
+    """Whole processes: `predict` on val, and `train` for one pass over its programs and its images."""
+    for copies in (1, 10):
+        with tempfile.TemporaryDirectory() as scratch:
+            images = {split: _copy(clevr, Path(scratch), split, copies) for split in ("train", "val")}
+            steps = ("--programs", 640 * copies, "--parser-steps", 20 * copies, "--joint-steps", 2 * copies)
+            commands = {
+                "predict": ("--split", "val", "--out", os.devnull),
+                "train": (*steps, "--perception-steps", images["train"] // 8, "--out", Path(scratch, "run")),
+            }
+            for name, options in commands.items():
+                found = measure.cbns(
+                    name, *["cbns"] * (name == "train"), scratch, *options, "--device", "cpu"
+                )
+                click.echo(
+                    f"{name}, {copies} times the data: {found.seconds:.1f} s, {found.gigabytes:.2f} GB"
+                )
+
+
+def _copy(clevr: Path, root: Path, split: str, copies: int) -> int:
+    """Gives the number of images."""
+    for kind in ("questions", "scenes"):
+        records = json.loads((clevr / kind / f"CLEVR_{split}_{kind}.json").read_bytes())[kind]
+        (root / kind).mkdir(exist_ok=True)
+        with (root / kind / f"CLEVR_{split}_{kind}.json").open("w") as file:
+            for number, record in enumerate(records * copies):
+                copied = record | {"image_filename": f"{number // len(records)}-{record['image_filename']}"}
+                file.write((", " if number else "[") + json.dumps(copied))
+            file.write("]")
+    (folder := root / "images" / split).mkdir(parents=True)
+    for image in (clevr / "images" / split).iterdir():
+        for copy in range(copies):
+            (folder / f"{copy}-{image.name}").symlink_to(image.resolve())
+    return len(list(folder.iterdir()))
+
+
+if __name__ == "__main__":
+    main()

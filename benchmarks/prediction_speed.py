@@ -1,0 +1,160 @@
+"""What posterior prediction costs, with the shipped model. CLEVR is a folder in that layout."""
+
+import json
+import sys
+import tempfile
+from collections import defaultdict
+from functools import partial
+from itertools import cycle, islice
+from pathlib import Path
+
+import click
+import measure
+import torch
+
+import cbns
+from cbns.domains.batch import Batch
+from cbns.domains.dataset import Question, Split
+from cbns.executors.bit_masks import PackedScenes
+from cbns.executors.exact import execute_exactly
+from cbns.executors.scenes import Scene
+from cbns.inference.evidence import in_batches
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))
+import interpreter
+
+_CLEVR = click.argument("clevr", type=click.Path(exists=True, path_type=Path))
+_DRAWS = 200
+
+
+@click.group()
+def main() -> None:
+    click.echo(f"{measure.machine()}\n")
+
+
+@main.command()
+@_CLEVR
+def executor(clevr: Path) -> None:
+    """2,000 real programs, each on 200 scenes that perception drew. Each side has its own form of them."""
+    asked, domain = _asked(clevr, images=200, each=10), cbns.CLEVR
+    predictive, parts = cbns.CBNS.pretrained(device="cpu")._predictive(_DRAWS), []
+    for evidence in in_batches(asked[::10], False, 16):
+        parts.append(predictive.drawn(evidence, predictive.seen(predictive._batch(evidence)))[0].scenes.scene)
+    scene = Scene(
+        *(
+            torch.cat([getattr(own, name) for own in parts], 1)
+            for name in ("exists", "attributes", "relations")
+        )
+    )
+    programs, image_of = [question.program for question in asked], torch.arange(len(asked)) // 10
+    ids, texts = domain.encode(programs), [[token.text for token in program] for program in programs]
+    packed, plain = PackedScenes.of(domain, scene), [_plain(scene, image) for image in range(200)]
+    found = {}
+
+    def interpreted() -> None:
+        found["plain"] = [
+            [_interpret(text, own) for own in plain[row // 10]] for row, text in enumerate(texts)
+        ]
+
+    def executed(scenes: PackedScenes) -> None:
+        found["ours"] = execute_exactly(domain, ids, scenes, image_of)
+
+    measure.side_by_side("execution", {"interpreter": interpreted, "ours": partial(executed, packed)}, 5)
+    with_packing = {"interpreter": interpreted, "ours": lambda: executed(PackedScenes.of(domain, scene))}
+    measure.side_by_side("with the time to pack the scenes", with_packing, 3)
+    rows = zip(found["ours"].result.tolist(), found["ours"].invalid_at.tolist(), strict=True)
+    ours = [[step or domain.answers[answer] for answer, step in zip(*row, strict=True)] for row in rows]
+    assert ours == found["plain"], "the results differ"
+    click.echo(f"All {len(asked) * _DRAWS:,} results are equal.")
+
+
+@main.command()
+@_CLEVR
+def draws(clevr: Path) -> None:
+    """A whole `cbns predict` with 100 draws and with 1, on 100 images."""
+    with tempfile.TemporaryDirectory() as scratch:
+        for each in (10, 60):
+            rows = [{"question": q.text, "image_filename": q.image} for q in _asked(clevr, 100, each)]
+            (file := Path(scratch, "questions.json")).write_text(json.dumps(rows))
+            predict = partial(
+                measure.cbns, "predict", clevr, "--split", "train", "--questions", file, "--device", "cpu"
+            )
+            works = {
+                f"{n} draws": partial(predict, "--draws", n, "--out", Path(scratch, str(n))) for n in (100, 1)
+            }
+            measure.side_by_side(f"{each} questions an image", works, 3)
+            many, one = (
+                map(json.loads, Path(scratch, name).read_text().splitlines()) for name in ("100", "1")
+            )
+            own = [(a["answer"], b["answer"]) for a, b in zip(many, one, strict=True) if not a["abstain"]]
+            click.echo(
+                f"  equal answers: {sum(a == b for a, b in own):,} of the {len(own):,} that fit their image"
+            )
+
+
+@main.command()
+@_CLEVR
+def network(clevr: Path) -> None:
+    """`predict` with 100 draws against the detector and the glimpses alone, on 100 images of 10 questions."""
+    asked, model = _asked(clevr, images=100, each=10), cbns.CBNS.pretrained(device="cpu")
+    images = torch.stack([asked.picture(question.image).pixels for question in asked[::10]])
+    predictive = model._predictive()
+    works = {
+        "predict": partial(model.predict, asked),
+        "forward pass": lambda: [predictive.seen(Batch(images=some)) for some in images.split(17)],
+    }
+    measure.side_by_side("10 questions an image", works, 5)
+
+
+def _asked(clevr: Path, images: int, each: int) -> Split:
+    """An image with too few questions of its own borrows some from images that are not used."""
+    train, by_image = cbns.load(clevr)["train"], defaultdict(list)
+    for question in train:
+        by_image[question.image].append(question)
+    names = [name for name in by_image if name in train.images]
+    spare = cycle(
+        [question for name in by_image if name not in names[:images] for question in by_image[name]]
+    )
+    questions = [
+        Question(0, question.text, name, read_program=question.read_program)
+        for name in names[:images]
+        for own in [by_image[name][:: max(len(by_image[name]) // each, 1)][:each]]
+        for question in (*own, *islice(spare, each - len(own)))
+    ]
+    return Split(train.domain, train.source, questions, train.images)
+
+
+def _plain(scene: Scene, image: int) -> list[tuple[list, dict]]:
+    """Each draw's objects and relations, without the slots that none of them fills."""
+    domain, slots = cbns.CLEVR, int(scene.exists[:, image].any(0).nonzero().max()) + 1
+    values = scene.attributes[:, image, :slots].nonzero()[:, -1].view(_DRAWS, slots, -1).tolist()
+    rows = zip(
+        scene.exists[:, image, :slots].tolist(),
+        values,
+        scene.relations[:, image, :, :slots, :slots].tolist(),
+        strict=True,
+    )
+    return [
+        (
+            [
+                {domain.attribute_of[domain.values[v]]: domain.values[v] for v in own} if there else None
+                for there, own in zip(exists, things, strict=True)
+            ],
+            {
+                name: [{j for j, related in enumerate(row) if related} for row in table]
+                for name, table in zip(domain.relations, tables, strict=True)
+            },
+        )
+        for exists, things, tables in rows
+    ]
+
+
+def _interpret(tokens: list[str], scene: tuple[list, dict]) -> str | int:
+    try:
+        return interpreter.label(interpreter.run(tokens, *scene)[-1])
+    except interpreter.Invalid as failure:
+        return failure.step
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""What training costs. CLEVR is a folder in that layout."""
+
+import statistics
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+import click
+import measure
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.functional import pad, softplus
+
+import cbns
+from cbns.domains.batch import Batch
+from cbns.domains.dataset import Split
+from cbns.domains.images import GivenImages
+from cbns.executors.domain import END
+from cbns.guides.weights import NOISE_GAIN
+from cbns.inference.optimizers import Optimizer
+from cbns.inference.training import Learner, Progress, Stage, train
+from cbns.models.log_uniform import magnitude
+from cbns.options import FitOptions
+
+_CLEVR = click.argument("clevr", type=click.Path(exists=True, path_type=Path))
+_PROGRAMS, _PUBLISHED_STEPS, _TIMED_STEPS = 630, 20_000, 50
+
+
+@click.group()
+def main() -> None:
+    click.echo(f"{measure.machine()}\n")
+
+
+@main.command()
+@_CLEVR
+@click.option("--steps", default=600, help="Of our parser.")
+@click.option("--seeds", default=3)
+def parser(clevr: Path, steps: int, seeds: int) -> None:
+    """Our parser to its accuracy on val's gold scenes, against NS-VQA's at its published size and steps."""
+    data, times = cbns.load(clevr), []
+    blind = replace(data["train"], images=GivenImages({}))
+    for seed in range(seeds):
+        model = cbns.CBNS(data.domain, parts={"answer_loss": False}, device="cpu")
+        learner, stage = _parser_stage(model, blind, steps, seed)
+        times.append(measure.seconds(partial(train, learner, stage, seed, Progress(), lambda progress: None)))
+        right = model.evaluate(data["val"], gold_scenes=True, draws=20).accuracy
+        click.echo(f"seed {seed}: {times[-1]:.1f} s, {right.value:.2%} of {right.count:,} answers")
+    learner, stage = _parser_stage(
+        cbns.NSVQA(data.domain, preset="paper", device="cpu"), blind, _TIMED_STEPS, 0
+    )
+    theirs = measure.seconds(partial(train, learner, stage, 0, Progress(), lambda progress: None))
+    theirs *= _PUBLISHED_STEPS / _TIMED_STEPS
+    click.echo(
+        f"ns-vqa would take {theirs:,.0f} s, which is {theirs / statistics.median(times):.0f} times as long"
+    )
+
+
+@main.command()
+@_CLEVR
+def step(clevr: Path) -> None:
+    """30 steps of the parser, with the ELBO from Pyro's traces and with the same loss written out."""
+    model = cbns.CBNS(cbns.CLEVR, parts={"answer_loss": False}, device="cpu")
+    learner, stage = _parser_stage(model, replace(cbns.load(clevr)["train"], images=GivenImages({})), 1, 0)
+    batches = [stage.batch(np.random.default_rng(seed)) for seed in range(30)]
+    losses = {"Pyro": learner.loss, "plain torch": partial(_plain_loss, *model._model_and_guide())}
+    learner.network.train()
+    torch.testing.assert_close(
+        *(torch.manual_seed(0) and loss(batches[0]) for loss in losses.values()), rtol=1e-5, atol=0
+    )
+    optimizer = Optimizer(learner.network, learner.posterior, 1e-3, 0.05, 0.02)
+
+    def steps(loss: partial) -> None:
+        for batch in batches:
+            (loss(batch) / stage.examples).backward()
+            optimizer.step(1)
+
+    measure.side_by_side("equal losses", {name: partial(steps, loss) for name, loss in losses.items()}, 7)
+
+
+def _parser_stage(model: cbns.CBNS, split: Split, steps: int, seed: int) -> tuple[Learner, Stage]:
+    lessons = model._lessons(split, FitOptions(_PROGRAMS, seed, steps, None))
+    model._build(lessons.vocabulary, seed)
+    stage = lessons.stage("parser", steps, model._predictive())
+    return model._learner(stage), stage
+
+
+def _plain_loss(model: torch.nn.Module, guide: torch.nn.Module, batch: Batch) -> Tensor:
+    network, loc = model.parser, guide.parser.loc
+    ratio = (NOISE_GAIN * guide.parser.raw_noise).sigmoid()
+    weight = loc + ratio.sqrt() * magnitude(loc) * torch.randn_like(loc)
+    kl = 0.63576 * torch.sigmoid(-1.87320 - 1.48695 * ratio.log()) + 0.5 * softplus(-ratio.log())
+    programs = batch.programs[:, : int((batch.programs != END).sum(-1).max()) + 1]
+    stack = network.grammar.states(programs)
+    features = network.decode(*network.encode(batch.words), pad(programs[:, :-1], (1, 0)), stack)[0]
+    logits = network.head.output((network.dropout(features) @ weight.T + network.head.bias).relu())
+    allowed = network.grammar.allowed(stack, torch.arange(programs.shape[1])[:, None])
+    each = logits.masked_fill(~allowed, -1e9).log_softmax(-1).gather(-1, programs[..., None])
+    return kl.sum() - each.sum() * batch.total_questions / len(programs)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,195 @@
+"""Kills, full disks, NaN, and input past the limits."""
+
+import json
+import resource
+import signal
+import subprocess
+import sys
+from contextlib import contextmanager
+from itertools import count
+
+import pytest
+import torch
+
+import cbns
+from cbns import runs
+from cbns.cli import main
+from cbns.inference.objectives import negative_elbo
+
+STEPS = (
+    "--programs",
+    8,
+    "--parser-steps",
+    30,
+    "--perception-steps",
+    2,
+    "--joint-steps",
+    2,
+    "--device",
+    "cpu",
+)
+
+# It is killed between writing its second weights and writing the record that names them.
+KILLED = """
+import os, signal, sys
+from cbns import cli, runs
+from cbns.inference import training
+training.CHECKPOINT_SECONDS, write, writes = 0, runs._write_whole, []
+def dying(path, content):
+    writes.append(path)
+    if len(writes) == 4:
+        path.with_name(".partial").write_bytes(content[:100])
+        os.kill(os.getpid(), signal.SIGKILL)
+    write(path, content)
+runs._write_whole = dying
+cli.main(sys.argv[1:])
+"""
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """Data, and the weights that an unbroken run ends with."""
+    root = tmp_path_factory.mktemp("faults")
+    cbns.generate("shapes", images=64, out=root / "data")
+    assert not main(list(map(str, ("train", "cbns", root / "data", *STEPS, "--out", root / "run"))))
+    return root / "data", runs.read_record(root / "run").weights
+
+
+@contextmanager
+def disk_with_room_for(size):
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+
+
+def test_training_that_is_killed_and_then_meets_a_full_disk_ends_as_an_unbroken_run(
+    small, cli, capsys, tmp_path
+):
+    (data, unbroken), run = small, tmp_path / "run"
+    train = list(map(str, ("train", "cbns", data, *STEPS, "--out", run)))
+    assert (
+        subprocess.run([sys.executable, "-c", KILLED, *train], capture_output=True).returncode
+        == -signal.SIGKILL
+    )
+    assert cbns.CBNS.load(run)._training.random_layers["parser.weight"].steps_done == 10
+    with disk_with_room_for(500_000):
+        assert main([*train, "--resume"]) == 2
+    assert f"cbns: {run}" in capsys.readouterr().err
+    assert cbns.CBNS.load(run)._training.random_layers["parser.weight"].steps_done == 10
+    cli(*train, "--resume")
+    assert sorted(path.name for path in run.iterdir()) == ["run.json", unbroken]
+
+
+@pytest.mark.parametrize("where", ["loss", "gradient", "weights"])
+def test_nan_stops_training_at_the_last_good_checkpoint(small, cli, capsys, monkeypatch, tmp_path, where):
+    (data, unbroken), steps = small, count(1)
+
+    def spoiled(model, guide, batch):
+        if next(steps) != 24:
+            return negative_elbo(model, guide, batch)
+        bias = model.parser.head.bias
+        if where == "weights":
+            guide.parser.loc.data.fill_(torch.nan)
+        return negative_elbo(model, guide, batch) + (
+            (0 * bias.sum()).sqrt() if where == "gradient" else torch.nan
+        )
+
+    train = list(map(str, ("train", "cbns", data, *STEPS, "--out", tmp_path)))
+    with monkeypatch.context() as patch:
+        patch.setattr("cbns.symbolic_method.negative_elbo", spoiled)
+        assert main(train) == 2
+    assert (
+        "not finite in step 24 of parser, so the run is kept as it was after step 20"
+        in capsys.readouterr().err
+    )
+    cli(*train, "--resume")
+    assert runs.read_record(tmp_path).weights == unbroken
+
+
+@pytest.mark.parametrize("form", [[], ["--answers-only"]])
+def test_predictions_cut_anywhere_are_resumed_to_the_same_file(
+    cli, monkeypatch, shapes_folder, shapes_run, tmp_path, form
+):
+    monkeypatch.setattr("cbns.inference.posterior_predictive.SHARD", 70)
+    out = tmp_path / "answers"
+    predict = (
+        "predict",
+        shapes_folder,
+        "--split",
+        "val",
+        "--model",
+        shapes_run,
+        "--draws",
+        5,
+        "--out",
+        out,
+        *form,
+    )
+    cli(*predict, "--resume")
+    whole = out.read_bytes()
+    for kept in (0, 2, len(whole) * 2 // 3, len(whole)):
+        out.write_bytes(whole[:kept])
+        cli(*predict, "--resume")
+        assert out.read_bytes() == whole
+
+
+def test_a_full_disk_keeps_the_lines_and_other_options_are_refused(
+    cli, refusal, shapes_folder, shapes_run, tmp_path
+):
+    out = tmp_path / "answers"
+    predict = ("predict", shapes_folder, "--split", "val", "--model", shapes_run, "--draws", 5, "--out", out)
+    with disk_with_room_for(50_000):
+        assert str(out) in refusal(*predict)
+    assert "other questions, options or weights" in refusal(*predict, "--resume", "--draws", 6)
+    assert out.stat().st_size == 50_000
+    cli(*predict, "--resume")
+    assert out.read_text() == cli(*predict, "--out", "-")
+
+
+CAPPED = """
+import json, resource, sys
+from cbns.cli import main
+import cbns.cbns_method, cbns.evaluation
+used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
+resource.setrlimit(resource.RLIMIT_DATA, (used + 400_000_000, -1))
+print([main(arguments) for arguments in json.loads(sys.argv[1])])
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+def test_input_past_the_limits_is_refused_under_a_cap_on_memory(clevr_folder, tmp_path):
+    scene, step = {"function": "scene"}, lambda name, *inputs: {"function": name, "inputs": inputs}
+    programs = {
+        "long": [scene, *({**step("filter_size", n), "value_inputs": ["large"]} for n in range(50_000))],
+        "doubling": [scene, *(step("union", n, n) for n in range(38))],  # 2 ** 38 steps, once written out
+    }
+    evaluate, commands = ["evaluate", str(clevr_folder), "--split", "val", "--device", "cpu"], []
+    for name, nodes in programs.items():
+        asked = {
+            "question": "How many?",
+            "image_index": 0,
+            "answer": 1,
+            "program": [*nodes, step("count", len(nodes) - 1)],
+        }
+        (tmp_path / name).write_text(json.dumps([asked]))
+        commands.append([*evaluate, "--questions", str(tmp_path / name)])
+    (tmp_path / "deep").write_text('[{"question": "How many?", "image_index": 0, "program": ' + "[" * 10**6)
+    commands += [
+        [*evaluate, "--questions", str(tmp_path / "deep")],
+        [*evaluate, "--draws", str(10**12)],
+        [*evaluate, "--gold-scenes"],
+    ]
+    crowded = json.loads((path := clevr_folder / "scenes/CLEVR_val_scenes.json").read_text())
+    crowded["scenes"][0]["objects"] *= 20_000
+    path.write_text(json.dumps(crowded))
+    done = subprocess.run(
+        [sys.executable, "-c", CAPPED, json.dumps(commands)], capture_output=True, text=True, timeout=120
+    )
+    causes = ("limit of 40 steps", "limit of 40 steps", "malformed JSON", "draws must be", "the limit is 24")
+    assert done.stdout.strip() == str([2] * 5), done.stderr
+    assert all(cause in line for cause, line in zip(causes, done.stderr.splitlines(), strict=True)), (
+        done.stderr
+    )
