@@ -15,7 +15,7 @@ from cbns.domains.dataset import Question, Split
 from cbns.domains.everyday_questions import EverydayWriter
 from cbns.domains.images import GivenImages
 
-PERCEPTION_STEPS, PARSER_STEPS = 8000, 18_000
+PERCEPTION_STEPS, PARSER_STEPS = 8000, 20_000
 ANSWER_STEPS, EVERYDAY_QUESTIONS, WORDED_RENDERS = 100, 150_000, 400
 GARBLED_EVERY = 60
 IMAGINARY_DRAWS = 0.1  # on held-out train images, no answer that every draw gave was wrong

@@ -32,7 +32,7 @@ _NOUNS = {
     "cube": "cube|block|square|box",
     "sphere": "sphere|ball|ball|circle|orb|globe",
     "cylinder": "cylinder",
-    None: "object|thing|item|shape|object|figure",
+    None: "object|thing|item|shape|object|figure|one",
 }
 _ATTRIBUTES = {
     "size": "size",
@@ -95,6 +95,14 @@ class PhraseWriter:
     ) -> Phrase:
         if self.chance((0.35, 0.2, 0.05, 0)[min(depth, 3)]):
             return self.restricted(self.qualifier(unsaid, plural, depth), unsaid, plural)
+        if "color" not in unsaid and self.chance(0.015):
+            color, (tokens, text) = (
+                self.choice(CLEVR.attributes["color"]),
+                self.noun({"size", "color"}, plural),
+            )
+            return Phrase(
+                ["scene", filter_of(color), "others", *tokens], f"non {self.adjective(color)} {text}"
+            )
         if plural and "size" not in unsaid and self.chance(0.02):
             (last, word), (tokens, text) = self._size_word(), self.noun({*unsaid, "size"}, plural)
             return Phrase(["scene", *tokens, last[0]], f"{word} {text}")
@@ -116,7 +124,7 @@ class PhraseWriter:
 
     def qualifier(self, unsaid: Collection[str], plural: bool, depth: int) -> Phrase:
         """A set, in words that can follow "is"."""
-        kind = self.weighted(relate=5, same=5, both=1.5, negated=1, between=0.7, valued=0.7, unlike=0.3)
+        kind = self.weighted(relate=5, same=5, both=1.5, negated=1, between=0.7, valued=0.7, unlike=0.5)
         if kind == "valued":
             tokens, text = self.predicate(unsaid, plural)
             return Phrase(["scene", *tokens], text)
@@ -125,6 +133,12 @@ class PhraseWriter:
             if self.chance(0.25):
                 tokens, text = self._anchored("relate", unsaid, 3)
                 return Phrase([*tokens, "others"], f"not {text}")
+            if self.chance(0.2):
+                more, words = self.predicate(unsaid, plural)
+                frame = self.pick("neither {} nor {}|not {} or {}")
+                return Phrase(
+                    ["scene", *tokens, "scene", *more, "union", "others"], frame.format(text, words)
+                )
             negation = "other than" if self.chance(0.1) else "not"
             return Phrase(["scene", *tokens, "others"], f"{negation} {text}")
         if kind == "between":
@@ -134,6 +148,7 @@ class PhraseWriter:
             anchor = self.the({name}, 3)
             text = f"a different {self.name_of(name)} {self.pick('than|from')} {anchor.text}"
             same = [*anchor.tokens, f"same_{name}", *anchor.tokens[:-1], "union"]
+            text = f"not the same {self.name_of(name)} as {anchor.text}" if self.chance(0.4) else text
             return Phrase([*same, "others"], text)
         if kind != "both":
             return self._anchored(kind, unsaid, depth)
@@ -186,7 +201,9 @@ class PhraseWriter:
                 "touching|reflected in|hidden by|on top of|under|above|below|inside|hidden behind"
             )
             text = f"{way} {self.pick('the|a')} {self.noun((), False).text}"
-            if self.chance(0.2):
+            if self.chance(0.3):
+                text = f"{self.pick('bigger|larger|smaller|taller')} than the {self.noun((), False, 1).text}"
+            elif self.chance(0.2):
                 side = self.pick(_RELATIONS[self.choice(list(CLEVR.relations))])
                 text = f"{side} {self.pick('both|the two|all the|two')} {self.noun((), True, 1).text}"
             return Phrase(["scene", "*", "unexpressed"], text)

@@ -48,7 +48,7 @@ class EverydayWriter(PhraseWriter):
             if name == "shape" or not noun.tokens:
                 frames.append(f"{what} {noun.text if name == 'shape' else word} is {clause.text}")
             if name == "shape" and not noun.tokens:
-                frames.append(f"what is {clause.text}")
+                frames += [f"what is {clause.text}", f"what's {clause.text}"]
             return Phrase([*finished(clause, noun.tokens), "unique", f"query_{name}"], self.choice(frames))
         tokens, thing = self.one({name})
         frames = [
@@ -91,6 +91,15 @@ class EverydayWriter(PhraseWriter):
         return Phrase([*tokens, "count"], text.replace("@", things))
 
     def _exist(self) -> Phrase:
+        if self.chance(0.12):
+            clause = self.qualifier((), False, 0)
+            if self.chance(0.4):
+                filters, said = self.predicate((), False)
+                clause = Phrase(["scene", *filters], said)
+            start = self.pick(
+                "is there anything|is anything|is there something|do you see anything|is something"
+            )
+            return Phrase([*clause.tokens, "exist"], f"{start} {clause.text}")
         plural = self.chance(0.55)
         if self.chance(0.3):
             tokens, noun, clause = self._subject_and_clause(plural)
@@ -185,8 +194,10 @@ class EverydayWriter(PhraseWriter):
         return self.rng.permutation(CLEVR.attributes[name])[:2].tolist()
 
     def _either(self) -> Phrase:
-        if self.chance(0.2):
+        if self.chance(0.3):
             one, other = self._rivals(self.attribute({"shape"}))
+            if self.chance(0.5):
+                one, other = self.some(depth=3, least=1), self.some(depth=3, least=1)
             text = f"{self.pick(_HOW_MANY)} {one.text} {self.pick('or|and')} {other.text} {self.pick(_THERE)}"
             return Phrase([*one.tokens, *other.tokens, "union", "count"], text)
         noun = self.noun((), True) if self.chance(0.25) else Phrase([], self.pick("objects|things|items"))
@@ -213,6 +224,9 @@ class EverydayWriter(PhraseWriter):
                 Phrase(["scene", *noun.tokens], ""),
                 f"is {self.pick('every|each')} {noun.text} {said}",
             )
+        elif self.chance(0.08):
+            filters, said = self.predicate((), False)
+            things, text = Phrase(["scene"], ""), f"is everything {said}"
         return Phrase([*things.tokens, "scene", *filters, "all"], text)
 
     def _all_same(self) -> Phrase:
@@ -355,12 +369,15 @@ class EverydayWriter(PhraseWriter):
             f"is the {thing} the only {rival}|are there more {some} than any other {word}|"
             f"are there at least {number} {things}|is this a {other}|is there just one {thing}",
         }
+        if self.chance(0.1):
+            how = self.pick("|||exactly|more than|at least|only|fewer than|less than")
+            return Phrase(["scene", "unexpressed", "exist"], f"are there {how} {number} {things}")
         ending = self.choice(list(frames))
         text = self.choice(frames[ending].split("|"))
         return Phrase(["scene", "unexpressed", *(["unique"] if "_" in ending else []), ending], text)
 
     def garbled(self) -> Phrase:
-        """Known words in no order that means anything, so that a parser learns not to trust itself on such."""
+        """Known words in an order that means nothing, so that a parser learns to distrust such."""
         (tokens, text), other = self.question(), self.question().text.split()
         words, ending = text.split(), CLEVR_PLUS.token(tokens[-1]).output
         words[2:] = self.rng.permutation([*words[2:], *other[: self.choice((1, 2, 4))]]).tolist()

@@ -78,6 +78,9 @@ class Token:
         text = signature.spelling.format(operation=operation, argument=argument, attribute=attribute)
         return cls(text, operation, argument, tuple(inputs), output)
 
+    def __hash__(self) -> int:
+        return hash(self.text)
+
     @property
     def is_answer(self) -> bool:
         return self.output not in (SET, OBJECT)
@@ -107,7 +110,7 @@ class Program(tuple[Token, ...]):
     def check(self) -> None:
         """Raise `InputError` unless the program is well typed and ends in one answer."""
         for step, (token, inputs) in enumerate(zip(self, self.inputs(), strict=True), 1):
-            given = tuple(self[source].output for source in inputs)
+            given = tuple([self[source].output for source in inputs])
             if given != token.inputs:
                 raise InputError(
                     f"step {step} ({token.text}) takes {', '.join(token.inputs)} but gets {', '.join(given)}"

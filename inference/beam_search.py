@@ -47,7 +47,10 @@ def beam_search(
         stack = grammar.successor[stack[parent], token].masked_fill(own.isinf(), DEAD)
         going_on = ((stack != DONE) & (stack != DEAD)).any(-1)
         if not going_on.all():
-            unfinished, memory = unfinished[going_on], memory.rows(going_on.repeat_interleave(width))
+            unfinished, memory = (
+                unfinished[going_on],
+                memory.rows(going_on.repeat_interleave(width).nonzero()[:, 0]),
+            )
             if not len(unfinished):
                 break
         parent, token, stack = (own[going_on].flatten() for own in (parent, token, stack))

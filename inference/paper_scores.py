@@ -16,6 +16,7 @@ from cbns.executors.programs import Program
 from cbns.inference.prediction import Step
 
 EVEN_SHARE = 0.5
+_READERS = ("filter", "query", "alike", "odd", "all_same", "commonest", "kinds")  # of their input's objects
 _CONCEPT_EXPONENT = 2.0
 _TINY = torch.finfo(torch.float64).tiny
 _NEVER = -1e6  # stands for the logarithm of 0
@@ -60,7 +61,7 @@ def step_scores(
     scores: list[float | None] = []
     for step, token in enumerate(program[: len(steps)]):
         attribute = domain.attribute_of.get(token.argument or "", token.argument or "")
-        given = steps[step - 1].result if token.operation in ("filter", "query") and step else ()
+        given = steps[step - 1].result if token.operation in _READERS and step else ()
         if token.operation in ("find", "same"):
             given = tuple(objects)
         slots = (given,) if isinstance(given, int) else () if isinstance(given, str) else given

@@ -35,4 +35,4 @@ class RandomHead(nn.Module):
         return self._finish(features @ weight.mT)
 
     def _finish(self, hidden: Tensor) -> Tensor:
-        return self.output((hidden + self.bias).relu_())
+        return self.output(hidden.add_(self.bias).relu_())

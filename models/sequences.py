@@ -155,8 +155,12 @@ class SequenceDistribution(OverSequences):
         weight: Float[Tensor, "draws hidden inputs"],
         uniform: Float[Tensor, "draws questions"],
     ) -> Int[Tensor, "draws questions"]:
-        logits = self.network.head.paired(features[prefix], weight)
-        return pick_category(logits.masked_fill_(~allowed[prefix], -torch.inf).softmax(-1), uniform)
+        own, barred = (
+            part.index_select(0, prefix.flatten()).unflatten(0, prefix.shape) for part in (features, ~allowed)
+        )
+        return pick_category(
+            self.network.head.paired(own, weight).masked_fill_(barred, -torch.inf).softmax(-1), uniform
+        )
 
     def _sources(self, batch_shape: torch.Size) -> tuple[Int[Tensor, "distinct words"], Int[Tensor, "rows"]]:
         words = self.words.flatten(0, -2)

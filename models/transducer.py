@@ -37,7 +37,7 @@ class Memory(NamedTuple):
     summary: Float[Tensor, "rows both_directions"]  # the encoder's last states
 
     def rows(self, index: Int[Tensor, "chosen"]) -> "Memory":
-        return Memory(*(field[index] for field in self))
+        return Memory(*(field.index_select(0, index) for field in self))
 
 
 class SequenceNetwork(nn.Module, ABC):
