@@ -8,7 +8,7 @@ from typing import Any
 
 from cbns.domains.dataset import Split
 from cbns.executors.errors import InputError
-from cbns.inference import posterior_predictive
+from cbns.inference import evidence
 from cbns.inference.calibration import required
 from cbns.method import Method
 
@@ -41,7 +41,7 @@ def prediction_lines(
 
 def lines_after(path: Path, split: Split, lines_of: Callable[[Split], Iterator[str]]) -> Iterator[str]:
     """Those that the file lacks. Its last lines must be the ones that they would follow."""
-    shard, count, size = posterior_predictive.SHARD, 0, 0
+    shard, count, size = evidence.SHARD, 0, 0
     last = deque[bytes](maxlen=shard + _FEWEST_CHECKED)
     with path.open("rb") as file:
         for line in filter(lambda line: line.endswith(b"\n"), file):

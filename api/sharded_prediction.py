@@ -8,7 +8,7 @@ from joblib import Parallel, delayed
 
 from cbns.domains.dataset import Split
 from cbns.domains.images import GivenImages
-from cbns.inference.posterior_predictive import progress_bar, shards
+from cbns.inference.evidence import progress_bar, shards
 from cbns.inference.prediction import Prediction
 from cbns.stored_model import StoredModel
 

@@ -2,11 +2,12 @@
 
 import hashlib
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
 
 import torch
+from tqdm.auto import tqdm
 
 from cbns.domains.batch import Batch, Objects
 from cbns.domains.dataset import Question, SceneLabels, Split
@@ -14,6 +15,7 @@ from cbns.domains.images import Picture
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 
+SHARD = 1200  # questions
 _BATCH_PIXELS = 2_500_000
 _BATCH_ROWS = 1024  # with those that cannot be answered
 
@@ -55,6 +57,18 @@ class Evidence:
     @cached_property
     def fingerprints(self) -> list[bytes]:
         return [hashlib.sha256(p.pixels.numpy().tobytes()).digest() for p in self.pictures.values()]
+
+
+def shards(split: Split) -> Iterator[Split]:
+    """No batch has questions of two shards, so a shard gives the same result wherever it runs."""
+    for start in range(0, len(split), SHARD):
+        yield replace(
+            split, questions=split.questions[start : start + SHARD], read_scenes=lambda: split.scenes
+        )
+
+
+def progress_bar(title: str, split: Split) -> tqdm:
+    return tqdm(total=len(split), desc=title, unit="question", delay=2, mininterval=1)
 
 
 def in_batches(split: Split, gold_scenes: bool, size: int) -> Iterator[Evidence]:

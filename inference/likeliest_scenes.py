@@ -60,6 +60,8 @@ def perceived_scenes(
     for start in tqdm(range(0, len(names), size), "perceiving", unit="batch", delay=2):
         batch = Batch(images=torch.stack([images.pixels(name) for name in names[start : start + size]]))
         found.append(
-            likeliest_scenes(model, weights, model.perception.slots(batch.to(weights.device))).objects
+            likeliest_scenes(
+                model, weights, model.perception.slots(batch.to(weights.device), views=False)
+            ).objects
         )
     return Objects(*map(torch.cat, zip(*found, strict=True)))

@@ -13,7 +13,6 @@ import torch
 from jaxtyping import Float, Int
 from pyro import poutine
 from torch import Tensor
-from tqdm.auto import tqdm
 
 from cbns.domains.batch import Batch
 from cbns.domains.dataset import UNLABELLED, Question, Split, rows_by_image
@@ -23,7 +22,7 @@ from cbns.executors.programs import Program
 from cbns.guides.random_layers import RandomLayers
 from cbns.inference.beam_search import beam_search
 from cbns.inference.confidence import LOW_P_VALID, answer_probabilities, confidence
-from cbns.inference.evidence import Evidence, in_batches
+from cbns.inference.evidence import Evidence, in_batches, progress_bar, shards
 from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import KeyedNoise, seeded
 from cbns.inference.reasons import Reasons
@@ -32,7 +31,6 @@ from cbns.models.question_answering import PARTS, QuestionAnswering
 from cbns.models.sequences import SequenceDistribution
 
 MAX_DRAWS = 100_000
-SHARD = 1200  # questions
 BEAM_WIDTH = 3
 DRAWS_AT_ONCE = 200
 _RUNS_AT_ONCE = 20_000  # draws times questions
@@ -251,18 +249,6 @@ class PosteriorPredictive(ABC, Generic[Model]):
         """From the pixels that perception sees to those of each image as it was given."""
         sizes = torch.tensor([picture.source_size for picture in evidence.pictures.values()])
         return seen * (sizes / torch.tensor(self.model.domain.layout.image_size))[:, None]
-
-
-def shards(split: Split) -> Iterator[Split]:
-    """No batch has questions of two shards, so a shard gives the same result wherever it runs."""
-    for start in range(0, len(split), SHARD):
-        yield replace(
-            split, questions=split.questions[start : start + SHARD], read_scenes=lambda: split.scenes
-        )
-
-
-def progress_bar(title: str, split: Split) -> tqdm:
-    return tqdm(total=len(split), desc=title, unit="question", delay=2, mininterval=1)
 
 
 def cell_centres(size: tuple[int, int], image_size: tuple[int, int]) -> Float[Tensor, "cells 2"]:

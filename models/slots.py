@@ -39,7 +39,7 @@ class GridSlots(nn.Module):
             resnet_trunk() if resnet else small_trunk(first_stride=1, blocks=0), pixels
         )
 
-    def forward(self, batch: Batch) -> Slots:
+    def forward(self, batch: Batch, views: bool = True) -> Slots:
         assert batch.images is not None
         cells = grid_cells(with_outlines(batch.images), self.layout, self.glimpses.pixels)
         features = self.glimpses(cells).view(batch.scenes, self.layout.slots, FEATURES)
@@ -55,7 +55,7 @@ class DetectedSlots(nn.Module):
         self.detector = Detector(resnet_trunk() if resnet else small_trunk(first_stride=2, blocks=2))
         self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else shape_trunk(), 64)
 
-    def forward(self, batch: Batch) -> Slots:
+    def forward(self, batch: Batch, views: bool = True) -> Slots:
         assert batch.images is not None
         images = with_outlines(batch.images)
         heatmap, labels = self.detector(images[: batch.searched]), batch.objects
@@ -83,7 +83,7 @@ class DetectedSlots(nn.Module):
             return seen.new_zeros(*used.shape, FEATURES).index_put((used,), seen)
 
         slots = Slots(look(VIEWS[0]), torch.where(used, evidence, _EMPTY), anchors, labels)
-        if not self.several_views or labels is not None or batch.answers is not None:
+        if not (views and self.several_views) or labels is not None or batch.answers is not None:
             return slots
         return slots._replace(views=torch.stack([slots.features, *map(look, VIEWS[1:])], 1))
 

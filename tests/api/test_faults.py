@@ -113,7 +113,7 @@ def test_nan_stops_training_at_the_last_good_checkpoint(small, cli, capsys, monk
 def test_predictions_cut_anywhere_are_resumed_to_the_same_file(
     cli, monkeypatch, shapes_folder, shapes_run, tmp_path, form
 ):
-    monkeypatch.setattr("cbns.inference.posterior_predictive.SHARD", 70)
+    monkeypatch.setattr("cbns.inference.evidence.SHARD", 70)
     out = tmp_path / "answers"
     predict = (
         "predict",

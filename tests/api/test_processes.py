@@ -73,7 +73,7 @@ def test_distributed_training_needs_torchrun(shapes):
 
 @pytest.mark.parametrize("gold", [[], ["--gold-scenes"]])
 def test_shards_in_two_workers_give_the_lines_of_one(cli, monkeypatch, clevr_folder, clevr_run, gold):
-    monkeypatch.setattr("cbns.inference.posterior_predictive.SHARD", 3)
+    monkeypatch.setattr("cbns.inference.evidence.SHARD", 3)
     predict = ("predict", clevr_folder, "--split", "val", "--model", clevr_run, "--out", "-", *gold)
     assert cli(*predict, "--jobs", 2) == cli(*predict)
 
