@@ -133,8 +133,10 @@ def predict(
     lines_of: Callable = partial(prediction_lines, model, **options)
     resume = resume and out.is_file()
     lines, written, unanswered = lines_of(asked), 0, 0
-    _spare_inputs(out, data, run or data, Path(asked.source), domain or data)
-    lines = lines_after(out, asked, lines_of) if resume else lines
+    if resume:
+        lines = lines_after(out, asked, lines_of)
+    else:
+        _spare_inputs(out, data, run or data, Path(asked.source), domain or data)
     out.parent.mkdir(parents=True, exist_ok=True)
     with naming_the_file(out), click.open_file(out, "a" if resume else "w", encoding="utf-8") as file:
         for line in lines:

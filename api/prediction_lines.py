@@ -3,6 +3,7 @@
 import json
 from collections import deque
 from collections.abc import Callable, Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -40,23 +41,22 @@ def prediction_lines(
 
 
 def lines_after(path: Path, split: Split, lines_of: Callable[[Split], Iterator[str]]) -> Iterator[str]:
-    """Those that the file lacks. Its last lines must be the ones that they would follow."""
-    shard, count, size = evidence.SHARD, 0, 0
-    last = deque[bytes](maxlen=shard + _FEWEST_CHECKED)
+    """What the file lacks, from the middle of a line if need be. Its last lines are checked first."""
+    shard, count, last = evidence.SHARD, 0, deque[bytes](maxlen=evidence.SHARD + _FEWEST_CHECKED)
     with path.open("rb") as file:
-        for line in filter(lambda line: line.endswith(b"\n"), file):
+        for line in file:
             last.append(line)
-            count, size = count + 1, size + len(line)
+            count += 1
     if count > len(split):
         raise InputError(f"{path}: it has {count:,} lines, but there are only {len(split):,} questions")
     start = max(count - _FEWEST_CHECKED, 0) // shard * shard
-    lines = lines_of(split[start:])
+    lines, rest = lines_of(split[start:]), ""
     for number, kept in enumerate(list(last)[len(last) - (count - start) :], start + 1):
-        if kept.strip() != next(lines).encode().strip():
+        ours, theirs = next(lines), kept.decode(errors="replace").replace("\r\n", "\n")
+        if not ours.startswith(theirs):
             raise InputError(
                 f"{path}: line {number:,} is from other questions, options or weights, or another machine; "
                 "leave out --resume to start again"
             )
-    with path.open("r+b") as file:
-        file.truncate(size)
-    return lines
+        rest = ours.removeprefix(theirs)
+    return chain([rest] if rest else [], lines)

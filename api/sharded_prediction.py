@@ -27,10 +27,9 @@ def predict_in_shards(
 
 def _light(shard: Split, gold_scenes: bool) -> Split:
     """With no program, and no other shard's scene or image in memory."""
-    names, images = dict.fromkeys(question.image for question in shard), shard.images
+    names = dict.fromkeys(question.image for question in shard)
     scenes = {name: shard.scenes[name] for name in names if gold_scenes and name in shard.scenes}
-    if isinstance(images, GivenImages):
-        images = GivenImages({name: images.sources[name] for name in names if name in images})
+    images = GivenImages({}) if gold_scenes else shard.images.only(names)
     return replace(shard.with_programs([]), images=images, read_scenes=scenes.copy)
 
 

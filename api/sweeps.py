@@ -3,20 +3,24 @@
 import copy
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
+from inspect import signature
 from itertools import product
 from pathlib import Path
 from typing import Any
 
 from joblib import Parallel, delayed
+from msgspec.structs import fields
 from tqdm.auto import tqdm
 
 from cbns.domains.dataset import Split
-from cbns.executors.errors import InputError
+from cbns.executors.errors import InputError, unknown
+from cbns.guides.weights import Autoguide
 from cbns.layer_options import GuideChoice, PriorChoice
 from cbns.method import Method
-from cbns.options import require_jobs
+from cbns.models.named import Named
+from cbns.options import GuideByLayer, PriorByLayer, require_jobs
 from cbns.runs import holds_run
 
 
@@ -38,19 +42,26 @@ def sweep(
     """
     require_jobs(jobs)
     numbers = list(dict.fromkeys(seeds if isinstance(seeds, Iterable) else range(seeds)))
-    if not numbers:
-        raise InputError("a sweep needs at least one seed")
-    choices = [
-        [{kind: one} for one in _several(own)] or [{}] for kind, own in (("prior", priors), ("guide", guides))
-    ]
+    if not numbers or not isinstance(split, Split):
+        raise InputError("a sweep needs a split, such as data['train'], and at least one seed")
+    several = {
+        kind: own for kind, given in (("prior", priors), ("guide", guides)) if (own := _several(given))
+    }
+    _require_known(several, signature(method).parameters)
     # All are made first, so that a pair which cannot be trained is refused before any work is done.
-    models = [method(split.domain, **prior, **guide) for prior, guide in product(*choices)]
+    models = [
+        method(split.domain, **dict(zip(several, own, strict=True))) for own in product(*several.values())
+    ]
+    _require_known(options, signature(models[0].fit).parameters.keys() - {"split", "seed", "resume"})
     named = {_name(model): model for model in models}
-    if len(named) < len(models):
+    if len({_folder(name) for name in named}) < len(models):
         raise InputError("two of the priors, or two of the guides, have the same name")
-    root, split = Path(out).expanduser() if out else None, replace(split, read_scenes=dict(split.scenes).copy)
+    root, split = (
+        Path(out).expanduser().absolute() if out else None,
+        replace(split, read_scenes=dict(split.scenes).copy),
+    )
     work = [
-        delayed(_fitted)(model, split, seed, root / _folder(name, seed) if root else None, options)
+        delayed(_fitted)(model, split, seed, root and root / f"{_folder(name)}-seed-{seed}", options)
         for name, model in named.items()
         for seed in numbers
     ]
@@ -64,13 +75,29 @@ def _several(choices: Any) -> list[Any]:
     )
 
 
+def _require_known(names: Iterable[str], known: Collection[str]) -> None:
+    if wrong := [name for name in names if name not in known]:
+        raise unknown("option of this method in a sweep", wrong[0], sorted(known))
+
+
 def _name(model: Method) -> str:
     options = model._options
-    return f"{options.prior or 'flat'}, {options.guide}" if options.guide else model.name
+    return f"{_label(options.prior)}, {_label(options.guide)}" if options.guide else model.name
 
 
-def _folder(name: str, seed: int) -> str:
-    return "-".join([*re.findall(r"[a-z0-9.]+", name.lower()), "seed", str(seed)])
+def _label(choice: Any) -> str:
+    """As the command line spells it. Defaults are left out, so that a new setting renames no folder."""
+    if isinstance(choice, PriorByLayer | GuideByLayer):
+        return f"{_label(choice.parser)} and {_label(choice.perception)}"
+    if not isinstance(choice, Named) or isinstance(choice, Autoguide):
+        return str(choice or "flat")
+    own = ((field.name, getattr(choice, field.name), field.default) for field in fields(choice))
+    settings = ",".join(f"{name}={value}" for name, value, usual in own if value != usual)
+    return f"{choice.__struct_config__.tag}:{settings}".removesuffix(":")
+
+
+def _folder(name: str) -> str:
+    return "-".join(re.findall(r"[a-z0-9.]+", name.lower()))
 
 
 def _fitted(unfitted: Any, split: Split, seed: int, folder: Path | None, options: dict[str, Any]) -> Method:

@@ -1,7 +1,7 @@
 """Generates a world like CLEVR's, in CLEVR's layout: rendered scenes, questions, programs and answers."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -59,6 +59,9 @@ class RenderedImages:
         if name not in self.arrangements:
             raise InputError(f"{name}: the image is missing")
         return read_image(render(self.arrangements[name]), size)
+
+    def only(self, names: Iterable[str]) -> "RenderedImages":
+        return RenderedImages({name: self.arrangements[name] for name in names if name in self})
 
 
 def rendered_splits(

@@ -1,5 +1,6 @@
 """Images as uint8 RGB tensors of the size that a domain's perception sees."""
 
+import copy
 import os
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
@@ -31,6 +32,10 @@ class Images(Protocol):
 
     def read(self, name: str, size: Size) -> Picture:
         """Raises `InputError` if the image is missing or broken."""
+        ...
+
+    def only(self, names: Iterable[str]) -> "Images":
+        """These images, in a form that is light to send to another process."""
         ...
 
 
@@ -109,13 +114,13 @@ def _place(name: str) -> tuple[str, ...]:
 
 class ImageFolder:
     def __init__(self, folder: Path) -> None:
-        self.folder = folder
+        self.folder, self._place = folder, folder.absolute()  # a worker has another working directory
 
     @cached_property
     def find(self) -> Callable[[str], str | None]:
         formats = Image.registered_extensions()
-        paths = (path for path in self.folder.rglob("*") if path.suffix.lower() in formats)
-        return name_finder(path.relative_to(self.folder).as_posix() for path in paths)
+        paths = (path for path in self._place.rglob("*") if path.suffix.lower() in formats)
+        return name_finder(path.relative_to(self._place).as_posix() for path in paths)
 
     def __contains__(self, name: str) -> bool:
         return self.find(name) is not None
@@ -123,7 +128,12 @@ class ImageFolder:
     def read(self, name: str, size: Size) -> Picture:
         if (found := self.find(name)) is None:
             raise InputError(f"{self.folder / name}: the image is missing")
-        return read_image(self.folder / found, size)
+        return read_image(self._place / found, size)
+
+    def only(self, names: Iterable[str]) -> Images:
+        some = copy.copy(self)
+        some.find = {name: self.find(name) for name in names}.get
+        return some
 
 
 class GivenImages:
@@ -137,6 +147,9 @@ class GivenImages:
         if name not in self.sources:
             raise InputError(f"{name}: the image is missing")
         return read_image(self.sources[name], size)
+
+    def only(self, names: Iterable[str]) -> Images:
+        return GivenImages({name: self.sources[name] for name in names if name in self})
 
 
 class ImageArray:
@@ -155,3 +168,7 @@ class ImageArray:
         if rgb.shape[1::-1] == size:
             return Picture(torch.from_numpy(rgb).permute(2, 0, 1), size)
         return read_image(rgb, size)
+
+    def only(self, names: Iterable[str]) -> Images:
+        rows = self.rows
+        return self if rows is None else GivenImages({n: np.array(rows[int(n), :, :, 2::-1]) for n in names})

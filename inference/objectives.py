@@ -18,6 +18,7 @@ from torch.distributions import kl_divergence
 
 from cbns.domains.batch import Batch
 from cbns.executors.domain import END
+from cbns.inference.teams import Team
 from cbns.models.sequences import SequenceDistribution
 
 Baseline = Literal["leave-one-out", "moving-average"]
@@ -61,7 +62,7 @@ class ScoreFunctionELBO(nn.Module):
             log_q = drawn["fn"].log_prob(drawn["value"])
             # The gradient of log q itself has mean 0, unless it is divided by a length that depends on z.
             reward = reward - self._term(drawn, log_q if self.length_normalised else log_q.detach())
-            score = (self._advantage(reward.detach()) * log_q).sum()
+            score = (self._advantage(reward.detach(), Team(size=batch.processes)) * log_q).sum()
             objective = objective + score - score.detach()
         return -(objective + reward.sum())
 
@@ -70,13 +71,13 @@ class ScoreFunctionELBO(nn.Module):
             log_prob = log_prob / ((site["value"] != END).sum(-1) + 1).clamp(max=site["value"].shape[-1])
         return scale_and_mask(log_prob, site["scale"], site["mask"])
 
-    def _advantage(self, reward: Float[Tensor, "rows"]) -> Float[Tensor, "rows"]:
+    def _advantage(self, reward: Float[Tensor, "rows"], team: Team) -> Float[Tensor, "rows"]:
         """Neither baseline depends on the program that it is subtracted from, so neither adds bias."""
         if self.baseline == "leave-one-out":
             own = reward.view(-1, self.samples)
             return ((own - own.mean(-1, keepdim=True)) * self.samples / (self.samples - 1)).flatten()
         advantage = reward - self.average
-        self.average += _UPDATE * advantage.mean().nan_to_num(0, 0, 0)
+        self.average += _UPDATE * team.mean(advantage.mean()).nan_to_num(0, 0, 0)
         return advantage
 
 

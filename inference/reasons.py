@@ -54,7 +54,7 @@ def typical_draws(
     claims = kind * len(image_of) + question  # two questions about one image may share a program
     _, claim = claims.unique(return_inverse=True)
     votes = torch.zeros_like(kind.flatten()).index_add_(0, claim.flatten(), eligible.flatten().long())[claim]
-    chosen = kind[(votes * eligible).argmax(0), question]
+    chosen = kind[(votes * eligible).argmax(0), question]  # among equals, the first that was drawn
     runs = execute_exactly(domain, drawn.programs[chosen], scenes, image_of, keep_steps=True)
     steps, alike = torch.stack(runs.steps, 1), (kind == chosen).T
 

@@ -31,6 +31,8 @@ class Team:
         if not distributed.is_initialized():
             if "WORLD_SIZE" not in os.environ:
                 raise InputError("distributed training needs processes that torchrun has started")
+            if device.type == "cuda":
+                torch.cuda.set_device(device.index or 0)
             distributed.init_process_group("nccl" if device.type == "cuda" else "gloo")
             atexit.register(
                 lambda: distributed.destroy_process_group() if distributed.is_initialized() else None
@@ -44,7 +46,7 @@ class Team:
             yield loss
             return
         together = nn.parallel.DistributedDataParallel(
-            _Loss(network, posterior, loss), find_unused_parameters=True, broadcast_buffers=False
+            _Loss(network, posterior, loss), find_unused_parameters=True
         )
         norms = [own for own in network.modules() if isinstance(own, nn.BatchNorm2d) and own.training]
         for norm in norms:
@@ -97,7 +99,9 @@ class Team:
 class _Loss(nn.Module):
     def __init__(self, network: nn.Module, posterior: nn.Module, loss: Loss) -> None:
         super().__init__()
-        self.network, self.posterior, self.losses = network, posterior, [loss]
+        # Without the buffers, which every process updates alike, and which would be sent at each step.
+        self.shared = nn.ParameterList([*network.parameters(), *posterior.parameters()])
+        self.losses = [loss]
 
     def forward(self, batch: Batch) -> Tensor:
         return self.losses[0](batch)

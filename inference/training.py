@@ -72,25 +72,28 @@ def train(
     bar = tqdm(desc=title, total=stage.steps, initial=start.step, unit="step", mininterval=1, **_quiet(team))
     with (
         bar,
-        _training(learner.network, device),
+        _training(learner.network, checked=device.type == "cpu" and team.size == 1),
         team.sharing(learner.network, learner.posterior, learner.loss) as loss_of,
         _deferred_interrupt() as interrupted,
     ):
         optimizer = Optimizer(
             learner.network, learner.posterior, stage.learning_rate, stage.weight_decay, stage.kernel_rate
         )
-        optimizer.load(start.optimizer)
+        optimizer.load(_copied(start, both)[0].optimizer)
         good = _copied(start, both)
         for step in range(start.step, stage.steps):
             unread.append(_update(loss_of, optimizer, stage, seed, step, device))
             bar.update()
-            stop = interrupted.is_set()
+            stop = interrupted.is_set() and team.size == 1  # several processes must agree on the step
             if not (stop or step + 1 == stage.steps or (step + 1) % _READ_EVERY == 0):
                 continue
-            for loss in team.mean(torch.stack(unread)).tolist():
+            asked = torch.full_like(unread[0], interrupted.is_set())
+            *new, stop = team.mean(torch.stack([*unread, asked])).tolist()
+            for loss in new:
                 if not math.isfinite(loss):
                     both.load_state_dict(good[1])
-                    checkpoint(good[0])
+                    if good[0].step > start.step:
+                        checkpoint(good[0])
                     raise InputError(
                         f"the loss or its gradient is not finite in step {len(losses) + 1:,} of "
                         f"{stage.name}, so the run is kept as it was after step {good[0].step:,}; "
@@ -104,6 +107,7 @@ def train(
                 checkpoint(good[0])
                 saved_at = time.monotonic()
             if stop:
+                interrupted.set()
                 break
 
 
@@ -161,12 +165,12 @@ def _in_fixed_order(device: torch.device) -> Iterator[None]:
 
 
 @contextmanager
-def _training(network: nn.Module, device: torch.device) -> Iterator[None]:
+def _training(network: nn.Module, checked: bool) -> Iterator[None]:
     """Dropout and batch statistics are on only here, so that Pyro's sites are the only noise elsewhere."""
     network.train()
     try:
-        # Each check of a distribution's arguments would wait for the device.
-        with torch.enable_grad(), nullcontext() if device.type == "cpu" else pyro.validation_enabled(False):
+        # Each check of a distribution's arguments would wait for the device, or stop one process alone.
+        with torch.enable_grad(), nullcontext() if checked else pyro.validation_enabled(False):
             yield
     finally:
         network.eval()

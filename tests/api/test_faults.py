@@ -136,6 +136,34 @@ def test_predictions_cut_anywhere_are_resumed_to_the_same_file(
         assert out.read_bytes() == whole
 
 
+def test_resuming_never_overwrites_another_file(refusal, shapes_folder, shapes_run, tmp_path):
+    (notes := tmp_path / "notes").write_text("one line, with no end")
+    assert "line 1 is from other" in refusal(
+        "predict",
+        shapes_folder,
+        "--split",
+        "val",
+        "--model",
+        shapes_run,
+        "--out",
+        notes,
+        "--resume",
+        "--draws",
+        1,
+    )
+    assert notes.read_text() == "one line, with no end"
+
+
+def test_nan_at_once_in_a_later_stage_leaves_the_earlier_ones_usable(shapes, tmp_path):
+    train, steps = shapes["train"][::32], {"parser_steps": 2, "perception_steps": 2, "out": tmp_path}
+    for stage in (1, 2):
+        cbns.ProbNMN(shapes.domain).fit(train, stage=stage, **steps)
+    before = runs.read_record(tmp_path)
+    with pytest.raises(cbns.InputError, match="not finite in step 1 of joint-training"):
+        cbns.ProbNMN(shapes.domain, answer_weight=1e38).fit(train, stage=3, joint_steps=2, out=tmp_path)
+    assert runs.read_record(tmp_path) == before
+
+
 def test_a_full_disk_keeps_the_lines_and_other_options_are_refused(
     cli, refusal, shapes_folder, shapes_run, tmp_path
 ):

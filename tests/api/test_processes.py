@@ -74,7 +74,8 @@ def test_distributed_training_needs_torchrun(shapes):
 @pytest.mark.parametrize("gold", [[], ["--gold-scenes"]])
 def test_shards_in_two_workers_give_the_lines_of_one(cli, monkeypatch, clevr_folder, clevr_run, gold):
     monkeypatch.setattr("cbns.inference.evidence.SHARD", 3)
-    predict = ("predict", clevr_folder, "--split", "val", "--model", clevr_run, "--out", "-", *gold)
+    monkeypatch.chdir(clevr_folder)  # the workers may be older, and in another folder
+    predict = ("predict", ".", "--split", "val", "--model", clevr_run, "--out", "-", *gold)
     assert cli(*predict, "--jobs", 2) == cli(*predict)
 
 
@@ -97,11 +98,13 @@ def test_a_sweep_in_two_workers_makes_the_runs_that_fit_does(cli, clevr_folder, 
     assert len(list((tmp_path / "runs").iterdir())) == 4
     alone = cbns.CBNS(clevr.domain, prior="laplace", guide="point", device="cpu")
     alone.fit(clevr["train"], seed=1, **steps, out=tmp_path / "alone")
-    swept = weights(tmp_path / "runs/laplace-scale-0.1-point-seed-1")
+    swept = weights(tmp_path / "runs/laplace-point-seed-1")
     torch.testing.assert_close(swept, weights(tmp_path / "alone"), atol=1e-3, rtol=0)
 
 
 def test_a_sweep_refuses_a_bad_pair_before_it_trains(shapes, tmp_path):
     with pytest.raises(cbns.InputError, match="log-uniform"):
         cbns.sweep(cbns.CBNS, shapes["train"], priors=["normal", "log-uniform"], guides="point", out=tmp_path)
+    with pytest.raises(cbns.InputError, match="in a sweep 'prior'"):
+        cbns.sweep(cbns.MAC, shapes["train"], priors=["normal"], out=tmp_path)
     assert not any(tmp_path.iterdir())
