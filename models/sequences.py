@@ -112,8 +112,8 @@ class SequenceDistribution(OverSequences):
     def icdf(self, value: Float[Tensor, "... questions steps"]) -> Int[Tensor, "... questions steps"]:
         """Ancestral sampling from uniform noise.
 
-        On a CPU, draws that agree so far share one run of the decoder, and a question leaves when all its
-        draws have ended. A GPU is quicker to run every row than to wait for a count of them.
+        On a CPU, draws that agree so far share one run of the decoder, and each draw drops the questions that
+        it has finished. A GPU is quicker to run every row than to wait for a count of them.
         """
         grammar, thrifty = self.network.grammar, value.device.type == "cpu"
         weight = self._weights(value.shape[:-1])
@@ -123,27 +123,23 @@ class SequenceDistribution(OverSequences):
         memory, state = self.network.encode(words)
         question = torch.arange(len(words), device=noise.device) if thrifty else source
         prefix = (source if thrifty else torch.arange(len(source), device=noise.device)).view(len(weight), -1)
-        unfinished, state = torch.arange(noise.shape[1], device=noise.device), state[question]
-        previous, stack, read = (
-            torch.full_like(question, END),
-            torch.full_like(question, START),
-            memory.rows(question),
-        )
+        live, state = torch.arange(noise.shape[1], device=noise.device).expand_as(prefix), state[question]
+        previous, stack = torch.full_like(question, END), torch.full_like(question, START)
+        read = memory.rows(question)
         for step in range(grammar.max_steps):
             features, state = self.network.decode(read, state, previous[:, None], stack[:, None])
-            token = self._next(
-                features[:, 0], grammar.allowed(stack, step), prefix, weight, noise[:, unfinished, step]
-            )
-            programs[:, unfinished, step] = token
+            uniform = noise[..., step].gather(1, live)
+            token = self._next(features[:, 0], grammar.allowed(stack, step), prefix, weight, uniform)
+            programs[..., step].scatter_(1, live, token)
             if not thrifty:
                 previous, stack = token.flatten(), grammar.successor[stack, token.flatten()]
                 continue
-            going_on = (grammar.successor[stack[prefix], token] != DONE).any(0)
-            if not len(unfinished := unfinished[going_on]):
+            ended = grammar.successor[stack[prefix], token] == DONE
+            if not (width := int((~ended).sum(1).max())):
                 break
-            tokens = grammar.successor.shape[1]
-            longer, prefix = (prefix * tokens + token)[:, going_on].unique(return_inverse=True)
-            parent, previous = longer // tokens, longer % tokens
+            kept, tokens = ended.byte().argsort(dim=1, stable=True)[:, :width], grammar.successor.shape[1]
+            longer, prefix = (prefix * tokens + token).gather(1, kept).unique(return_inverse=True)
+            live, parent, previous = live.gather(1, kept), longer // tokens, longer % tokens
             read, state, stack = read.rows(parent), state[parent], grammar.successor[stack[parent], previous]
         return programs.view(value.shape)
 
