@@ -176,12 +176,14 @@ class SymbolicMethod(Method):
         if training.finished or (begun and begun.steps_done == begun.steps):
             return
         if name == ANSWERS:
-            usual = partial(
-                lessons.usual_answer_steps, predictive, training.random_layers["parser.weight"].steps
-            )
-            if not (steps := begun.steps if begun else options.joint_steps or usual()):
+            before = training.random_layers["parser.weight"].steps
+            if not (
+                steps := begun.steps
+                if begun
+                else options.joint_steps or lessons.usual_answer_steps(predictive, before)
+            ):
                 return
-            stage = lessons.answer_stage(steps, predictive, _REINFORCE[self._own.preset][1])
+            stage = lessons.answer_stage(steps, predictive, _REINFORCE[self._own.preset][1], before)
         else:
             stage = lessons.stage(
                 name, options.parser_steps if name == PARSER else options.perception_steps, predictive
@@ -238,7 +240,9 @@ class SymbolicMethod(Method):
     def _predictive(self, draws: int = 100, seed: int = 0) -> CBNSPredictive:
         share = EVEN_SHARE if self._perception_share is None else self._perception_share
         own = (*self._model_and_guide(), int(draws), int(seed), share, self._familiarity)
-        return CBNSPredictive(*own, imaginary_draws=self.parts.imaginary_draws)
+        return CBNSPredictive(
+            *own, imaginary_draws=self.parts.imaginary_draws, least_p_valid=self.parts.least_p_valid
+        )
 
     def _require_ready(self, split: Split | None, gold_scenes: bool) -> None:
         self._require_finished()

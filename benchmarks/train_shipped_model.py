@@ -18,7 +18,8 @@ from cbns.domains.images import GivenImages
 PERCEPTION_STEPS, PARSER_STEPS = 8000, 20_000
 ANSWER_STEPS, EVERYDAY_QUESTIONS, WORDED_RENDERS = 100, 150_000, 400
 GARBLED_EVERY = 60
-IMAGINARY_DRAWS = 0.1  # on held-out train images, no answer that every draw gave was wrong
+# On train images, no answer that every draw gave was wrong, and no ordinary question had p_valid under 0.5.
+DECIDING = {"imaginary_draws": 0.1, "least_p_valid": 0.25}
 SEEING = {"rough_images": True, "familiarity": True}
 HUMANS = "clevr-humans/CLEVR-Humans-train.json"
 RENDERS = {None: 200, "occlusion": 50, "objects": 30}
@@ -90,9 +91,7 @@ def join(parser: Path, perception: Path, out: Path) -> None:
         ),
         random_layers=sees.training.random_layers | reads.training.random_layers,
     )
-    symbolic = changed(
-        reads.symbolic, parts=changed(reads.symbolic.parts, **SEEING, imaginary_draws=IMAGINARY_DRAWS)
-    )
+    symbolic = changed(reads.symbolic, parts=changed(reads.symbolic.parts, **SEEING, **DECIDING))
     record = changed(reads, training=training, symbolic=symbolic, perception_share=sees.perception_share)
     runs.write_run(out, record, tensors)
 

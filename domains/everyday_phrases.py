@@ -66,9 +66,11 @@ _OUTERMOST_BEFORE = {
 }
 _THE_REST = "all of the other objects|all the others|the others|all the rest|the rest|all other objects|"
 _THE_REST += "all the other shapes|everything else|the other things|all of the other items"
-# What no operation says of an object. The unknown words that really do so read as one of these.
-_UNEXPRESSED = "touching another object|hidden|partly hidden|reflected in another object|by itself|alone|"
-_UNEXPRESSED += "on top|close to each other|next to each other|in a row|casting a shadow|moving|heavy|unique"
+# These have only words that other phrases need too. A word that is left out makes a parser abstain for sure.
+_UNEXPRESSED = "close to each other|next to each other|unique|far away|near the others|the same|different"
+NOT_OBJECTS = (
+    "picture|image|background|foreground|camera|scene|photo|side|light|viewer|group|number|way|center"
+)
 
 
 class PhraseWriter:
@@ -79,6 +81,8 @@ class PhraseWriter:
 
     def one(self, unsaid: Collection[str] = (), depth: int = 0) -> Phrase:
         """A set that should have one member, without its article."""
+        if self.chance(0.012):
+            return self._not_an_object("")
         if self.chance(0.25 / (1 + depth)):
             return self._superlative(unsaid)
         if self.chance(0.25 / (1 + 2 * depth)):
@@ -95,6 +99,8 @@ class PhraseWriter:
     ) -> Phrase:
         if self.chance((0.35, 0.2, 0.05, 0)[min(depth, 3)]):
             return self.restricted(self.qualifier(unsaid, plural, depth), unsaid, plural)
+        if self.chance(0.008):
+            return self._not_an_object("s" * plural)
         if "color" not in unsaid and self.chance(0.015):
             color, (tokens, text) = (
                 self.choice(CLEVR.attributes["color"]),
@@ -196,14 +202,9 @@ class PhraseWriter:
         return self._between(depth) if kind == "between" else self.unexpressed()
 
     def unexpressed(self) -> Phrase:
-        if self.chance(0.5):
-            way = self.pick(
-                "touching|reflected in|hidden by|on top of|under|above|below|inside|hidden behind"
-            )
-            text = f"{way} {self.pick('the|a')} {self.noun((), False).text}"
-            if self.chance(0.3):
-                text = f"{self.pick('bigger|larger|smaller|taller')} than the {self.noun((), False, 1).text}"
-            elif self.chance(0.2):
+        if self.chance(0.6):
+            text = f"{self.pick('bigger|larger|smaller|taller')} than the {self.noun((), False, 1).text}"
+            if self.chance(0.4):
                 side = self.pick(_RELATIONS[self.choice(list(CLEVR.relations))])
                 text = f"{side} {self.pick('both|the two|all the|two')} {self.noun((), True, 1).text}"
             return Phrase(["scene", "*", "unexpressed"], text)
@@ -298,6 +299,10 @@ class PhraseWriter:
             last, word = [f"outermost[{side}]"], self.pick(_OUTERMOST_BEFORE[side])
         tokens, text = self.some(unsaid, False, 2)
         return Phrase([*tokens, *last], f"{word} {text}")
+
+    def _not_an_object(self, ending: str) -> Phrase:
+        adjective = self.adjective(self.choice(CLEVR.values)) if self.chance(0.25) else ""
+        return Phrase(["scene", "unexpressed"], f"{adjective} {self.choice(NOT_OBJECTS.split('|'))}{ending}")
 
     def _size_word(self) -> Phrase:
         if self.chance(0.4):

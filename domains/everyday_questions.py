@@ -5,13 +5,10 @@ from collections.abc import Callable
 
 from cbns.domains.clevr import CLEVR, CLEVR_PLUS
 from cbns.domains.clevr_questions import Phrase
-from cbns.domains.everyday_phrases import filter_of
+from cbns.domains.everyday_phrases import NOT_OBJECTS, filter_of
 from cbns.domains.everyday_wordings import HERE, THERE, ClevrWordings
 
 _ALL = "all the|all of the|the|the two|all|both|both of the|all three|the 2|these|all of these"
-# Words that the parser knows, but that name no object.
-_NOT_OBJECTS = "picture|image|background|camera|scene|photo|floor|table|ground|side|light|shadow|corner|"
-_NOT_OBJECTS += "reflection|viewer|wall|edge|face|group|time|row|pair|number|way|surface|sky"
 # How often each kind of question comes.
 KINDS = {"query": 9, "count": 4, "exist": 2.5, "verify": 1.5, "equal": 3.5, "compare": 3, "either": 2}
 KINDS |= {"all": 1.2, "all_same": 1.2, "commonest": 2, "kinds": 0.9, "alike": 0.8, "larger": 0.5}
@@ -160,35 +157,34 @@ class EverydayWriter(ClevrWordings):
 
     def _unexpressed(self) -> Phrase:
         """The rest of the program only gives a guess of the right type."""
-        word, other = self.name_of(name := self.attribute()), self.choice(_NOT_OBJECTS.split("|"))
+        word, other = self.name_of(name := self.attribute()), self.choice(NOT_OBJECTS.split("|"))
         things, thing = self.noun((), True).text, self.noun((), False, 1).text
         some, number = self.noun((), True, 1).text, self.pick("two|three|2|3|four|4|five|5|6")
         rival, second = self.noun((), False, 1).text, self.name_of(self.attribute({name}))
         frames = {
             f"query_{name}": f"what {word} is the {other}|what is the {word} of the {other}|"
-            f"what {word} is missing|what {word} is the {other} of the {thing}|what {word} is not shown|"
-            f"what is the {other}|where is the {thing}|what {word} is not in the picture|what is this|"
+            f"what {word} is the {other} of the {thing}|what {word} is not shown|"
+            f"what is the {other}|what {word} is not in the picture|what is this|"
             f"which is {self.pick('closer|bigger|larger|smaller')}, the {thing} or the {rival}|"
             f"is the {thing} or the {rival} {self.pick('bigger|larger|closer|smaller')}|"
             f"what {word} are the two objects with the same {second} and {word}|"
-            f"which {other} is the {thing} on|what time is it|"
-            f"why is the {thing} there|what is in the {other}",
+            f"which {other} is the {thing} on|"
+            f"what is in the {other}",
             "count": f"how many {other}s {self.pick(THERE)}|how many more {things} are there than {some}|"
             f"how many {other}s does the {thing} have|how many {things} have {other}s|count the {other}s|"
-            f"besides the {thing}, how many {things} are there|how many {word}s are on only one object|"
-            f"how many times is the most common {word} shown|"
+            f"how many {word}s are on only one object|"
             f"how far is the {thing} from the {other}|"
             f"how many {self.adjective(self.choice(CLEVR.values))} {other}s",
             "exist": f"is there a {other}|is there more than one {thing}|are there {number} {things}|"
             f"are there any {other}s|are there more than {number} {things}|does the {thing} have a {other}|"
             f"is the {other} {self.predicate((), False).text}|are most of the {things} {some}|"
             f"are the {things} {self.unexpressed().text}|"
-            f"is there only one {thing}|are half of the {things} {some}|"
+            f"is there only one {thing}|"
             f"are the {things} the same {word} and {second}|are most of the {things} the same {word}|"
             f"is the {thing} the only {rival}|are there more {some} than any other {word}|"
             f"are there at least {number} {things}|is this a {other}|is there just one {thing}",
         }
-        if self.chance(0.1):
+        if self.chance(0.2):
             how = self.pick("|||exactly|more than|at least|only|fewer than|less than")
             return Phrase(["scene", "unexpressed", "exist"], f"are there {how} {number} {things}")
         ending = self.choice(list(frames))

@@ -37,6 +37,7 @@ _MOST_SCENES = 4000  # whose questions teach the parser, as all are held in memo
 _FEWEST_USES = 5  # of a word that is in no labelled question; a rarer one could not be learned
 _PROBED, _SURE = 512, 0.95
 _STEPS_BEFORE_ANSWERS = 1000  # the answers finish what more steps would
+_LONGEST_HOT_PARSER = 2000  # steps
 _STEPS_FOR_DOUBT = 4000  # if the parser were unsure of every question
 
 _log = logging.getLogger("cbns")
@@ -118,7 +119,7 @@ class CBNSLessons(Lessons):
         doubt = np.logical_or(unsure, [bool(self.vocabulary.unlearned & set(own)) for own in probed]).mean()
         return min(math.ceil(_STEPS_FOR_DOUBT * doubt), math.ceil(parser_steps / 2))
 
-    def answer_stage(self, steps: int, predictive: CBNSPredictive, samples: int) -> Stage:
+    def answer_stage(self, steps: int, predictive: CBNSPredictive, samples: int, parser_steps: int) -> Stage:
         """With REINFORCE, each question comes `samples` times, and the labelled ones are in `pairs`."""
         model, answered = predictive.model, self._with_scenes(predictive)
         labelled = stages.parser_stage(self.domain, self.vocabulary, self.pairs, steps, self.parts)
@@ -138,6 +139,8 @@ class CBNSLessons(Lessons):
 
         reinforce = self.parts.answer_loss == "reinforce"
         rate = labelled.learning_rate * (0.4 if not reinforce else 0.2 if self.parts.augmentation else 0.02)
+        # A parser that has been cooled for long would lose at that rate what a short stage cannot win back.
+        rate *= 1 if self.parts.published_size else min(_LONGEST_HOT_PARSER / parser_steps, 1)
         return replace(labelled, name=ANSWERS, batch=rewarded if reinforce else summed, learning_rate=rate)
 
     def unlearned_words(self, predictive: CBNSPredictive) -> frozenset[str]:

@@ -16,7 +16,7 @@ from cbns.domains.text import Words
 from cbns.executors.domain import Domain, Grid
 from cbns.inference import paper_scores
 from cbns.inference.candidates import Candidate, Draws, ranked_beams, rescored
-from cbns.inference.confidence import LOW_P_VALID, answer_counts
+from cbns.inference.confidence import answer_counts
 from cbns.inference.drawn_runs import DrawnRuns, Sites, scene_at, site_values
 from cbns.inference.evidence import Evidence
 from cbns.inference.familiarity import Familiarity
@@ -24,7 +24,7 @@ from cbns.inference.likeliest_scenes import ScoredScenes, likeliest_scenes
 from cbns.inference.paper_decision import decide
 from cbns.inference.posterior_predictive import (
     DRAWS_AT_ONCE,
-    MOSTLY,
+    MOST_UNEXPRESSED,
     PosteriorPredictive,
     Programs,
     Weights,
@@ -120,8 +120,8 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         best = (
             counts * (self.draws + 1) + [answer_counts(row, invalid) for row in guesses.T.cpu().numpy()]
         ).argmax(-1)
-        to_show = np.where(counts.sum(-1) / self.draws < LOW_P_VALID, invalid, best)
-        to_show[np.greater(unexpressed, MOSTLY)] = invalid
+        to_show = np.where(counts.sum(-1) / self.draws < self.least_p_valid, invalid, best)
+        to_show[np.greater(unexpressed, MOST_UNEXPRESSED)] = invalid
         eligible = answers == torch.from_numpy(to_show).to(self.device)
 
         reasons: dict[int, Reasons] = {}

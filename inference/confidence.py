@@ -4,10 +4,8 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from cbns.inference.prediction import Prediction
-from cbns.models.parts import IMAGINARY_DRAWS
+from cbns.models.parts import IMAGINARY_DRAWS, LOW_P_VALID
 
-# The prior chance that a question does not fit its image. Below this `p_valid`, that is likelier than not.
-LOW_P_VALID = 0.05
 _UNRESOLVED_DISCOUNT = 0.25  # the parser is guessing, and the posterior knows nothing of that
 
 
@@ -38,9 +36,9 @@ def probability_of(answer: str, prediction: Prediction, answers: int) -> float:
     return left if 0 < left < 0.999 * usual and len(prediction.probabilities) < answers else usual
 
 
-def confidence(probability: float, p_valid: float, unresolved: bool) -> float:
+def confidence(probability: float, p_valid: float, unresolved: bool, least: float = LOW_P_VALID) -> float:
     """The answer's probability, at least halved whenever the model abstains."""
-    if p_valid < LOW_P_VALID:
-        fits, does_not = (1 - LOW_P_VALID) * p_valid, LOW_P_VALID * (1 - p_valid)
+    if p_valid < least:
+        fits, does_not = (1 - least) * p_valid, least * (1 - p_valid)
         probability *= fits / (fits + does_not)
     return probability * (_UNRESOLVED_DISCOUNT if unresolved else 1)

@@ -14,7 +14,6 @@ from cbns.domains.batch import Batch
 from cbns.domains.dataset import Split
 from cbns.executors.answers import FIRST_COUNT
 from cbns.inference.attention_reasons import attention_reasons
-from cbns.inference.confidence import LOW_P_VALID
 from cbns.inference.drawn_runs import Sites
 from cbns.inference.evidence import Evidence
 from cbns.inference.posterior_predictive import PosteriorPredictive, Programs, Weights, cell_centres
@@ -97,7 +96,7 @@ class ModularPredictive(PosteriorPredictive[ProbNMNModel]):
 
         counts, invalid = totals[:, :-1], len(self.model.domain.answers)
         best = counts.argmax(-1)
-        to_show = np.where(counts.sum(-1) / self.draws < LOW_P_VALID, invalid, best)
+        to_show = np.where(counts.sum(-1) / self.draws < self.least_p_valid, invalid, best)
         drawn, outcomes = shown
         programs = _chief_programs(drawn["program"], outcomes, torch.from_numpy(to_show).to(self.device))
         sites = self._sites(batch, programs[None], drawn["perception.weight"])

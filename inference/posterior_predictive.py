@@ -21,12 +21,12 @@ from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
 from cbns.guides.random_layers import RandomLayers
 from cbns.inference.beam_search import beam_search
-from cbns.inference.confidence import LOW_P_VALID, answer_probabilities, confidence
+from cbns.inference.confidence import answer_probabilities, confidence
 from cbns.inference.evidence import Evidence, in_batches, progress_bar, shards
 from cbns.inference.prediction import Prediction
 from cbns.inference.randomness import KeyedNoise, seeded
 from cbns.inference.reasons import Reasons
-from cbns.models.parts import IMAGINARY_DRAWS
+from cbns.models.parts import IMAGINARY_DRAWS, LOW_P_VALID
 from cbns.models.question_answering import PARTS, QuestionAnswering
 from cbns.models.sequences import SequenceDistribution
 
@@ -35,7 +35,7 @@ BEAM_WIDTH = 3
 DRAWS_AT_ONCE = 200
 _RUNS_AT_ONCE = 20_000  # draws times questions
 _BEAM_DRAWS, _BEAM_QUESTIONS = 16, 256
-MOSTLY = 0.5
+MOST_UNEXPRESSED = 0.25  # of the draws
 _TRACE = 0.01  # of a draw: an answer with less is not listed
 
 Programs = Int[Tensor, "... draws questions steps"]
@@ -51,6 +51,7 @@ class PosteriorPredictive(ABC, Generic[Model]):
     seed: int = 0
     source: Callable[[str, int], Tensor] | None = field(default=None, kw_only=True)
     imaginary_draws: float = field(default=IMAGINARY_DRAWS, kw_only=True)
+    least_p_valid: float = field(default=LOW_P_VALID, kw_only=True)
     _last_weights: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False, repr=False)
     _misfit: ClassVar[str]  # what it means that few draws are valid
 
@@ -218,17 +219,18 @@ class PosteriorPredictive(ABC, Generic[Model]):
         )
         if unresolved := self.model.parser.vocabulary.unresolved(question.words):
             doubts.append(f"the parser does not know {', '.join(map(repr, unresolved))}")
-        guessing = bool(doubts)
-        if unexpressed > MOSTLY:
+        guessing = bool(doubts) or unexpressed > MOST_UNEXPRESSED
+        if unexpressed > MOST_UNEXPRESSED:
             doubts.append("the question asks for something that no operation can express")
-        elif p_valid < LOW_P_VALID:
+        elif p_valid < self.least_p_valid:
             doubts.append(f"{self._misfit} ({reasons.failure()})")
         return Prediction(
             question_index=question.index,
             question=question.text,
             image=question.image,
             answer=answers[best],
-            confidence=confidence(probabilities[best], p_valid, guessing) * (1 - unexpressed),
+            confidence=confidence(probabilities[best], p_valid, guessing, self.least_p_valid)
+            * (1 - unexpressed),
             p_valid=p_valid,
             abstain=bool(doubts),
             reason="; ".join(doubts) or None,

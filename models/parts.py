@@ -13,6 +13,8 @@ from cbns.executors.errors import InputError, unknown
 AnswerLoss = Literal["off", "labelled", "all", "reinforce"]
 WIDEST_BEAM = 100
 IMAGINARY_DRAWS = 0.5
+# The prior chance that a question does not fit its image. Below this `p_valid`, that is likelier than not.
+LOW_P_VALID = 0.05
 LEAST_RIVAL = 0.001  # when it is on; the only number that the paper preset leaves off
 _WORDS = dict.fromkeys(("on", "yes", "true"), True) | dict.fromkeys(("off", "no", "false"), False)
 
@@ -39,6 +41,7 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     rough_images: bool = False  # whether labelled images are also seen blurred, noisy and heavily compressed
     familiarity: bool = False  # whether an image unlike those of training gets an abstention
     imaginary_draws: float = IMAGINARY_DRAWS  # spread over all answers, beside the real ones
+    least_p_valid: float = LOW_P_VALID  # for an answer that is no abstention
 
     def changed(self, changes: "Mapping[str, Any] | Parts | None") -> "Parts":
         """False switches a part off. True keeps its value, or if it is off takes the paper preset's."""
@@ -80,7 +83,10 @@ def _setting(name: str, given: Any, parts: Parts) -> Any:
             raise InputError(f"the part {name} is on or off, not {given!r}")
         return bool(int(value))
     if isinstance(value, bool):
-        now, off = getattr(parts, name), {"answer_loss": "off", "beam": 1}.get(name, 0.0)
+        now, off = (
+            getattr(parts, name),
+            {"answer_loss": "off", "beam": 1, "least_p_valid": 1e-9}.get(name, 0.0),
+        )
         return (on if now == off else now) if value else off
     if name == "answer_loss":
         if value not in get_args(AnswerLoss):
@@ -96,6 +102,7 @@ def _number(name: str, given: Any) -> float:
         value = math.nan
     fits, wanted = {
         "beam": (value in range(1, WIDEST_BEAM + 1), f"a whole number from 1 to {WIDEST_BEAM}"),
+        "least_p_valid": (0 < value < 1, "a share above 0 and below 1"),
         "selection": (0 <= value <= 1, "a share from 0 to 1"),
     }.get(name, (0 <= value < math.inf, "a number of 0 or more"))
     if not fits:

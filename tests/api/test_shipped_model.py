@@ -70,9 +70,10 @@ def test_it_answers_as_people_ask(model, image, question, answer):
         "Are all the yellow things shiny?": "no object matches",
         "How many dogs are there?": "does not know 'dogs'",
         "How many tubes are there?": "does not know 'tubes'",
-        "How many shadows are there?": "no operation can express",
-        "What color is the floor?": "no operation can express",
-        "Is the ball touching the cylinder?": "no operation can express",
+        "How many cameras are there?": "no operation can express",
+        "What color is the background?": "no operation can express",
+        "Is there more than one cube?": "no operation can express",
+        "Is the ball touching the cylinder?": "does not know 'touching'",
     }.items(),
 )
 def test_it_abstains_and_says_why(model, image, question, reason):
