@@ -6,7 +6,6 @@ import torch
 from jaxtyping import Bool, Int
 from pyro.distributions.util import broadcast_shape
 from torch import Tensor
-from torch.nn.functional import pad
 
 from cbns.executors.domain import Domain
 from cbns.executors.operations import FIELD_AXES
@@ -47,8 +46,9 @@ class PackedScenes:
 
 
 def pack(members: Bool[Tensor, "... slots"]) -> Int[Tensor, "... words"]:
-    spare = -members.shape[-1] % BITS
-    whole = (pad(members, (0, spare)) if spare else members).contiguous()
+    slots = members.shape[-1]
+    whole = members.new_zeros(*members.shape[:-1], slots + -slots % BITS)
+    whole[..., :slots] = members
     eights = (whole.view(torch.int64) * _GATHER_BYTES).bitwise_right_shift_(56).int().bitwise_and_(0xFF)
     return eights[..., 0::3] | eights[..., 1::3] << 8 | eights[..., 2::3] << 16
 

@@ -71,7 +71,7 @@ class ScoreFunctionELBO(nn.Module):
             log_prob = log_prob / ((site["value"] != END).sum(-1) + 1).clamp(max=site["value"].shape[-1])
         return scale_and_mask(log_prob, site["scale"], site["mask"])
 
-    def _advantage(self, reward: Float[Tensor, "rows"], team: Team) -> Float[Tensor, "rows"]:
+    def _advantage(self, reward: Float[Tensor, "rows"], team: Team = Team()) -> Float[Tensor, "rows"]:  # noqa: B008
         """Neither baseline depends on the program that it is subtracted from, so neither adds bias."""
         if self.baseline == "leave-one-out":
             own = reward.view(-1, self.samples)
