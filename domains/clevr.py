@@ -33,6 +33,7 @@ CLEVR = Domain(
 CLEVR_PLUS = msgspec.structs.replace(CLEVR, name="clevr-plus", operations=(*CLEVR.operations, *EVERYDAY))
 
 _NO_PROGRAM = re.compile(rb'null|""|\[\s*\]')
+_NULL, _IN_GRAPHS = msgspec.Raw(b"null"), msgspec.Raw()
 
 
 class _QuestionRecord(msgspec.Struct, gc=False):
@@ -41,7 +42,7 @@ class _QuestionRecord(msgspec.Struct, gc=False):
     image_index: int | None = None
     question_index: int | str | None = None
     answer: bool | int | float | str | None = None
-    program: msgspec.Raw = msgspec.Raw(b"null")  # left as JSON until it is needed
+    program: msgspec.Raw = _NULL  # left as JSON until it is needed
     question_family_index: int | None = None
     template_filename: str | None = None
 
@@ -95,6 +96,8 @@ def _read_questions(
     if not records:
         raise InputError(f"{path}: there are no questions")
     graphs = CompressedTexts([record.program for record in records])
+    for record in records:  # frees the file's text before the rows take their memory
+        record.program = _NULL if _NO_PROGRAM.fullmatch(record.program) else _IN_GRAPHS
     label, shared = lru_cache(None, typed=True)(answer_label), dict[Hashable, Any]()
     rows, image_of_index = list[Question](), {}
     try:
@@ -111,9 +114,7 @@ def _read_questions(
                     image,
                     label(record.answer),
                     shared.setdefault(family, family),
-                    None
-                    if _NO_PROGRAM.fullmatch(record.program)
-                    else _ProgramReader(domain, path, graphs, row),
+                    None if record.program is _NULL else _ProgramReader(domain, path, graphs, row),
                 )
             )
     except InputError as error:
