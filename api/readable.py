@@ -28,10 +28,11 @@ def readable(prediction: Prediction) -> str:
 
 
 def runners_up(prediction: Prediction) -> str:
-    others = [
-        (answer, own) for answer, own in prediction.probabilities.items() if answer != prediction.answer
-    ]
-    return ", ".join(f"{answer} at {own:.3f}" for answer, own in others[:_RUNNERS_UP])
+    """Lowered as much as the answer was, or one of them could seem to beat an abstention's guess."""
+    others = dict(prediction.probabilities)
+    chosen = others.pop(prediction.answer or "", 0)
+    factor = prediction.confidence / chosen if chosen > prediction.confidence else 1
+    return ", ".join(f"{answer} at {own * factor:.3f}" for answer, own in [*others.items()][:_RUNNERS_UP])
 
 
 def weakest_step(prediction: Prediction) -> int | None:

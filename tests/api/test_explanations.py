@@ -5,14 +5,14 @@ from cbns.inference.prediction import Prediction, Step
 from cbns.readable import readable
 
 
-def said(*steps):
+def said(*steps, confidence=0.7):
     return readable(
         Prediction(
             question_index=0,
             question="",
             image="",
             answer="2",
-            confidence=0.7,
+            confidence=confidence,
             p_valid=1.0,
             abstain=False,
             reason=None,
@@ -28,6 +28,10 @@ def test_the_text_names_the_runners_up_and_the_weakest_step():
     assert "runners-up  1 at 0.200, 3 at 0.100" in text and text.endswith("step 2, filter_color[red]")
     assert said(("scene", (), 0.5), ("unique", "invalid", 1.0)).endswith("step 2, unique")
     assert "weakest" not in said(("scene", (), 1.0))
+
+
+def test_runners_up_fall_with_the_answers_confidence():
+    assert "runners-up  1 at 0.050, 3 at 0.025" in said(confidence=0.7 / 4)
 
 
 def test_each_panel_rings_its_steps_objects_in_an_image_of_any_size(clevr_model, clevr, clevr_original):
