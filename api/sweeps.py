@@ -49,7 +49,7 @@ def sweep(
     }
     _require_known(several, signature(method).parameters)
     # All are made first, so that a pair which cannot be trained is refused before any work is done.
-    models = [
+    models: list[Any] = [
         method(split.domain, **dict(zip(several, own, strict=True))) for own in product(*several.values())
     ]
     _require_known(options, signature(models[0].fit).parameters.keys() - {"split", "seed", "resume"})

@@ -78,11 +78,11 @@ class ClevrWordings(PhraseWriter):
             return Phrase([*clause.tokens, "exist"], f"{start} {clause.text}")
         plural = self.chance(0.55)
         if self.chance(0.3):
-            tokens, noun, clause = self._subject_and_clause(plural)
+            tokens, noun, claim = self._subject_and_clause(plural)
             start = (
                 "are any|are any of the|are some of the" if plural else "is any|is one|is at least one|is a"
             )
-            return Phrase([*tokens, "exist"], f"{self.pick(start)} {noun} {clause}")
+            return Phrase([*tokens, "exist"], f"{self.pick(start)} {noun} {claim}")
         tokens, things = self.some(plural=plural)
         frames = "is there a @|is there a @|is there any @|do you see a @|is a @ present|can you find a @|"
         frames += "is there at least one @|does the image contain a @|is there another @|does a @ exist"

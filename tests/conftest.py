@@ -18,6 +18,8 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 
+# Workers inherit this. A thread that spins while it waits starves the other worker's core.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 SIDE_BY_SIDE = "PYTEST_XDIST_WORKER" in os.environ
 if SIDE_BY_SIDE:
     torch.set_num_threads(1)
