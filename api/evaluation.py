@@ -86,7 +86,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
         if self.inconclusive:
             lines += [
                 "",
-                f"Fewer than {FEWEST_ERRORS} errors: to judge the confidences, train with fewer programs.",
+                f"Fewer than {FEWEST_ERRORS} errors: the confidences need more or harder questions.",
             ]
         return "\n".join(lines)
 

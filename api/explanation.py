@@ -54,9 +54,10 @@ def explanation(
 
 def _heading(prediction: Prediction, characters: int) -> list[str]:
     others = f"   (then {runners_up(prediction)})" if runners_up(prediction) else ""
+    guess = " (a guess)" if prediction.abstain else ""
     lines = [
         prediction.question,
-        f"{prediction.answer}, with confidence {prediction.confidence:.3f}{others}"
+        f"{prediction.answer}{guess}, with confidence {prediction.confidence:.3f}{others}"
         if prediction.answer
         else "",
         f"Abstains: {prediction.reason}" if prediction.abstain else "",

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from itertools import groupby
 
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
@@ -12,6 +13,10 @@ Words = tuple[str, ...]
 
 # Apostrophes, soft hyphens and joiners stand inside a word, so they are dropped rather than split on.
 _INSIDE_WORDS = dict.fromkeys(map(ord, "'`\u2018\u2019\u02bc\u00b4\u00ad\u200c\u200d\u2060"))
+
+# Between words these mean something. At either end they are decoration, or a missed question mark.
+_SIGNS = re.compile(r"[&+/<>=\u2260\u2264\u2265]")
+_SPOKEN = {"&": "and", "+": "and", "/": "or"}
 
 
 def split_words(text: str) -> Words:
@@ -28,11 +33,32 @@ def as_name(text: str) -> str:
 
 def question_words(text: str) -> Words:
     words = split_words(text)
+    if words and (not text.isascii() or _SIGNS.search(text)):
+        words = _with_symbols(text)
     if not words:
         raise InputError("the question is empty")
     if len(words) > MAX_WORDS:
         raise InputError(f"the question has {len(words)} words; the limit is {MAX_WORDS}")
     return words
+
+
+def _with_symbols(text: str) -> Words:
+    """Signs and emoji are words too, so that a parser which cannot read them says so."""
+    words, signs = list[str](), list[str]()
+    for kind, characters in groupby(text, _kind):
+        run = "".join(characters)
+        if kind == "sign":
+            signs += [_SPOKEN.get(run, run)] if words else []
+        elif own := [run] if kind == "emoji" else split_words(run):
+            words += [*signs, *own]
+            signs = []
+    return tuple(words)
+
+
+def _kind(character: str) -> str:
+    # The replacement character is a symbol too, but it stands for a mangled quote or dash.
+    is_emoji = unicodedata.category(character) == "So" and character != "\ufffd"
+    return "emoji" if is_emoji else "sign" if _SIGNS.match(character) else "text"
 
 
 def require_question(text: str) -> None:

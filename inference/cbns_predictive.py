@@ -36,6 +36,7 @@ from cbns.inference.reasons import Reasons, typical_draws
 from cbns.models.cbns_model import CBNSModel
 
 PAPER_DRAWS = 16  # the paper's M
+_PICK_ONE = ("outermost", "nearest", "farthest", "central")
 _DIGITS = 5  # any more would show the rounding errors that depend on a question's batch
 
 
@@ -121,7 +122,7 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
             counts * (self.draws + 1) + [answer_counts(row, invalid) for row in guesses.T.cpu().numpy()]
         ).argmax(-1)
         to_show = np.where(counts.sum(-1) / self.draws < self.least_p_valid, invalid, best)
-        to_show[np.greater(unexpressed, MOST_UNEXPRESSED)] = invalid
+        to_show[np.greater(unexpressed, MOST_UNEXPRESSED) & (lost * failed).any(0).cpu().numpy()] = invalid
         eligible = answers == torch.from_numpy(to_show).to(self.device)
 
         reasons: dict[int, Reasons] = {}
@@ -205,5 +206,11 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
 
 def _outcomes(domain: Domain, runs: DrawnRuns) -> Int[Tensor, "3 draws questions"]:
     """Each draw's answer or guess, the step at which it failed, and whether its program is unexpressed."""
-    is_mark = runs.programs.new_tensor([0, *(token.operation == "unexpressed" for token in domain.tokens)])
-    return torch.stack([runs.result, runs.invalid_at, is_mark[runs.programs].amax(-1).int()[runs.program_of]])
+    tokens = [None, *(token.operation for token in domain.tokens)]
+    marks, picks, tallies = (
+        runs.programs.new_tensor([own in some for own in tokens])[runs.programs]
+        for some in (("unexpressed",), _PICK_ONE, ("count", "exist"))
+    )
+    # "How many are on the left?" is not the count of the leftmost, which is 1 in any image.
+    lost = marks.amax(-1) | (picks * tallies.roll(-1, -1)).amax(-1)
+    return torch.stack([runs.result, runs.invalid_at, lost.int()[runs.program_of]])

@@ -11,6 +11,8 @@ from torch.nn.functional import avg_pool2d
 MOST_IMAGES = 600  # that the limits are taken from
 _CELL = 4  # pixels; dithering and mild noise average out
 _OFF_GROUND, _EDGE = 30, 10  # levels of brightness
+_MARGIN = 40  # a border of less than one part in so many does no harm
+_ANOTHER_GROUND = 0.9  # of the cells
 # For each measure, how far it may go past the training images' own, and what it then means.
 _MEASURES = {
     "its background is another": 1.5,
@@ -39,11 +41,15 @@ class Familiarity(NamedTuple):
     def doubts(
         self, images: UInt8[Tensor, "images 3 height width"], exists: Bool[Tensor, "images slots"]
     ) -> list[str | None]:
-        seen, limits = _measures(_cells(images), self.ground.to(images.device)).tolist(), self.limits.tolist()
+        cells, ground = _cells(images), self.ground.to(images.device)
+        seen, limits = _measures(cells, ground).tolist(), self.limits.tolist()
         doubts = []
-        for measures, found in zip(seen, exists.any(-1).tolist(), strict=True):
+        for measures, found, framed in zip(
+            seen, exists.any(-1).tolist(), _framed(cells, ground).tolist(), strict=True
+        ):
             rows = zip(_MEASURES.items(), measures, limits, strict=True)
             whys = [why for (why, slack), own, limit in rows if (own > limit if slack > 1 else own < limit)]
+            whys += ["it has a border, which should be cropped"] if framed and not whys else []
             whys += ["no object is found in it"] if self.never_empty and not found else []
             doubts.append(f"the image is unlike the model's own: {', and '.join(whys)}" if whys else None)
         return doubts
@@ -51,6 +57,21 @@ class Familiarity(NamedTuple):
 
 def _cells(images: UInt8[Tensor, "images 3 height width"]) -> Cells:
     return avg_pool2d(images.float(), _CELL, ceil_mode=True).contiguous()
+
+
+def _framed(cells: Cells, ground: Float[Tensor, "3 rows columns"]) -> Bool[Tensor, "images"]:
+    """Whether opposite margins are one colour, far from the ground's. A border shrinks what is inside it."""
+    framed = []
+    for axis in (-1, -2):
+        depth = cells.shape[axis] // _MARGIN
+        own, usual = (
+            torch.stack([of.select(axis, depth), of.select(axis, -1 - depth)], -1).flatten(-2)
+            for of in (cells, ground)
+        )
+        flat = (own.amax(-1) - own.amin(-1)).amax(-1) < _EDGE
+        framed.append(flat & ((own - usual).abs().amax(1).amin(-1) > _OFF_GROUND))
+    off_ground = ((cells - ground).abs_().amax(1) > _OFF_GROUND).flatten(1).float().mean(-1)
+    return (framed[0] | framed[1]) & (off_ground < _ANOTHER_GROUND)
 
 
 def _measures(cells: Cells, ground: Float[Tensor, "3 rows columns"]) -> Float[Tensor, "images measures"]:

@@ -1,6 +1,7 @@
 """Answers questions by running the model under draws from the guide, one bounded batch at a time."""
 
 import math
+import reprlib
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -218,7 +219,7 @@ class PosteriorPredictive(ABC, Generic[Model]):
             round(counts.sum()) / self.draws,
         )
         if unresolved := self.model.parser.vocabulary.unresolved(question.words):
-            doubts.append(f"the parser does not know {', '.join(map(repr, unresolved))}")
+            doubts.append(f"the parser does not know {', '.join(map(reprlib.repr, unresolved))}")
         guessing = bool(doubts) or unexpressed > MOST_UNEXPRESSED
         if unexpressed > MOST_UNEXPRESSED:
             doubts.append("the question asks for something that no operation can express")

@@ -18,7 +18,9 @@ _FILLERS = frozenset(
     photo scene visible present exactly just also really total altogether kindly thanks hey hi ok okay so
     well um know has have""".split()  # noqa: SIM905
 )
-_CONTRACTIONS = {f"{word}s": (word, "is") for word in ("what", "there", "that", "how", "where")}
+_CONTRACTIONS = {f"{word}s": (word, "is") for word in ("what", "there", "that", "how", "where")} | {
+    f"{word}nt": (word, "not") for word in ("is", "are", "do", "does")
+}
 
 
 class Vocabulary:
@@ -31,7 +33,9 @@ class Vocabulary:
         return UNKNOWN + 1 + len(self.words)
 
     def unresolved(self, question: Words) -> list[str]:
-        """The content words that the parser cannot read."""
+        """The content words that the parser cannot read, or all the words if each is skipped."""
+        if not any(map(self._resolve, question)):
+            return list(dict.fromkeys(question))
         return [word for word in dict.fromkeys(question) if any(map(self._unread, self._resolve(word)))]
 
     def encode(self, questions: Sequence[Words]) -> Int[Tensor, "questions words"]:

@@ -5,7 +5,7 @@ import sys
 import numpy as np
 import pytest
 import torch
-from PIL import Image
+from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 
 import cbns
@@ -52,6 +52,9 @@ def test_it_is_within_its_size():
         "What is the most common colour?": "red",
         "How many kinds of shape are there?": "3",
         "How many objects aren't shiny?": "2",
+        "How many cubes don't have the same color as the cylinder?": "1",
+        "How many green/blue things are there?": "2",
+        "How many cubes & spheres are there>": "3",
         "How mnay cubse are there": "2",
         "What is the colr of the smalest sphre?": "blue",
         "Is there a golden orb?": "no",
@@ -73,6 +76,11 @@ def test_it_answers_as_people_ask(model, image, question, answer):
         "How many cameras are there?": "no operation can express",
         "What color is the background?": "no operation can express",
         "Is there more than one cube?": "no operation can express",
+        "How many objects are on the left?": "no operation can express",
+        "Is there a green cube next to the cylinder?": "no operation can express",
+        "Is there a \U0001f534 ball?": "does not know '\U0001f534'",
+        "Is the number of cubes < the number of spheres?": "does not know '<'",
+        "thanks": "does not know 'thanks'",
         "Is the ball touching the cylinder?": "does not know 'touching'",
     }.items(),
 )
@@ -99,6 +107,14 @@ def test_an_image_of_another_world_gets_no_confident_count(model, kind):
     }[kind]
     prediction = model.ask(image, "How many objects are there?")
     assert prediction.abstain and "the image is unlike" in prediction.reason and prediction.confidence <= 0.25
+
+
+@pytest.mark.parametrize("colour", ["black", "white"])
+def test_a_wide_border_is_named_and_a_thin_one_changes_nothing(model, image, colour):
+    for framed in (ImageOps.pad(image, (480, 420), color=colour), ImageOps.expand(image, 30, colour)):
+        assert "it has a border" in model.ask(framed, "How many cubes are there?", draws=20).reason
+    thin = model.ask(ImageOps.expand(image, 2, colour), "How many cubes are there?", draws=20)
+    assert (thin.answer, thin.abstain) == ("2", False)
 
 
 def test_an_image_saved_in_any_ordinary_way_gives_the_same_answer(model, image, tmp_path):

@@ -20,6 +20,19 @@ def test_case_spacing_and_punctuation_change_nothing(gaps, case):
 
 
 @pytest.mark.parametrize(
+    ("text", "words"),
+    {
+        "> Red/blue & big>": "red or blue and big",
+        "cubes >= balls ?/": "cubes >= balls",
+        "How many \U0001f436?": "how many \U0001f436",
+        "What\u2019s the caf\u00e9 + bar\ufffd": "whats the caf\u00e9 and bar",
+    }.items(),
+)
+def test_a_symbol_that_means_something_is_a_word(text, words):
+    assert question_words(text) == tuple(words.split())
+
+
+@pytest.mark.parametrize(
     ("given_answer", "label"),
     [(True, "yes"), (1, "1"), (False, "no"), (0, "0"), (3.0, "3"), (" Red. ", "red"), ("", None)],
 )
