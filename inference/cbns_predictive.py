@@ -1,6 +1,7 @@
 """CBNS's answers: each draw has its own weights, program and scene, and the valid ones vote."""
 
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
@@ -12,6 +13,7 @@ from pyro import poutine
 from torch import Tensor
 
 from cbns.domains.batch import Batch
+from cbns.domains.dataset import Question
 from cbns.domains.text import Words
 from cbns.executors.domain import Domain, Grid
 from cbns.inference import paper_scores
@@ -37,6 +39,7 @@ from cbns.models.cbns_model import CBNSModel
 
 PAPER_DRAWS = 16  # the paper's M
 _PICK_ONE = ("outermost", "nearest", "farthest", "central")
+_DIFFERENCE = re.compile(r"\bhow (many|much) (more|fewer|less)\b.* than\b")
 _DIGITS = 5  # any more would show the rounding errors that depend on a question's batch
 
 
@@ -112,7 +115,8 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         centres, invalid = self._slot_centres(evidence, batch, sites), len(domain.answers)
         runs = (self.drawn(evidence, batch, chunk)[0] if chunk else first for chunk in self.chunks)
         guesses, failed, lost = torch.cat([_outcomes(domain, own) for own in runs], 1)
-        unexpressed = (lost.sum(0).cpu().numpy() / self.draws).tolist()
+        shares = lost.sum(0).cpu().numpy() / self.draws
+        unexpressed = np.maximum(shares, _ask_for_differences(domain, questions)).tolist()
         answers = guesses.masked_fill(failed > 0, invalid)
 
         draws = answers.T.cpu().numpy().astype(np.min_scalar_type(invalid))
@@ -202,6 +206,12 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         else:
             seen = sites["scene.centre"].mean(0).cpu()
         return self._centres(evidence, seen).to(self.device)
+
+
+def _ask_for_differences(domain: Domain, questions: Sequence[Question]) -> list[bool]:
+    """No operation subtracts, and a parser is apt to read "how many more A than B" as the sum."""
+    admits_gaps = any(token.operation == "unexpressed" for token in domain.tokens)
+    return [admits_gaps and bool(_DIFFERENCE.search(" ".join(own.words))) for own in questions]
 
 
 def _outcomes(domain: Domain, runs: DrawnRuns) -> Int[Tensor, "3 draws questions"]:

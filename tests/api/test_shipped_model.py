@@ -77,6 +77,8 @@ def test_it_answers_as_people_ask(model, image, question, answer):
         "What color is the background?": "no operation can express",
         "Is there more than one cube?": "no operation can express",
         "How many objects are on the left?": "no operation can express",
+        "How many more spheres than cubes?": "no operation can express",
+        "how many FEWER cylinders than balls are there": "no operation can express",
         "Is there a green cube next to the cylinder?": "no operation can express",
         "Is there a \U0001f534 ball?": "does not know '\U0001f534'",
         "Is the number of cubes < the number of spheres?": "does not know '<'",
