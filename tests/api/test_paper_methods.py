@@ -85,7 +85,7 @@ def test_the_concept_learner_reads_nothing_of_a_scene_but_its_centres(clevr, cle
 
 
 def test_the_concept_learner_learns_colours_from_answers_and_predicts_from_pixels(clevr, clevr_folder):
-    model = cbns.CBNSCL(clevr.domain).fit(clevr["train"], parser_steps=60, perception_steps=50)
+    model = cbns.CBNSCL(clevr.domain).fit(clevr["train"], parser_steps=60, perception_steps=100)
     shutil.rmtree(clevr_folder / "scenes")
     frame = model.predict(cbns.load(clevr_folder)["val"]).to_frame()
     assert frame["correct"][~frame["question"].str.contains("shape")].all()
