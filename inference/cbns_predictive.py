@@ -210,7 +210,7 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
 
 def _ask_for_differences(domain: Domain, questions: Sequence[Question]) -> list[bool]:
     """No operation subtracts, and a parser is apt to read "how many more A than B" as the sum."""
-    admits_gaps = any(token.operation == "unexpressed" for token in domain.tokens)
+    admits_gaps = "unexpressed" in domain.operations
     return [admits_gaps and bool(_DIFFERENCE.search(" ".join(own.words))) for own in questions]
 
 

@@ -211,7 +211,8 @@ class PosteriorPredictive(ABC, Generic[Model]):
         """`counts` says how many of the valid draws gave each answer, or are expected to.
 
         `strange` says what is wrong with the image. `unexpressed` is the share of the draws whose program
-        says that no operation fits, which unlike other failures leaves the question itself in doubt.
+        says that no operation fits, or 1 if the wording does. Unlike other failures, that leaves the question
+        itself in doubt.
         """
         answers, doubts = self.model.domain.answers, [*self._doubts(), *filter(None, [strange])]
         probabilities, p_valid = (
