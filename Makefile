@@ -1,7 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-FOLDERS := api inference guides models domains executors
+FOLDERS := $(shell find api inference guides models domains executors -type d -not -name __pycache__)
 
 # Modules are compiled when first imported. Without that cache, each process takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
@@ -34,6 +34,6 @@ $(BIN)/pip:
 	$(PYTHON) -m venv $(VENV)
 
 # A strict editable install links each file, so it is redone when a folder's listing changes.
-$(VENV)/installed: pyproject.toml $(FOLDERS) api/shipped | $(BIN)/pip
+$(VENV)/installed: pyproject.toml $(FOLDERS) | $(BIN)/pip
 	$(BIN)/pip install --quiet --no-compile --editable ".[dev]" --config-settings editable_mode=strict
 	touch $@

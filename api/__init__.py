@@ -5,18 +5,18 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from cbns import guides, priors
-    from cbns.cbns_method import CBNS, CBNSCL, MLE, NSCL, NSVQA
-    from cbns.comparison import compare
-    from cbns.diagnosis import diagnose
-    from cbns.domains.clevr import CLEVR, CLEVR_PLUS
-    from cbns.domains.frames import from_frame
+    from cbns.analysis.comparison import compare
+    from cbns.analysis.diagnosis import diagnose
+    from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS
     from cbns.domains.generation import generate
     from cbns.domains.loading import load
-    from cbns.domains.shapes import SHAPES
+    from cbns.domains.shapes.reader import SHAPES
+    from cbns.domains.tables.frames import from_frame
     from cbns.executors.domain import Domain, Free, Grid
     from cbns.executors.errors import InputError
-    from cbns.mac_method import MAC, MACEDL, MACPU
-    from cbns.prob_nmn import NMN, ProbNMN
+    from cbns.methods.cbns import CBNS, CBNSCL, MLE, NSCL, NSVQA
+    from cbns.methods.mac import MAC, MACEDL, MACPU
+    from cbns.methods.prob_nmn import NMN, ProbNMN
     from cbns.results import Result
     from cbns.sweeps import sweep
 
@@ -52,21 +52,21 @@ __all__ = [
 
 # Imported on first use, so that `cbns --help` does not wait for torch.
 _HOMES = {
-    **dict.fromkeys(("CBNS", "CBNSCL", "MLE", "NSVQA", "NSCL"), "cbns_method"),
-    **dict.fromkeys(("MAC", "MACPU", "MACEDL"), "mac_method"),
-    "NMN": "prob_nmn",
-    "ProbNMN": "prob_nmn",
-    "CLEVR": "domains.clevr",
-    "CLEVR_PLUS": "domains.clevr",
-    "SHAPES": "domains.shapes",
+    **dict.fromkeys(("CBNS", "CBNSCL", "MLE", "NSVQA", "NSCL"), "methods.cbns"),
+    **dict.fromkeys(("MAC", "MACPU", "MACEDL"), "methods.mac"),
+    "NMN": "methods.prob_nmn",
+    "ProbNMN": "methods.prob_nmn",
+    "CLEVR": "domains.clevr.reader",
+    "CLEVR_PLUS": "domains.clevr.reader",
+    "SHAPES": "domains.shapes.reader",
     "Domain": "executors.domain",
     "Free": "executors.domain",
     "Grid": "executors.domain",
     "InputError": "executors.errors",
     "Result": "results",
-    "compare": "comparison",
-    "diagnose": "diagnosis",
-    "from_frame": "domains.frames",
+    "compare": "analysis.comparison",
+    "diagnose": "analysis.diagnosis",
+    "from_frame": "domains.tables.frames",
     "generate": "domains.generation",
     "load": "domains.loading",
     "sweep": "sweeps",

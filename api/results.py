@@ -7,21 +7,21 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from jaxtyping import Bool, Float
 
-from cbns.domains.dataset import row_numbers
-from cbns.domains.text import split_words
+from cbns.domains.data.splits import row_numbers
+from cbns.domains.data.text import split_words
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
-from cbns.inference.calibration import Calibration, required
-from cbns.inference.prediction import Prediction, Step, answer_table
-from cbns.origin import Origin
+from cbns.inference.predictive.calibration import Calibration, required
+from cbns.inference.predictive.prediction import Prediction, Step, answer_table
+from cbns.runs.origin import Origin
 
 if TYPE_CHECKING:
     import pandas as pd
 
-    from cbns.arviz_export import Loo
-    from cbns.curves import Curves
-    from cbns.inference.metrics import Estimate
-    from cbns.plots import Figure
+    from cbns.analysis.arviz_export import Loo
+    from cbns.analysis.curves import Curves
+    from cbns.analysis.plots import Figure
+    from cbns.inference.scoring.metrics import Estimate
 
 _COLUMNS = (
     "question_index",
@@ -91,19 +91,19 @@ class Result(Sequence[Prediction]):
 
     def curves(self) -> "Curves":
         """The reliability, ROC and risk-coverage curves of the confidences, each as a table."""
-        from cbns.curves import curves_of
+        from cbns.analysis.curves import curves_of
 
         return curves_of([self])
 
     def plot(self) -> "Figure":
         """The three `curves`."""
-        from cbns.curves import plot_curves
+        from cbns.analysis.curves import plot_curves
 
         return plot_curves({"": self.curves()})
 
     def explain(self, row: int) -> "Figure":
         """Each step of one answer, drawn over its image. For neural modules, with their attention."""
-        from cbns.explanation import explanation
+        from cbns.analysis.explanation import explanation
 
         prediction, origin = self._predictions[row], self._origin
         seen = prediction.image in origin.split.images and prediction.answer is not None
@@ -155,25 +155,25 @@ class Result(Sequence[Prediction]):
         `invalid`. An observed answer that is missing or outside the domain is -1. With `weights`, the
         posterior holds every draw of both random layers.
         """
-        from cbns.posterior_draws import to_arviz
+        from cbns.analysis.posterior_draws import to_arviz
 
         return to_arviz(self, weights)
 
     def loo(self) -> "Loo":
         """PSIS leave-one-out. Only for answers that random weights were fitted on."""
-        from cbns.posterior_draws import loo
+        from cbns.analysis.posterior_draws import loo
 
         return loo(self)
 
     def log_score(self) -> "Estimate":
         """The mean log probability of the true answers, with a 95% interval."""
-        from cbns.posterior_draws import log_score
+        from cbns.analysis.posterior_draws import log_score
 
         return log_score(self)
 
     def uncertainty(self) -> "pd.DataFrame":
         """For each question, the chance that two draws disagree, split by its source and its kind."""
-        from cbns.posterior_draws import uncertainty
+        from cbns.analysis.posterior_draws import uncertainty
 
         return uncertainty(self)
 
@@ -194,7 +194,7 @@ class Result(Sequence[Prediction]):
         return len(self._predictions)
 
     def _repr_html_(self) -> str:
-        from cbns.pages import result_cell
+        from cbns.analysis.pages import result_cell
 
         return result_cell(self)
 

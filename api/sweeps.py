@@ -14,14 +14,14 @@ from joblib import Parallel, delayed
 from msgspec.structs import fields
 from tqdm.auto import tqdm
 
-from cbns.domains.dataset import Split
+from cbns.domains.data.splits import Split
+from cbns.estimator import Method
 from cbns.executors.errors import InputError, unknown
-from cbns.guides.weights import Autoguide
-from cbns.layer_options import GuideChoice, PriorChoice
-from cbns.method import Method
+from cbns.guides.families import Autoguide
+from cbns.inference.config import GuideByLayer, PriorByLayer, require_jobs
+from cbns.inference.layer_choices import GuideChoice, PriorChoice
 from cbns.models.named import Named
-from cbns.options import GuideByLayer, PriorByLayer, require_jobs
-from cbns.runs import holds_run
+from cbns.runs.record import holds_run
 
 
 def sweep(
@@ -45,12 +45,14 @@ def sweep(
     if not numbers or not isinstance(split, Split):
         raise InputError("a sweep needs a split, such as data['train'], and at least one seed")
     several = {
-        kind: own for kind, given in (("prior", priors), ("guide", guides)) if (own := _several(given))
+        kind: choices
+        for kind, given in (("prior", priors), ("guide", guides))
+        if (choices := _several(given))
     }
     _require_known(several, signature(method).parameters)
     # All are made first, so that a pair which cannot be trained is refused before any work is done.
     models: list[Any] = [
-        method(split.domain, **dict(zip(several, own, strict=True))) for own in product(*several.values())
+        method(split.domain, **dict(zip(several, pair, strict=True))) for pair in product(*several.values())
     ]
     _require_known(options, signature(models[0].fit).parameters.keys() - {"split", "seed", "resume"})
     named = {_name(model): model for model in models}
@@ -91,8 +93,8 @@ def _label(choice: Any) -> str:
         return f"{_label(choice.parser)} and {_label(choice.perception)}"
     if not isinstance(choice, Named) or isinstance(choice, Autoguide):
         return str(choice or "flat")
-    own = ((field.name, getattr(choice, field.name), field.default) for field in fields(choice))
-    settings = ",".join(f"{name}={value}" for name, value, usual in own if value != usual)
+    values = ((field.name, getattr(choice, field.name), field.default) for field in fields(choice))
+    settings = ",".join(f"{name}={value}" for name, value, usual in values if value != usual)
     return f"{choice.__struct_config__.tag}:{settings}".removesuffix(":")
 
 

@@ -57,7 +57,9 @@ def _scatter(rng: np.random.Generator) -> list[Button]:
     while len(buttons) < count:
         place = rng.uniform(_MARGIN, np.subtract(_PHOTO, _MARGIN)).round(1).tolist()
         if all(math.dist(place, other[:2]) > _APART for other in buttons):
-            buttons.append(Button(*place, *(str(rng.choice(own)) for own in BUTTONS.attributes.values())))
+            buttons.append(
+                Button(*place, *(str(rng.choice(values)) for values in BUTTONS.attributes.values()))
+            )
     return buttons
 
 

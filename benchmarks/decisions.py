@@ -10,8 +10,8 @@ import numpy as np
 from measure import machine
 
 import cbns
-from cbns.inference import metrics
-from cbns.inference.calibration import Calibration
+from cbns.inference.predictive.calibration import Calibration
+from cbns.inference.scoring import metrics
 
 MAX_ERROR = 0.01
 

@@ -8,7 +8,7 @@ import measure
 import numpy as np
 
 import cbns
-from cbns.domains.images import GivenImages
+from cbns.domains.data.images import GivenImages
 
 
 @click.command()

@@ -37,18 +37,18 @@ def reading(clevr: Path, questions: int) -> None:
         (path := Path(scratch, _FILE)).parent.mkdir()
         with path.open("w") as file:
             for number, record in enumerate(islice(cycle(records), questions)):
-                own = {
+                repeats = {
                     "question_index": number,
                     "image_index": number // 10,
                     "image_filename": f"{number // 10}.png",
                 }
-                file.write((", " if number else '{"questions": [') + json.dumps(record | own))
+                file.write((", " if number else '{"questions": [') + json.dumps(record | repeats))
             file.write("]}")
         click.echo(f"{questions:,} questions in {path.stat().st_size / 1e6:,.0f} MB")
         for name, code in _READERS.items():
             found = [measure.run(sys.executable, "-c", _TIMED.format(*code), scratch) for _ in range(2)]
-            assert {own.output.split()[1] for own in found} == {str(questions)}
-            times = measure.spread([float(own.output.split()[0]) for own in found])
+            assert {measured.output.split()[1] for measured in found} == {str(questions)}
+            times = measure.spread([float(measured.output.split()[0]) for measured in found])
             click.echo(f"{name}: {times} s, {found[0].gigabytes:.2f} GB")
 
 

@@ -16,7 +16,7 @@ import click
 import torch
 
 import cbns
-from cbns.cli_options import METHODS
+from cbns.cli.options import METHODS
 
 load = cache(cbns.load)
 
@@ -81,7 +81,7 @@ def scores_of(
             for row in rows
             if seed < row.most_seeds
         ]
-        return [(row, [run.result() for own, run in started if own is row]) for row in rows]
+        return [(row, [run.result() for its_row, run in started if its_row is row]) for row in rows]
 
 
 def _kept(

@@ -48,7 +48,7 @@ def spread(values: Sequence[float]) -> str:
 def side_by_side(title: str, works: dict[str, Callable[[], object]], repeats: int) -> None:
     """Times two pieces of work in turn, and prints how many times as long the first takes."""
     first, second = zip(*([seconds(work) for work in works.values()] for _ in range(repeats)), strict=True)
-    times = ", ".join(f"{name} {spread(own)} s" for name, own in zip(works, (first, second), strict=True))
+    times = ", ".join(f"{name} {spread(taken)} s" for name, taken in zip(works, (first, second), strict=True))
     print(f"{title}: {times}; ratio {statistics.median(first) / statistics.median(second):.3g}", flush=True)
 
 

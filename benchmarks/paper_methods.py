@@ -10,7 +10,7 @@ from kept_runs import Column, Row, Scores, load, print_columns, scores_of, small
 from measure import machine
 from sklearn.metrics import roc_auc_score, roc_curve
 
-from cbns.plots import Figure
+from cbns.analysis.plots import Figure
 
 _MACS = [Row(method, method, None) for method in ("mac", "mac-pu", "mac-edl")]
 
@@ -97,7 +97,9 @@ def pixels(path: str, row: Row, seed: int, folder: Path) -> Scores:
 def _roc_curves(scored: Sequence[tuple[Row, list[Scores]]]) -> Figure:
     figure = Figure(8, 4.4)
     axes = figure.subplots()
-    for number, (row, runs) in enumerate(own for own in scored if own[0].method.startswith(("cbns", "mac"))):
+    for number, (row, runs) in enumerate(
+        entry for entry in scored if entry[0].method.startswith(("cbns", "mac"))
+    ):
         columns = {
             name: np.concatenate([run["answers"][name] for run in runs]) for name in runs[0]["answers"]
         }

@@ -23,8 +23,8 @@ from kept_runs import (
 from measure import machine
 from sklearn.metrics import roc_auc_score
 
-from cbns.domains.images import GivenImages
-from cbns.inference.program_selection import PAST_THE_LIMIT
+from cbns.domains.data.images import GivenImages
+from cbns.inference.stages.selection import PAST_THE_LIMIT
 
 _SIZES = (90, 270, 450, 630, 810)
 _FIRST, _ADDED = 45, 45
@@ -116,7 +116,7 @@ def main(table: str, **options: Any) -> None:
     for row, runs in list(scored):
         for name in runs[0].get("readings", ()):
             scored.append((row._replace(label=f"paper, {name}"), [run["readings"][name] for run in runs]))
-    print_columns(sorted(scored, key=lambda own: -own[0].programs), _COLUMNS)
+    print_columns(sorted(scored, key=lambda entry: -entry[0].programs), _COLUMNS)
 
 
 def parser(path: str, row: Row, seed: int, folder: Path) -> Scores:

@@ -13,12 +13,11 @@ import measure
 import torch
 
 import cbns
-from cbns.domains.batch import Batch
-from cbns.domains.dataset import Question, Split
-from cbns.executors.bit_masks import PackedScenes
-from cbns.executors.exact import execute_exactly
+from cbns.domains.data.batch import Batch
+from cbns.domains.data.splits import Question, Split
+from cbns.executors.bitmask import PackedScenes, execute_exactly
 from cbns.executors.scenes import Scene
-from cbns.inference.evidence import in_batches
+from cbns.inference.predictive.batches import in_batches
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))
 import interpreter
@@ -42,7 +41,7 @@ def executor(clevr: Path) -> None:
         parts.append(predictive.drawn(evidence, predictive.seen(predictive._batch(evidence)))[0].scenes.scene)
     scene = Scene(
         *(
-            torch.cat([getattr(own, name) for own in parts], 1)
+            torch.cat([getattr(part, name) for part in parts], 1)
             for name in ("exists", "attributes", "relations")
         )
     )
@@ -53,7 +52,7 @@ def executor(clevr: Path) -> None:
 
     def interpreted() -> None:
         found["plain"] = [
-            [_interpret(text, own) for own in plain[row // 10]] for row, text in enumerate(texts)
+            [_interpret(text, drawn) for drawn in plain[row // 10]] for row, text in enumerate(texts)
         ]
 
     def executed(scenes: PackedScenes) -> None:
@@ -86,9 +85,9 @@ def draws(clevr: Path) -> None:
             many, one = (
                 map(json.loads, Path(scratch, name).read_text().splitlines()) for name in ("100", "1")
             )
-            own = [(a["answer"], b["answer"]) for a, b in zip(many, one, strict=True) if not a["abstain"]]
+            pairs = [(a["answer"], b["answer"]) for a, b in zip(many, one, strict=True) if not a["abstain"]]
             click.echo(
-                f"  equal answers: {sum(a == b for a, b in own):,} of the {len(own):,} that fit their image"
+                f"  equal answers: {sum(a == b for a, b in pairs):,} of the {len(pairs):,} that fit their image"
             )
 
 
@@ -118,8 +117,8 @@ def _asked(clevr: Path, images: int, each: int) -> Split:
     questions = [
         Question(0, question.text, name, read_program=question.read_program)
         for name in names[:images]
-        for own in [by_image[name][:: max(len(by_image[name]) // each, 1)][:each]]
-        for question in (*own, *islice(spare, each - len(own)))
+        for kept in [by_image[name][:: max(len(by_image[name]) // each, 1)][:each]]
+        for question in (*kept, *islice(spare, each - len(kept)))
     ]
     return Split(train.domain, train.source, questions, train.images)
 
@@ -137,8 +136,8 @@ def _plain(scene: Scene, image: int) -> list[tuple[list, dict]]:
     return [
         (
             [
-                {domain.attribute_of[domain.values[v]]: domain.values[v] for v in own} if there else None
-                for there, own in zip(exists, things, strict=True)
+                {domain.attribute_of[domain.values[v]]: domain.values[v] for v in thing} if there else None
+                for there, thing in zip(exists, things, strict=True)
             ],
             {
                 name: [{j for j, related in enumerate(row) if related} for row in table]

@@ -18,8 +18,8 @@ from measure import machine
 from sklearn.metrics import roc_auc_score
 
 import cbns
-from cbns.inference import metrics
-from cbns.inference.prediction import answer_table
+from cbns.inference.predictive.prediction import answer_table
+from cbns.inference.scoring import metrics
 
 _PRIORS = ("log-uniform", "normal", "laplace", "student-t", "scale-mixture", "horseshoe")
 _GUIDES = ("variational-dropout", "variational-dropout:per=layer", "mean-field", "low-rank", "point")

@@ -8,7 +8,7 @@ import click
 from measure import machine
 
 import cbns
-from cbns.runs import read_record
+from cbns.runs.record import read_record
 
 _DRAWS = (1, 2, 5, 10, 20)
 _METHODS = {"nmn": cbns.NMN, "prob-nmn": cbns.ProbNMN}

@@ -15,10 +15,10 @@ from PIL import Image
 from torch import Tensor
 
 import cbns
-from cbns.domains import degradations
-from cbns.domains.dataset import Question, Split
-from cbns.domains.images import GivenImages, as_pillow
-from cbns.inference import metrics
+from cbns.domains.augment import degradations
+from cbns.domains.data.images import GivenImages, as_pillow
+from cbns.domains.data.splits import Question, Split
+from cbns.inference.scoring import metrics
 
 _DATA = click.argument("data", type=click.Path(exists=True, path_type=Path))
 _HUMANS, _CLOSURE = "clevr-humans/CLEVR-Humans-val.json", "closure/closure_train_questions.json"

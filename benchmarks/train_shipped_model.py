@@ -10,10 +10,10 @@ from joblib import Parallel, delayed, parallel_config
 from msgspec.structs import replace as changed
 
 import cbns
-from cbns import runs
-from cbns.domains.dataset import Question, Split
-from cbns.domains.everyday_questions import EverydayWriter
-from cbns.domains.images import GivenImages
+from cbns.domains.clevr.everyday_questions import EverydayWriter
+from cbns.domains.data.images import GivenImages
+from cbns.domains.data.splits import Question, Split
+from cbns.runs.record import read_record, read_weights, write_run
 
 PERCEPTION_STEPS, PARSER_STEPS = 8000, 20_000
 ANSWER_STEPS, EVERYDAY_QUESTIONS, WORDED_RENDERS = 100, 150_000, 400
@@ -74,11 +74,11 @@ def train_parser(data: Path, out: Path, held_out: int, steps: int) -> None:
 
 def join(parser: Path, perception: Path, out: Path) -> None:
     """The parser's run, with all that the other learned from images."""
-    reads, sees = (runs.read_record(folder) for folder in (parser, perception))
+    reads, sees = (read_record(folder) for folder in (parser, perception))
     assert reads.training and sees.training
     visual = ("model.perception.", "guide.perception.", "losses.perception", "familiarity.", "fitted.")
-    tensors = {n: own for n, own in runs.read_weights(parser, reads).items() if not n.startswith(visual)}
-    tensors |= {n: own for n, own in runs.read_weights(perception, sees).items() if n.startswith(visual)}
+    tensors = {n: tensor for n, tensor in read_weights(parser, reads).items() if not n.startswith(visual)}
+    tensors |= {n: tensor for n, tensor in read_weights(perception, sees).items() if n.startswith(visual)}
     seen, given = sees.training.supervision, reads.training.supervision
     training = changed(
         reads.training,
@@ -93,7 +93,7 @@ def join(parser: Path, perception: Path, out: Path) -> None:
     )
     symbolic = changed(reads.symbolic, parts=changed(reads.symbolic.parts, **SEEING, **DECIDING))
     record = changed(reads, training=training, symbolic=symbolic, perception_share=sees.perception_share)
-    runs.write_run(out, record, tensors)
+    write_run(out, record, tensors)
 
 
 if __name__ == "__main__":

@@ -13,15 +13,15 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 import cbns
-from cbns.domains.batch import Batch
-from cbns.domains.dataset import Split
-from cbns.domains.images import GivenImages
+from cbns.domains.data.batch import Batch
+from cbns.domains.data.images import GivenImages
+from cbns.domains.data.splits import Split
 from cbns.executors.domain import END
-from cbns.guides.weights import NOISE_GAIN
-from cbns.inference.optimizers import Optimizer
-from cbns.inference.training import Learner, Progress, Stage, train
+from cbns.guides.families import NOISE_GAIN
+from cbns.inference.config import FitOptions
+from cbns.inference.optimizer import Optimizer
+from cbns.inference.svi import Learner, Progress, Stage, train
 from cbns.models.log_uniform import magnitude
-from cbns.options import FitOptions
 
 _CLEVR = click.argument("clevr", type=click.Path(exists=True, path_type=Path))
 _PROGRAMS, _PUBLISHED_STEPS, _TIMED_STEPS = 630, 20_000, 50
@@ -79,9 +79,9 @@ def step(clevr: Path) -> None:
 
 
 def _parser_stage(model: cbns.CBNS, split: Split, steps: int, seed: int) -> tuple[Learner, Stage]:
-    lessons = model._lessons(split, FitOptions(_PROGRAMS, seed, steps, None))
-    model._build(lessons.vocabulary, seed)
-    stage = lessons.stage("parser", steps, model._predictive())
+    data = model._training_data(split, FitOptions(_PROGRAMS, seed, steps, None))
+    model._build(data.vocabulary, seed)
+    stage = data.stage("parser", steps, model._predictive())
     return model._learner(stage), stage
 
 

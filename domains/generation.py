@@ -6,11 +6,11 @@ from pathlib import Path
 
 import numpy as np
 
-from cbns.domains.clevr import CLEVR, CLEVR_PLUS
-from cbns.domains.dataset import Dataset
-from cbns.domains.files import require_empty
-from cbns.domains.grid_generator import DrawCell, grid_splits
-from cbns.domains.shapes import SHAPES
+from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS
+from cbns.domains.data.files import require_empty
+from cbns.domains.data.splits import Dataset
+from cbns.domains.shapes.generator import DrawCell, grid_splits
+from cbns.domains.shapes.reader import SHAPES
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, unknown
 
@@ -36,7 +36,7 @@ def generate(
     "clevr-plus" has the same world, and questions as people write them.
     """
     if isinstance(domain, str):
-        known = {own.name: own for own in (SHAPES, CLEVR, CLEVR_PLUS)}
+        known = {built_in.name: built_in for built_in in (SHAPES, CLEVR, CLEVR_PLUS)}
         if domain.casefold() not in known:
             raise unknown("data set", domain, known)
         domain = known[domain.casefold()]
@@ -53,7 +53,7 @@ def generate(
     rng, held_out = np.random.default_rng(seed), -(-images // _HELD_OUT_SHARE)
     sizes = {"train": images, "val": held_out, "test": held_out}
     if rendered:
-        from cbns.domains.clevr_generator import rendered_splits
+        from cbns.domains.clevr.generator import rendered_splits
 
         splits = rendered_splits(domain, sizes, shift, rng, root)
     else:

@@ -4,10 +4,11 @@ import os
 from functools import partial
 from pathlib import Path
 
-from cbns.domains import clevr, shapes
-from cbns.domains.dataset import Dataset
-from cbns.domains.domain_files import DOMAIN_FILE, as_domain
-from cbns.domains.table_dataset import QUESTIONS, read_folder, table_file
+from cbns.domains.clevr import reader as clevr
+from cbns.domains.data.files import DOMAIN_FILE, as_domain
+from cbns.domains.data.splits import Dataset
+from cbns.domains.shapes import reader as shapes
+from cbns.domains.tables.reader import QUESTIONS, read_folder, table_file
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 

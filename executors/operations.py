@@ -6,17 +6,63 @@ so on probabilities the result is exact where no two steps read the same random 
 """
 
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cbns.executors.answers import FIRST_COUNT, AnswerOperations, Value
 from cbns.executors.domain import Domain
 from cbns.executors.scenes import Scene, values_by_attribute
-from cbns.executors.walk import Call, Operation, Partial
+
+
+class Call(NamedTuple):
+    """The programs that run one operation at one step."""
+
+    rows: Int[Tensor, "calls"]  # into the flattened batch
+    argument: Int[Tensor, "calls"]  # into the domain's values, attributes or relations
+    step: int  # counted from 1
+
+
+class Partial(NamedTuple):
+    """The result of an operation that can fail, and the probability that it did not."""
+
+    value: Float[Tensor, "calls ..."]
+    defined: Float[Tensor, "calls"]
+
+
+Operation = Callable[..., Tensor | Partial]  # (call, *inputs)
+
+Value = Float[Tensor, "calls width"]
+FIRST_COUNT = 2  # answers start with no and yes
+
+
+class AnswerOperations:
+    width: int  # of every value
+
+    def by_name(self) -> dict[str, Operation]:
+        return {
+            "equal": self.equal,
+            "equal_integer": self.equal,
+            "less_than": self.less_than,
+            "greater_than": lambda call, first, second: self.less_than(call, second, first),
+        }
+
+    def equal(self, call: Call, first: Value, second: Value) -> Value:
+        return self._boolean((first * second).sum(-1))
+
+    def less_than(self, call: Call, first: Value, second: Value) -> Value:
+        return self._boolean(((first.cumsum(-1) - first) * second).sum(-1))
+
+    def _boolean(self, yes: Float[Tensor, "calls"]) -> Value:
+        return self._padded(torch.stack([1 - yes, yes], -1).clamp(0, 1))
+
+    def _padded(self, value: Float[Tensor, "calls used"], start: int = 0) -> Value:
+        return pad(value, (start, self.width - start - value.shape[-1]))
+
 
 TINY = 1e-12
 FIELD_AXES = {"exists": 1, "attributes": 2, "relations": 3, "centres": 2}
@@ -82,8 +128,8 @@ class Operations(AnswerOperations):
 
     def same(self, call: Call, anchor: Value) -> Value:
         values = self._attribute(call)
-        own = anchor[:, : self.slots, None] * values
-        others = own.sum(-2, keepdim=True) - own
+        anchored = anchor[:, : self.slots, None] * values
+        others = anchored.sum(-2, keepdim=True) - anchored
         return self._padded((others * values).sum(-1)) * self.scene(call)
 
     def count(self, call: Call, members: Value) -> Value:

@@ -9,9 +9,9 @@ from pyro.distributions import constraints
 from torch.distributions import Distribution, biject_to, identity_transform
 
 from cbns.executors.errors import InputError
-from cbns.guides.pyro_guides import WeightGuide, layer_guide, takes_model
-from cbns.guides.random_layers import is_point, sites_of
-from cbns.guides.weights import NUTS, Guide
+from cbns.guides.adapters import WeightGuide, layer_guide, takes_model
+from cbns.guides.families import NUTS, Guide
+from cbns.guides.model_guides import is_point, sites_of
 from cbns.models.priors import Weight, WeightPrior, flat_prior, is_improper, look_at
 
 _FORMS = {
@@ -34,7 +34,10 @@ def require_prior(prior: WeightPrior, like: Weight) -> None:
         )
     if any(site["type"] == "param" for site in sites.values()):
         raise InputError("a prior's pyro.param is never trained; draw it with pyro.sample instead")
-    if any(own.support and own.support.is_discrete for own in (weights, *(s["fn"] for s in sites.values()))):
+    if any(
+        distribution.support and distribution.support.is_discrete
+        for distribution in (weights, *(s["fn"] for s in sites.values()))
+    ):
         raise InputError(
             "the prior has discrete values, which no gradient can fit; sum them out in a mixture"
         )
@@ -53,7 +56,7 @@ def require_pair(prior: WeightPrior, family: WeightGuide, like: Weight) -> None:
     with _first_call("guide", hint if automatic else _FORMS["guide"]):
         drawn = sites_of(layer_guide(family, prior, like), like.shape)
         inside = weights.support.check(drawn["weight"].sample()).all()
-    if not all(own.has_rsample for own in drawn.values()):
+    if not all(distribution.has_rsample for distribution in drawn.values()):
         raise InputError(
             "the guide has a distribution without rsample, so the data would give it no gradient"
         )

@@ -12,7 +12,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Independent
 
-from cbns.models.sequences import pick_category
+from cbns.models.parsers.sequences import pick_category
 
 
 def seed_of(*key: object) -> int:

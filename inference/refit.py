@@ -16,18 +16,18 @@ from pyro.infer import NUTS as Kernel
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from cbns.domains.batch import Batch
-from cbns.domains.dataset import Question
+from cbns.domains.data.batch import Batch
+from cbns.domains.data.splits import Question
 from cbns.executors.errors import InputError
-from cbns.guides.random_layers import RandomLayers
-from cbns.guides.weights import NUTS
-from cbns.inference.objectives import negative_elbo
+from cbns.guides.families import NUTS
+from cbns.guides.model_guides import RandomLayers
+from cbns.inference.elbo import negative_elbo
 from cbns.inference.randomness import seeded
-from cbns.inference.training import Learner, Progress, Stage, train
-from cbns.models.module_network import ModuleNetwork
+from cbns.inference.svi import Learner, Progress, Stage, train
+from cbns.models.bayesian import QuestionAnswering
+from cbns.models.modules.network import ModuleNetwork
+from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.priors import look_at
-from cbns.models.question_answering import QuestionAnswering
-from cbns.models.sequences import SequenceDistribution
 
 STEPS = 200
 _LEARNING_RATE = 0.02

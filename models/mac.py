@@ -1,103 +1,72 @@
-"""The MAC network (Hudson and Manning 2018): no program, but a cell with a control state and a memory."""
+"""MAC as a Pyro model, with a softmax or a Dirichlet over the answers."""
 
-from typing import NamedTuple
+from typing import Literal
 
+import pyro
+import pyro.distributions as dist
 import torch
-from jaxtyping import Bool, Float, Int
-from torch import Tensor, nn
-from torch.nn.functional import elu
+from jaxtyping import Float
+from pyro import poutine
+from torch import Tensor
 
-from cbns.models.feature_maps import Pixels
-from cbns.models.module_network import Features
-from cbns.models.random_head import RandomHead
-from cbns.models.transducer import read_both_ways
-from cbns.models.vocabulary import PAD, Vocabulary
+from cbns.domains.data.batch import Batch
+from cbns.domains.data.splits import UNLABELLED
+from cbns.executors.domain import Domain
+from cbns.models import dirichlet_losses as losses
+from cbns.models.bayesian import PARTS, QuestionAnswering
+from cbns.models.modules.mac_cell import QuestionReader, Reasoner
+from cbns.models.priors import flat_prior
 
-Weight = Float[Tensor, "hidden inputs"]
-
-
-class MACSizes(NamedTuple):
-    embedding: int
-    state: int
-    cells: int  # the steps of reasoning
-    dropout: float
+Output = Literal["softmax", "prior-network", "evidence"]
+_LARGEST_LOGIT = 12.0  # keeps the Dirichlet's gamma functions within float32
+_ANNEALING_EPOCHS = 10
+_GENTLE_PENALTY = 0.1  # the whole of it leaves a small network with no evidence at all
 
 
-class ReadQuestion(NamedTuple):
-    words: Float[Tensor, "questions words state"]
-    padding: Bool[Tensor, "questions words"]
-    summary: Float[Tensor, "questions state"]
-    by_cell: Float[Tensor, "questions cells state"]
+class MACModel(QuestionAnswering):
+    epochs: Float[Tensor, ""]
 
+    def __init__(
+        self, domain: Domain, reader: QuestionReader, reasoner: Reasoner, output: Output, paper: bool
+    ) -> None:
+        """With `paper`, the evidential loss is the squared error with the whole of its penalty."""
+        super().__init__(domain, flat_prior, dict.fromkeys(PARTS, 1.0))
+        self.parser, self.perception = reader, reasoner  # type: ignore[assignment]
+        self.output, self.paper = output, paper
+        self.register_buffer("epochs", torch.zeros(()))
 
-class QuestionReader(nn.Module):
-    def __init__(self, vocabulary: Vocabulary, sizes: MACSizes) -> None:
-        super().__init__()
-        self.vocabulary, (embedding, state, self.cells, dropout) = vocabulary, sizes
-        self.embed = nn.Sequential(nn.Embedding(len(vocabulary), embedding), nn.Dropout(dropout))
-        self.read_forward, self.read_backward = (
-            nn.LSTM(embedding, state // 2, batch_first=True) for _ in "fb"
+    def forward(self, batch: Batch) -> None:
+        """p(answer | question, image). Where `labelled` is false, the image is noise."""
+        reading, reasoning = (
+            weight.flatten(0, -2)[: weight.shape[-2]] for weight in self.draw_weights(batch).values()
         )
-        self.head = RandomHead(state, state, self.cells * state)
+        logits = self.perception(self.parser(batch.words, reading), batch.images, batch.image_of, reasoning)
+        answers = None if batch.answers is None else batch.answers.clamp(min=0)
+        known = True if batch.answers is None else batch.answers != UNLABELLED
+        with self.plate("questions", batch.questions, batch.total_questions), poutine.mask(mask=known):
+            if self.output == "softmax":
+                pyro.deterministic("result", logits.softmax(-1), 1)
+                pyro.sample("answer", dist.Categorical(logits=logits), obs=answers)
+                return
+            concentration = logits.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT).exp() + (self.output == "evidence")
+            beliefs = dist.Dirichlet(pyro.deterministic("concentration", concentration, 1))
+            result = pyro.deterministic("result", beliefs.mean, 1)
+            if answers is None:
+                pyro.sample("answer", dist.Categorical(result))
+            else:
+                pyro.factor("answer", -self._loss(concentration, answers, batch))
 
-    def train(self, mode: bool = True) -> "QuestionReader":
-        """cuDNN gives no gradient through an LSTM in evaluation mode."""
-        super().train(mode)
-        self.read_forward.train(), self.read_backward.train()
-        return self
-
-    def forward(self, words: Int[Tensor, "questions words"], weight: Weight) -> ReadQuestion:
-        padding = words == PAD
-        states, summary = read_both_ways(self.read_forward, self.read_backward, self.embed(words), padding)
-        return ReadQuestion(
-            states, padding, summary, self.head(summary, weight).unflatten(-1, (self.cells, -1))
+    def _loss(
+        self, concentration: losses.Concentration, answers: losses.Answers, batch: Batch
+    ) -> losses.Losses:
+        if self.output == "prior-network":
+            familiar = torch.ones_like(answers).bool() if batch.labelled is None else batch.labelled
+            return losses.prior_network_loss(concentration, answers, familiar)
+        if self.training:
+            self.epochs += batch.processes * batch.questions / (batch.total_questions or batch.questions)
+        penalty = (self.epochs / _ANNEALING_EPOCHS).clamp(max=1) * losses.misleading_evidence(
+            concentration, answers
         )
-
-
-class Reasoner(nn.Module):
-    """The knowledge base, the cell and the output unit."""
-
-    def __init__(self, features: Features, answers: int, sizes: MACSizes) -> None:
-        super().__init__()
-        state, self.features = sizes.state, features
-        self.stem = nn.Linear(features.channels, state)
-        # The stem sees too little around a cell to tell where it is.
-        self.rows, self.columns = (nn.Parameter(0.5 * torch.randn(size, state)) for size in features.size)
-        self.first_control, self.first_memory = (nn.Parameter(torch.zeros(state)) for _ in range(2))
-        self.to_control, self.to_memory = nn.Linear(2 * state, state), nn.Linear(2 * state, state)
-        self.from_memory, self.from_knowledge = nn.Linear(state, state), nn.Linear(state, 2 * state)
-        self.from_interaction = nn.Linear(state, state, bias=False)
-        self.word_score, self.place_score = (
-            nn.Parameter(torch.full((state,), state**-0.5)) for _ in range(2)
-        )
-        self.dropout = nn.Dropout(sizes.dropout)
-        self.head = RandomHead(2 * state, state, answers)
-
-    def forward(
-        self, question: ReadQuestion, images: Pixels, image_of: Int[Tensor, "questions"], weight: Weight
-    ) -> Float[Tensor, "questions answers"]:
-        """Logits."""
-        maps = elu(self.stem(self.features(images).permute(0, 2, 3, 1)))
-        knowledge = self.dropout(maps + self.rows[:, None] + self.columns).flatten(1, 2)
-        projected, direct = (half[image_of] for half in self.from_knowledge(knowledge).chunk(2, -1))
-        knowledge = knowledge[image_of]
-        control, memory = (own.expand_as(question.summary) for own in (self.first_control, self.first_memory))
-        for asked in question.by_cell.unbind(1):
-            wanted = self.to_control(torch.cat([control, asked], -1)) * self.word_score
-            control = _attend(question.words, wanted, question.words, question.padding)
-            interaction = self.from_memory(self.dropout(memory))[:, None] * projected
-            relevant = elu(self.from_interaction(interaction) + direct)
-            retrieved = _attend(relevant, control * self.place_score, knowledge)
-            memory = self.to_memory(torch.cat([retrieved, memory], -1))
-        return self.head(self.dropout(torch.cat([question.summary, memory], -1)), weight)
-
-
-def _attend(
-    keys: Float[Tensor, "rows items state"],
-    query: Float[Tensor, "rows state"],
-    values: Float[Tensor, "rows items state"],
-    hidden: Bool[Tensor, "rows items"] | None = None,
-) -> Float[Tensor, "rows state"]:
-    scores = (keys * query[:, None]).sum(-1)
-    scores = scores if hidden is None else scores.masked_fill(hidden, -torch.inf)
-    return (scores.softmax(-1)[..., None] * values).sum(1)
+        if self.paper:
+            return losses.expected_squared_error(concentration, answers) + penalty
+        return losses.expected_cross_entropy(concentration, answers) + _GENTLE_PENALTY * penalty

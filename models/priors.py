@@ -112,18 +112,18 @@ class FixedPrior:
         self.distribution = distribution
 
     def __call__(self, like: Weight) -> dist.TorchDistribution:
-        own = _moved(self.distribution, like.device)
-        rows = like.dim() - len(own.event_shape)
+        moved = _moved(self.distribution, like.device)
+        rows = like.dim() - len(moved.event_shape)
         try:
-            if rows < 0 or own.event_shape != like.shape[rows:]:
+            if rows < 0 or moved.event_shape != like.shape[rows:]:
                 raise ValueError
-            torch.empty(own.batch_shape, device="meta").expand(like.shape[:rows])
+            torch.empty(moved.batch_shape, device="meta").expand(like.shape[:rows])
         except (ValueError, RuntimeError):
-            shape = tuple(own.batch_shape + own.event_shape)
+            shape = tuple(moved.batch_shape + moved.event_shape)
             raise InputError(
                 f"a prior of the shape {shape} does not fit weights of the shape {tuple(like.shape)}"
             ) from None
-        return dist.Independent(own.expand(like.shape[:rows]), rows)
+        return dist.Independent(moved.expand(like.shape[:rows]), rows)
 
 
 def _moved(value: Any, device: torch.device) -> Any:
@@ -143,13 +143,13 @@ def flat_prior(like: Weight) -> dist.TorchDistribution:
     return Normal()(like).mask(False)
 
 
-def for_pyro(own: Distribution) -> dist.TorchDistribution:
+def for_pyro(distribution: Distribution) -> dist.TorchDistribution:
     """A site cannot take one of torch's own distributions."""
-    if callable(own):
-        return own
-    if isinstance(own, torch.distributions.Independent):
-        return dist.Independent(own.base_dist, own.reinterpreted_batch_ndims)
-    return dist.Independent(own, 0)
+    if callable(distribution):
+        return distribution
+    if isinstance(distribution, torch.distributions.Independent):
+        return dist.Independent(distribution.base_dist, distribution.reinterpreted_batch_ndims)
+    return dist.Independent(distribution, 0)
 
 
 @torch.no_grad()

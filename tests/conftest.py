@@ -11,7 +11,7 @@ from hypothesis import HealthCheck, settings
 
 import cbns
 from cbns.cli import main
-from cbns.inference.optimizers import Optimizer
+from cbns.inference.optimizer import Optimizer
 
 settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)

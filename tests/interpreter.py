@@ -105,8 +105,10 @@ def everyday(name, argument, take, things, related, centres):
         case "central":
             return best(members, lambda slot: -math.dist(centres[slot], middle(present)))
         case "between" if len(members) > 1:
-            start = max((centres[slot] for slot in members), key=lambda own: math.dist(own, middle(members)))
-            end = [2 * mean - own for mean, own in zip(middle(members), start, strict=True)]
+            start = max(
+                (centres[slot] for slot in members), key=lambda point: math.dist(point, middle(members))
+            )
+            end = [2 * mean - point for mean, point in zip(middle(members), start, strict=True)]
             ways = {slot: math.dist(start, centres[slot]) + math.dist(centres[slot], end) for slot in present}
             return "set", {slot for slot in present - members if ways[slot] <= 1.2 * math.dist(start, end)}
         case "others":

@@ -61,20 +61,21 @@ class OtherDevice(TorchFunctionMode):
             there, options["device"] = torch.device(options["device"]) == DEVICE, "cpu"
         result = function(*arguments, **options)
         for made in tree_leaves(result) if there else ():
-            if isinstance(made, torch.Tensor) and not any(made is own for own in given):
+            if isinstance(made, torch.Tensor) and not any(made is item for item in given):
                 made._elsewhere = True
         return result
 
     def _moved(self, name, tensor, targets):
-        like = next((own for own in targets if isinstance(own, torch.Tensor)), None)
-        places = [torch.device(own) for own in targets if isinstance(own, str | torch.device)]
+        like = next((item for item in targets if isinstance(item, torch.Tensor)), None)
+        places = [torch.device(item) for item in targets if isinstance(item, str | torch.device)]
         there = (
             is_there(like)
             if like is not None
             else places == [DEVICE] or (is_there(tensor) and not places and name == "to")
         )
         dtype = next(
-            (own for own in targets if isinstance(own, torch.dtype)), (tensor if like is None else like).dtype
+            (item for item in targets if isinstance(item, torch.dtype)),
+            (tensor if like is None else like).dtype,
         )
         self.waits["cpu"] += is_there(tensor) and not there
         moved = tensor.to(dtype, copy=there != is_there(tensor))
@@ -86,9 +87,9 @@ class OtherDevice(TorchFunctionMode):
         if name in _INDEXING:
             assert is_there(arguments[0]), "a tensor of the host was indexed or filled from the device"
             self.waits["mask"] += any(
-                is_there(own) and own.dtype == torch.bool for own in tree_leaves(arguments[1])
+                is_there(item) and item.dtype == torch.bool for item in tree_leaves(arguments[1])
             )
-            given = [own for own in arguments[2:] if isinstance(own, torch.Tensor)]
+            given = [item for item in arguments[2:] if isinstance(item, torch.Tensor)]
         self.waits[name] += name in _WAITS
-        stray = [tuple(own.shape) for own in given if own.dim() and not is_there(own)]
+        stray = [tuple(item.shape) for item in given if item.dim() and not is_there(item)]
         assert not stray or name in _MAY_MIX, f"{name} got tensors of the shapes {stray} from the host"

@@ -6,8 +6,8 @@ import torch
 
 import cbns
 from cbns import InputError
-from cbns.check_statistics import Check, statistics
-from cbns.inference.replicates import Replicates, replicate
+from cbns.analysis.check_statistics import Check, statistics
+from cbns.inference.predictive.replicates import Replicates, replicate
 
 
 def with_answers(split, answers):
@@ -37,7 +37,9 @@ def test_data_from_the_model_itself_seldom_fails(clevr):
         )
         real = with_answers(split, [answers[answer] for answer in drawn[0]])
         checks = statistics(real, Replicates(drawn[1:], lengths, None), False)
-        tails += [own.tail_probability for own in checks if own.name.startswith(("answers", "agreement"))]
+        tails += [
+            check.tail_probability for check in checks if check.name.startswith(("answers", "agreement"))
+        ]
     assert np.mean(np.less(tails, 0.05)) < 0.12 and 0.35 < np.mean(tails) < 0.7
 
 

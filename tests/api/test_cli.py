@@ -45,7 +45,7 @@ def test_generate_train_and_evaluate(cli, tmp_path):
 
 def test_a_shortened_demo_learns_and_shows_answers(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(
-        "cbns.demo.generate", lambda name, **own: cbns.generate(name, **{"images": 2048} | own)
+        "cbns.cli.demo.generate", lambda name, **options: cbns.generate(name, **{"images": 2048} | options)
     )
     for method, steps in {
         cbns.CBNS: {"parser_steps": 150, "perception_steps": 60},

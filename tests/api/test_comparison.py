@@ -43,11 +43,11 @@ def test_scores_are_the_means_of_what_evaluate_gives(results, hurried, shapes):
     apart = [cbns.CBNS.load(run).evaluate(shapes["val"], draws=10) for run in hurried]
     row = table.loc["hurried"]
     for score in ("accuracy", "log_score", "brier", "calibration_error", "auroc"):
-        assert row[score] == pytest.approx(sum(getattr(own, score).value for own in apart) / 2)
+        assert row[score] == pytest.approx(sum(getattr(scores, score).value for scores in apart) / 2)
         assert row[f"{score}_low"] < row[score] < row[f"{score}_high"]
     assert (row.errors, row.abstained, row.seeds) == (
-        sum(own.errors for own in apart) / 2,
-        sum(own.abstained for own in apart) / 2,
+        sum(scores.errors for scores in apart) / 2,
+        sum(scores.abstained for scores in apart) / 2,
         2,
     )
     assert row.accuracy_difference == pytest.approx(row.accuracy - table.accuracy["CBNS"])

@@ -42,8 +42,11 @@ def test_calibration_corrects_confidences_and_sets_cover(request, method, noisy)
 
     assert result.answer_sets(0.5) == [(answer,) for answer in result.answer]
     sets = result.answer_sets(0.95)
-    assert [own[0] for own in sets] == result.answer
-    assert np.mean([question.answer in own for question, own in zip(asked, sets, strict=True)]) > 0.9
+    assert [answer_set[0] for answer_set in sets] == result.answer
+    assert (
+        np.mean([question.answer in answer_set for question, answer_set in zip(asked, sets, strict=True)])
+        > 0.9
+    )
     assert result[:7].answer_sets(0.95) == sets[:7]
 
     assert result.selective(0.05).abstain.all() and "under 5%" in result.selective(0.05).reason[0]
@@ -62,7 +65,7 @@ def test_a_guess_gets_a_larger_set_than_an_answer_with_the_same_draws(shapes_mod
     unknown = [replace(q, text=f"{q.text} purple", answer="yes") for q in held_out[::4]]
     asked = replace(held_out, questions=[*held_out, *unknown])
     result = shapes_model.calibrate(asked, draws=10).predict(asked, draws=10)
-    sizes = np.array([len(own) for own in result.answer_sets(0.97)])
+    sizes = np.array([len(answer_set) for answer_set in result.answer_sets(0.97)])
     assert sizes[result.abstain].mean() > 1.5 and sizes[~result.abstain].mean() < 1.1
 
 
@@ -150,7 +153,9 @@ def test_predict_writes_the_decisions_that_python_makes(cli, refusal, calibrated
 def test_curves_match_counts_done_by_hand(shapes_model, shapes):
     result = shapes_model.predict(shapes["val"][:5], draws=1)
     stated = zip(result, ("yes", "yes", "no", "no", None), (0.95, 0.55, 0.55, 0.25, 0.0), strict=True)
-    predictions = [structs.replace(own, answer=answer, confidence=sure) for own, answer, sure in stated]
+    predictions = [
+        structs.replace(prediction, answer=answer, confidence=sure) for prediction, answer, sure in stated
+    ]
     result = replace(result, _predictions=predictions, _observed=["yes"] * 5)
     reliability, roc, risk = result.curves()
     assert reliability.to_numpy().tolist() == [[0.25, 0, 1], [0.55, 0.5, 2], [0.95, 1, 1]]

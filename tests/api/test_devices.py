@@ -4,11 +4,10 @@ import torch
 from other_device import DEVICE, OtherDevice
 
 import cbns
-from cbns.cli_options import METHODS
-from cbns.executors.bit_masks import PackedScenes
-from cbns.executors.exact import execute_exactly
+from cbns.cli.options import METHODS
+from cbns.executors.bitmask import PackedScenes, execute_exactly
+from cbns.executors.interpreter import execute
 from cbns.executors.scenes import Scene
-from cbns.executors.symbolic import execute
 
 CASES = [
     *((method, "shapes") for method in ("cbns", "ns-vqa", "prob-nmn", "mac-edl")),
@@ -18,7 +17,7 @@ CASES = [
 
 @pytest.fixture
 def elsewhere(monkeypatch):
-    monkeypatch.setattr("cbns.stored_model.choose_device", lambda name: torch.device(name))
+    monkeypatch.setattr("cbns.estimator.choose_device", lambda name: torch.device(name))
     return OtherDevice()
 
 

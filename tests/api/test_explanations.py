@@ -1,8 +1,8 @@
 import numpy as np
 from PIL import Image
 
-from cbns.inference.prediction import Prediction, Step
-from cbns.readable import readable
+from cbns.analysis.readable import readable
+from cbns.inference.predictive.prediction import Prediction, Step
 
 
 def said(*steps, confidence=0.7):
@@ -40,7 +40,9 @@ def test_each_panel_rings_its_steps_objects_in_an_image_of_any_size(clevr_model,
     prediction, figure = clevr_model.ask(image, question.text), clevr_model.explain(image, question.text)
     assert len(figure.axes) == len(prediction.steps) and figure.axes[0].get_xlim() == (0, 960)
     for axes, step in zip(figure.axes, prediction.steps, strict=True):
-        chosen = [own.centre for own in prediction.objects if own.slot in np.atleast_1d(step.result).tolist()]
+        chosen = [
+            thing.centre for thing in prediction.objects if thing.slot in np.atleast_1d(step.result).tolist()
+        ]
         assert [tuple(ring.get_xydata()[0]) for ring in axes.lines] == chosen
     assert figure.axes[0].lines and question.text in figure.get_suptitle()
 
@@ -69,6 +71,7 @@ def test_answers_alone_keep_one_line_for_each_question(cli, clevr_folder, clevr_
         "predict", clevr_folder, "--split", "val", "--model", clevr_run, "--out", "-", "--answers-only"
     )
     expected = [
-        "" if own.image.endswith("0.png") else own.answer for own in clevr_model.predict(clevr["val"])
+        "" if prediction.image.endswith("0.png") else prediction.answer
+        for prediction in clevr_model.predict(clevr["val"])
     ]
     assert lines.splitlines() == expected

@@ -12,9 +12,9 @@ import pytest
 import torch
 
 import cbns
-from cbns import runs
 from cbns.cli import main
-from cbns.inference.objectives import negative_elbo
+from cbns.inference.elbo import negative_elbo
+from cbns.runs.record import read_record
 
 STEPS = (
     "--programs",
@@ -32,8 +32,9 @@ STEPS = (
 # It is killed between writing its second weights and writing the record that names them.
 KILLED = """
 import os, signal, sys
-from cbns import cli, runs
-from cbns.inference import training
+from cbns import cli
+from cbns.inference import svi as training
+from cbns.runs import record as runs
 training.CHECKPOINT_SECONDS, write, writes = 0, runs._write_whole, []
 def dying(path, content):
     writes.append(path)
@@ -52,7 +53,7 @@ def small(tmp_path_factory):
     root = tmp_path_factory.mktemp("faults")
     cbns.generate("shapes", images=64, out=root / "data")
     assert not main(list(map(str, ("train", "cbns", root / "data", *STEPS, "--out", root / "run"))))
-    return root / "data", runs.read_record(root / "run").weights
+    return root / "data", read_record(root / "run").weights
 
 
 @contextmanager
@@ -99,21 +100,21 @@ def test_nan_stops_training_at_the_last_good_checkpoint(small, cli, capsys, monk
 
     train = list(map(str, ("train", "cbns", data, *STEPS, "--out", tmp_path)))
     with monkeypatch.context() as patch:
-        patch.setattr("cbns.symbolic_method.negative_elbo", spoiled)
+        patch.setattr("cbns.methods.cbns.negative_elbo", spoiled)
         assert main(train) == 2
     assert (
         "not finite in step 24 of parser, so the run is kept as it was after step 20"
         in capsys.readouterr().err
     )
     cli(*train, "--resume")
-    assert runs.read_record(tmp_path).weights == unbroken
+    assert read_record(tmp_path).weights == unbroken
 
 
 @pytest.mark.parametrize("form", [[], ["--answers-only"]])
 def test_predictions_cut_anywhere_are_resumed_to_the_same_file(
     cli, monkeypatch, shapes_folder, shapes_run, tmp_path, form
 ):
-    monkeypatch.setattr("cbns.inference.evidence.SHARD", 70)
+    monkeypatch.setattr("cbns.inference.predictive.batches.SHARD", 70)
     out = tmp_path / "answers"
     predict = (
         "predict",
@@ -158,10 +159,10 @@ def test_nan_at_once_in_a_later_stage_leaves_the_earlier_ones_usable(shapes, tmp
     train, steps = shapes["train"][::32], {"parser_steps": 2, "perception_steps": 2, "out": tmp_path}
     for stage in (1, 2):
         cbns.ProbNMN(shapes.domain).fit(train, stage=stage, **steps)
-    before = runs.read_record(tmp_path)
+    before = read_record(tmp_path)
     with pytest.raises(cbns.InputError, match="not finite in step 1 of joint-training"):
         cbns.ProbNMN(shapes.domain, answer_weight=1e38).fit(train, stage=3, joint_steps=2, out=tmp_path)
-    assert runs.read_record(tmp_path) == before
+    assert read_record(tmp_path) == before
 
 
 def test_a_full_disk_keeps_the_lines_and_other_options_are_refused(
@@ -180,7 +181,7 @@ def test_a_full_disk_keeps_the_lines_and_other_options_are_refused(
 CAPPED = """
 import json, resource, sys
 from cbns.cli import main
-import cbns.cbns_method, cbns.evaluation
+import cbns.methods.cbns, cbns.analysis.evaluation
 used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (used + 400_000_000, -1))
 print([main(arguments) for arguments in json.loads(sys.argv[1])])

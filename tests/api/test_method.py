@@ -10,7 +10,7 @@ from PIL import Image
 
 import cbns
 from cbns import InputError
-from cbns.inference import posterior_predictive
+from cbns.inference.predictive import posterior as posterior_predictive
 
 SHORT = {"programs": 12, "parser_steps": 10, "perception_steps": 10}
 

@@ -12,11 +12,12 @@ import torch
 from pyro.infer import Predictive
 
 import cbns
-from cbns import runs
-from cbns.cli_options import METHODS
-from cbns.domains.images import GivenImages
-from cbns.inference import candidates, program_selection
-from cbns.models.glimpses import foveated
+from cbns.cli.options import METHODS
+from cbns.domains.data.images import GivenImages
+from cbns.inference.predictive import paper_decision as candidates
+from cbns.inference.stages import selection as program_selection
+from cbns.models.perception.slots import foveated
+from cbns.runs.record import read_record
 
 SHORT = {"parser_steps": 3, "perception_steps": 2, "joint_steps": 2}
 SMALL_PAPER = {"preset": "paper", "parts": {"published_size": False}}
@@ -28,7 +29,7 @@ def weights(model):
 
 
 def same_weights(first, second):
-    return all(torch.equal(own, weights(second)[name]) for name, own in weights(first).items())
+    return all(torch.equal(tensor, weights(second)[name]) for name, tensor in weights(first).items())
 
 
 def test_every_baseline_is_trained_evaluated_and_compared_by_the_same_commands(clevr_original, tmp_path, cli):
@@ -112,7 +113,7 @@ def test_an_interrupted_stage_ends_as_an_unbroken_one(
     interrupt_at(update)
     with pytest.raises(KeyboardInterrupt):
         kind(shapes.domain, **options).fit(train, **steps, out=tmp_path)
-    assert not runs.read_record(tmp_path).training.finished
+    assert not read_record(tmp_path).training.finished
     kind(shapes.domain, **options).fit(train, **steps, out=tmp_path, resume=True)
     assert same_weights(whole, kind.load(tmp_path))
 
@@ -129,9 +130,11 @@ def test_answers_teach_the_parser_a_word_that_no_labelled_question_has(clevr, tm
 
     cbns.CBNS(clevr.domain).fit(train, parser_steps=1, joint_steps=1, out=tmp_path)
     untaught = cbns.CBNS.load(tmp_path).predict(train[-len(reworded) :], gold_scenes=True, draws=2)
-    assert {own.abstain and "'emerald'" in own.reason for own in untaught if "emerald" in own.question} == {
-        True
-    }
+    assert {
+        prediction.abstain and "'emerald'" in prediction.reason
+        for prediction in untaught
+        if "emerald" in prediction.question
+    } == {True}
 
     without = cbns.CBNS(clevr.domain, parts={"answer_loss": False}).fit(train, parser_steps=1)
     suggested = without.suggest(train, count=50)
@@ -158,12 +161,14 @@ def test_paper_scores_stand_beside_each_step_and_object(clevr_model, clevr):
     for prediction in result[~result.abstain]:
         parts, share = prediction.paper_scores, clevr_model._predictive().perception_share
         assert (len(parts.steps), len(parts.objects)) == (len(prediction.steps), len(prediction.objects))
-        assert parts.steps[1] == parts.attributes["color"] == min(own["color"] for own in parts.objects)
+        assert parts.steps[1] == parts.attributes["color"] == min(scores["color"] for scores in parts.objects)
         assert parts.image == pytest.approx(math.prod(parts.attributes.values()))
         assert prediction.paper_score == pytest.approx(parts.perception**share * parts.program ** (1 - share))
     assert result.to_frame()["paper_score"].tolist() == result.paper_score.tolist()
     assert 0 < result.paper_score.mean() < 1
-    assert {own.paper_scores.image for own in clevr_model.predict(clevr["val"], gold_scenes=True)} == {1}
+    assert {
+        prediction.paper_scores.image for prediction in clevr_model.predict(clevr["val"], gold_scenes=True)
+    } == {1}
 
 
 def test_the_papers_way_of_answering_agrees_with_the_vote(shapes_model, shapes):
@@ -196,11 +201,13 @@ def test_a_beam_with_no_valid_program_scores_0_and_training_says_why(shapes, cap
 def test_the_presets_have_the_published_sizes(clevr, shapes):
     parser = cbns.NSVQA(clevr.domain, preset="paper")
     parser.batch(clevr["val"][:1], observe=False)
-    lstms = [own for own in parser._predictive().model.parser.modules() if isinstance(own, torch.nn.LSTM)]
+    lstms = [
+        layer for layer in parser._predictive().model.parser.modules() if isinstance(layer, torch.nn.LSTM)
+    ]
     gates = 4 * (
         2 * 256 * (300 + 256 + 2) + 2 * 256 * (512 + 256 + 2) + 512 * (300 + 512 + 2) + 512 * (1024 + 2)
     )
-    assert sum(own.numel() for lstm in lstms for own in lstm.parameters()) == gates
+    assert sum(parameter.numel() for lstm in lstms for parameter in lstm.parameters()) == gates
     mac = cbns.MACPU(shapes.domain, preset="paper")
     drawn = Predictive(mac.model, guide=mac.guide, num_samples=2, parallel=True)(
         mac.batch(shapes["val"][:3], observe=False)

@@ -1,4 +1,4 @@
-from cbns.plots import Figure
+from cbns.analysis.plots import Figure
 
 BROKEN_MATHEMATICS = r"is $\nonsense{ <b>red</b>$"
 

@@ -8,10 +8,11 @@ import pytest
 import torch
 
 import cbns
-from cbns import InputError, arviz_export
-from cbns.diagnosis import convergence
-from cbns.inference import marginals
-from cbns.inference.prediction import answer_table
+from cbns import InputError
+from cbns.analysis import arviz_export
+from cbns.analysis.diagnosis import convergence
+from cbns.inference.predictive import marginals
+from cbns.inference.predictive.prediction import answer_table
 
 
 @pytest.fixture(scope="module")
@@ -94,8 +95,8 @@ def test_the_split_of_variance_matches_enumeration():
     w, v = rng.integers(2, size=(2, draws))
     z = (rng.random((programs, draws)) < p_program[w, 1]).astype(int)
     first, second = (
-        torch.tensor(np.stack([p_yes[z, own], 1 - p_yes[z, own]], -1)[:, :, None])
-        for own in (v, np.roll(v, 1))
+        torch.tensor(np.stack([p_yes[z, drawn], 1 - p_yes[z, drawn]], -1)[:, :, None])
+        for drawn in (v, np.roll(v, 1))
     )
     by_program, p_z = p_yes.mean(1), p_program.mean(0)
     by_parser = p_program @ by_program
@@ -129,7 +130,7 @@ def test_diagnose_speaks_plainly_and_shows_no_r_hat(unsure, fitted_rows, shapes)
     found = cbns.diagnose(unsure.predict(fitted_rows))
     seeds = [unsure.refit(shapes["train"], steps=20, examples=8, seed=seed) for seed in (0, 1)]
     few = cbns.diagnose([model.predict(fitted_rows, draws=4) for model in seeds])
-    verdicts = {own.topic: own for own in (*found.findings, *few.findings)}
+    verdicts = {finding.topic: finding for finding in (*found.findings, *few.findings)}
     assert (
         verdicts["agreement between seeds"].verdict
         == verdicts["run 2, Monte Carlo error"].verdict
@@ -143,6 +144,6 @@ def test_diagnose_speaks_plainly_and_shows_no_r_hat(unsure, fitted_rows, shapes)
 
 def test_the_diagnose_command(cli, shapes_run, shapes_folder):
     printed = cli("diagnose", shapes_run, "--data", shapes_folder, "--split", "val", "--json")
-    verdicts = {own["topic"]: own["verdict"] for own in json.loads(printed)["findings"]}
+    verdicts = {finding["topic"]: finding["verdict"] for finding in json.loads(printed)["findings"]}
     assert verdicts["ELBO of parser"] == "fine"
     assert verdicts["Pareto k"] == verdicts["agreement between seeds"] == "not judged"

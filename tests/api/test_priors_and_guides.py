@@ -15,7 +15,7 @@ from pyro.infer import SVI, Predictive, Trace_ELBO, autoguide
 
 import cbns
 from cbns import InputError, guides, priors
-from cbns.guides.weights import AUTOGUIDES
+from cbns.guides.families import AUTOGUIDES
 
 PRIORS = ["log-uniform", "normal", "laplace", "student-t", "scale-mixture", "horseshoe"]
 GUIDES = ["variational-dropout:per=layer", "mean-field", "low-rank", "point", "auto-normal", "auto-delta"]

@@ -12,9 +12,11 @@ from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO
 
 import cbns
-from cbns import InputError, runs
-from cbns.domains.batch import Batch
-from cbns.inference import posterior_predictive, recipes
+from cbns import InputError
+from cbns.domains.data.batch import Batch
+from cbns.inference.predictive import posterior as posterior_predictive
+from cbns.inference.stages import recipes
+from cbns.runs.record import read_record
 
 SHORT = {"programs": 6, "parser_steps": 3, "perception_steps": 3, "joint_steps": 3}
 ANY_TOKENS = dist.Categorical(logits=torch.zeros(8, 12, requires_grad=True)).to_event(1)
@@ -25,8 +27,8 @@ def _brief_prior_stage(monkeypatch):
     for name in ("_GRID", "_FREE", "_PAPER_GRID", "_PAPER_FREE"):
         recipe = getattr(recipes, name)
         small = {
-            stage: (own := getattr(recipe, stage))._replace(
-                questions=min(own.questions, 4 * own.per_image), pairs=min(own.pairs, 4)
+            stage: (schedule := getattr(recipe, stage))._replace(
+                questions=min(schedule.questions, 4 * schedule.per_image), pairs=min(schedule.pairs, 4)
             )
             for stage in ("coding", "modules", "joint")
         }
@@ -107,7 +109,7 @@ def test_a_reloaded_run_predicts_the_same(request, tmp_path, kind, options, name
     assert said(kind.load(tmp_path).predict(data["val"][:5], draws=7)) == said(result)
     assert isinstance(result, cbns.Result) and len(result.to_frame()) == 5
     assert (float(result.to_arviz()["posterior"]["parser_weight_rms"].std()) > 1e-6) == bool(options)
-    assert len(runs.read_record(tmp_path).training.random_layers) == 2 * bool(options)
+    assert len(read_record(tmp_path).training.random_layers) == 2 * bool(options)
 
 
 def test_an_answer_does_not_depend_on_its_neighbours_or_on_global_state(few):
@@ -126,7 +128,7 @@ def test_no_other_program_and_no_scene_is_learned_from(clevr, tmp_path):
     ]
     blind = replace(train, questions=wrong, read_scenes=lambda: pytest.fail("scenes were read"))
     cbns.ProbNMN(clevr.domain).fit(blind, **SHORT, out=tmp_path / "wrong")
-    assert runs.read_record(tmp_path / "true").weights == runs.read_record(tmp_path / "wrong").weights
+    assert read_record(tmp_path / "true").weights == read_record(tmp_path / "wrong").weights
     assert (
         rows
         == cbns.CBNS(clevr.domain)
@@ -142,11 +144,11 @@ def test_the_empirical_prior_says_what_it_read(few, caplog):
 
 
 @pytest.mark.parametrize("own", [ANY_TOKENS, only("is(find[red], find[blue])")])
-def test_ones_own_program_prior_trains_and_is_needed_again(few, tmp_path, own):
-    model = cbns.ProbNMN(few.domain, program_prior=own).fit(few, **SHORT, out=tmp_path)
+def test_ones_own_program_prior_trains_and_is_needed_again(few, tmp_path, schedule):
+    model = cbns.ProbNMN(few.domain, program_prior=schedule).fit(few, **SHORT, out=tmp_path)
     with pytest.raises(InputError, match="pass it as program_prior="):
         cbns.ProbNMN.load(tmp_path)
-    assert said(cbns.ProbNMN.load(tmp_path, program_prior=own).predict(few[:2])) == said(
+    assert said(cbns.ProbNMN.load(tmp_path, program_prior=schedule).predict(few[:2])) == said(
         model.predict(few[:2])
     )
 
@@ -186,7 +188,9 @@ def test_the_paper_preset_runs_tbd_modules_on_a_frozen_backbone(clevr, tmp_path)
     again = cbns.ProbNMN.load(tmp_path / "run")
     features = again._networks["model"].perception.features
     assert features.resnet(torch.zeros(1, 3, *features.seen)).shape == (1, 1024, 14, 14)
-    assert all(torch.equal(own.cpu(), source[name]) for name, own in features.resnet.state_dict().items())
+    assert all(
+        torch.equal(tensor.cpu(), source[name]) for name, tensor in features.resnet.state_dict().items()
+    )
     assert said(again.predict(clevr["val"][:1], draws=2)) == said(model.predict(clevr["val"][:1], draws=2))
 
 
@@ -231,7 +235,7 @@ def test_a_later_stage_in_python_takes_the_options_of_the_first(few, tmp_path):
     assert repr(model.supervision) == "The parser learned from 6 programs, and perception from nothing."
     model.fit(few, stage=2).save(run := tmp_path / "apart")
     cbns.ProbNMN.load(run, device="cpu").fit(few, stage="joint training", out=run)
-    assert runs.read_record(run) == runs.read_record(tmp_path / "whole")
+    assert read_record(run) == read_record(tmp_path / "whole")
     with pytest.raises(InputError, match="cannot be undone"):
         cbns.ProbNMN.load(run).fit(few, stage=3, out=run, force=True)
 
@@ -341,13 +345,13 @@ def test_each_stage_resumes(few, interrupt_at, tmp_path, update):
     def fit(name, **more):
         model = cbns.ProbNMN(few.domain, baseline="moving-average", device="cpu")
         model.fit(few, **SHORT, out=tmp_path / name, **more)
-        return runs.read_record(tmp_path / name)
+        return read_record(tmp_path / name)
 
     whole = fit("whole")
     interrupt_at(update)
     with pytest.raises(KeyboardInterrupt):
         fit("broken")
-    assert sum(s.steps_done for s in runs.read_record(tmp_path / "broken").training.stages.values()) == update
+    assert sum(s.steps_done for s in read_record(tmp_path / "broken").training.stages.values()) == update
     assert fit("broken", resume=True) == whole
 
 

@@ -7,13 +7,13 @@ import pytest
 import torch
 
 import cbns
-from cbns import runs
-from cbns.domains.batch import Batch, Objects
-from cbns.inference.teams import Team
+from cbns.domains.data.batch import Batch, Objects
+from cbns.inference.distributed import ProcessGroup
+from cbns.runs.record import read_record, read_weights
 
 
 def weights(folder):
-    return runs.read_weights(folder, runs.read_record(folder))
+    return read_weights(folder, read_record(folder))
 
 
 def test_two_processes_under_torchrun_train_the_weights_of_one(cli, tmp_path):
@@ -54,7 +54,7 @@ def test_the_shares_of_a_batch_weigh_each_row_as_the_whole_does():
         total_images=50,
         total_questions=700,
     )
-    shares = [Team(rank, 2).share(whole) for rank in (0, 1)]
+    shares = [ProcessGroup(rank, 2).share(whole) for rank in (0, 1)]
     assert [share.searched for share in shares] == [2, 1] and sum(share.questions for share in shares) == 7
     for share in shares:
         assert torch.equal(share.images[share.image_of], share.programs) and torch.equal(
@@ -73,7 +73,7 @@ def test_distributed_training_needs_torchrun(shapes):
 
 @pytest.mark.parametrize("gold", [[], ["--gold-scenes"]])
 def test_shards_in_two_workers_give_the_lines_of_one(cli, monkeypatch, clevr_folder, clevr_run, gold):
-    monkeypatch.setattr("cbns.inference.evidence.SHARD", 3)
+    monkeypatch.setattr("cbns.inference.predictive.batches.SHARD", 3)
     monkeypatch.chdir(clevr_folder)  # the workers may be older, and in another folder
     predict = ("predict", ".", "--split", "val", "--model", clevr_run, "--out", "-", *gold)
     assert cli(*predict, "--jobs", 2) == cli(*predict)

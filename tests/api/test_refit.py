@@ -50,7 +50,7 @@ def test_nuts_is_kept_in_place_of_a_guide(shapes_model, shapes, tmp_path):
     shapes_model.refit(shapes["train"], prior="horseshoe", guide=nuts, examples=8).save(tmp_path)
     result = cbns.CBNS.load(tmp_path, device="cpu").predict(shapes["val"][:4])
     assert 1 <= len(set(result._weight_sizes["parser.weight"])) <= 8
-    [parser] = (own for own in cbns.diagnose(result).findings if own.topic == "NUTS on parser")
+    [parser] = (finding for finding in cbns.diagnose(result).findings if finding.topic == "NUTS on parser")
     assert parser.verdict == "doubtful" and "Across 2 chains" in parser.text
 
 

@@ -9,13 +9,13 @@ from PIL import Image, ImageOps
 from sklearn.datasets import load_sample_image
 
 import cbns
-from cbns.cbns_method import SHIPPED
-from cbns.domains.everyday_questions import EverydayWriter
-from cbns.domains.images import as_pillow
-from cbns.domains.ray_caster import render
-from cbns.domains.solids import Arrangement, Camera, Solid
+from cbns.domains.clevr.everyday_questions import EverydayWriter
+from cbns.domains.clevr.ray_caster import render
+from cbns.domains.clevr.solids import Arrangement, Camera, Solid
+from cbns.domains.data.images import as_pillow
+from cbns.domains.data.spelling import meant
 from cbns.executors.programs import EVERYDAY
-from cbns.models.spelling import meant
+from cbns.methods.cbns import SHIPPED
 
 # From left to right in the picture. The cylinder is the nearest to the viewer.
 SOLIDS = (

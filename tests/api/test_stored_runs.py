@@ -9,7 +9,7 @@ import pytest
 from stored.store_runs import answers
 
 import cbns
-from cbns.cli_options import METHODS, open_run
+from cbns.cli.options import METHODS, open_run
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -42,7 +42,10 @@ def test_a_calibrated_refit_of_format_3_opens_whole(shapes):
     assert model.layers()["prior"].tolist() == ["Normal(scale=1.0)", "Horseshoe(scale=0.1)"]
     result = model.predict(shapes["val"][::2])
     assert result.to_frame()["correct"].mean() > 0.9
-    assert model.calibration.images == 200 and np.mean([len(own) for own in result.answer_sets(0.9)]) < 1.2
+    assert (
+        model.calibration.images == 200
+        and np.mean([len(answer_set) for answer_set in result.answer_sets(0.9)]) < 1.2
+    )
     assert cbns.diagnose(result).findings[0].verdict == "fine"
     with pytest.raises(cbns.InputError, match="fitted on"):
         model.calibrate(shapes["train"][:20])

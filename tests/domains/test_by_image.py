@@ -3,8 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cbns import SHAPES, InputError
-from cbns.domains.dataset import Question, Split
-from cbns.domains.images import GivenImages
+from cbns.domains.data.images import GivenImages
+from cbns.domains.data.splits import Question, Split
 
 
 def split_of(images, missing=()):

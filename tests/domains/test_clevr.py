@@ -9,9 +9,9 @@ from PIL import Image
 
 import cbns
 from cbns import CLEVR, InputError
-from cbns.domains.clevr_programs import from_graph, to_graph
-from cbns.domains.images import GivenImages
-from cbns.domains.usable import UsableImages
+from cbns.domains.clevr.programs import from_graph, to_graph
+from cbns.domains.data.images import GivenImages
+from cbns.domains.data.usable import UsableImages
 
 VAL = QUESTIONS.format("val")
 

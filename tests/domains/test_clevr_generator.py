@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import cbns
-from cbns.domains import ray_caster
-from cbns.domains.solids import Arrangement, Camera, Solid
+from cbns.domains.clevr import ray_caster
+from cbns.domains.clevr.solids import Arrangement, Camera, Solid
 
 CAMERA = Camera((7.48, -6.51, 5.34))
 
@@ -60,9 +60,9 @@ def test_what_is_written_is_what_was_generated_and_its_answers_are_right(tmp_pat
     cli("generate", "CLEVR", "--out", tmp_path, "--images", 2, "--seed", 3)
     written, made = cbns.load(tmp_path), cbns.generate("clevr", images=2, seed=3)
     assert {name: len(split) for name, split in written.items()} == {"train": 20, "val": 10, "test": 10}
-    read, own = written["train"], made["train"]
-    assert [(q.text, q.answer, q.program) for q in read] == [(q.text, q.answer, q.program) for q in own]
-    assert torch.equal(read.picture(read[0].image).pixels, own.picture(read[0].image).pixels)
+    read, generated = written["train"], made["train"]
+    assert [(q.text, q.answer, q.program) for q in read] == [(q.text, q.answer, q.program) for q in generated]
+    assert torch.equal(read.picture(read[0].image).pixels, generated.picture(read[0].image).pixels)
     scenes = json.loads((tmp_path / "scenes/CLEVR_train_scenes.json").read_text())["scenes"]
     for question in read:
         [scene] = (scene for scene in scenes if scene["image_filename"] == question.image)
@@ -85,11 +85,15 @@ def test_each_shift_changes_only_the_held_out_splits():
         data = cbns.generate("clevr", images=9, shift=shift)
         return [list(data[name].images.arrangements.values()) for name in ("train", "val")]
 
-    seen, unseen = ({(s.color, s.shape) for own in split for s in own.solids} for split in scenes("pairs"))
+    seen, unseen = (
+        {(s.color, s.shape) for scene in split for s in scene.solids} for split in scenes("pairs")
+    )
     assert {shape for _, shape in seen & unseen} <= {"sphere"} < {shape for _, shape in unseen}
-    usual, crowded = ([len(own.solids) for own in split] for split in scenes("Objects"))
+    usual, crowded = ([len(scene.solids) for scene in split] for split in scenes("Objects"))
     assert max(usual) <= 10 < min(crowded)
-    usual, hidden = ([ray_caster.visible_shares(own).min() for own in split] for split in scenes("occlusion"))
+    usual, hidden = (
+        [ray_caster.visible_shares(scene).min() for scene in split] for split in scenes("occlusion")
+    )
     assert 0.1 <= min(hidden) <= max(hidden) <= 0.4 <= min(usual)
     with pytest.raises(cbns.InputError, match="only for clevr"):
         cbns.generate("shapes", shift="pairs")

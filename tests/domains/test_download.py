@@ -10,7 +10,7 @@ from torchvision.datasets import CLEVRClassification
 
 import cbns
 from cbns.cli import main
-from cbns.domains import download
+from cbns.domains.clevr import download
 
 
 class Quiet(SimpleHTTPRequestHandler):

@@ -12,11 +12,11 @@ from PIL import Image
 
 import cbns
 from cbns import InputError
-from cbns.domains.batch import Objects
-from cbns.domains.usable import UsableImages
+from cbns.domains.data.batch import Objects
+from cbns.domains.data.usable import UsableImages
 from cbns.executors.grammar import Grammar
-from cbns.executors.symbolic import execute
-from cbns.models.perception import given_scene
+from cbns.executors.interpreter import execute
+from cbns.models.perception.scenes import given_scene
 
 DOMAIN_TEXT = """{
   "name": "cakes",
@@ -100,10 +100,10 @@ SEEN = [
 
 def test_a_frame_and_its_saved_folder_give_the_same_data(data, folder, photos, caplog):
     assert (folder / "images" / "b.jpg").read_bytes() == (photos / "b.jpg").read_bytes()
-    for own in (data, cbns.load(folder)):
-        assert (rows(own), seen(own)) == (ASKED, SEEN)
-        assert [question.index for question in own["val"]] == [3, 4]
-        assert own.domain.matches(CAKES)
+    for opened in (data, cbns.load(folder)):
+        assert (rows(opened), seen(opened)) == (ASKED, SEEN)
+        assert [question.index for question in opened["val"]] == [3, 4]
+        assert opened.domain.matches(CAKES)
     assert caplog.messages == []
 
 
@@ -149,9 +149,9 @@ def test_images_in_memory_are_matched_by_their_pixels_and_saved(frame, objects, 
         table["image"] = pd.Series(copies, dtype=object)
     data = cbns.from_frame(frame, CAKES, objects=objects)
     data.save(tmp_path / "saved")
-    for own in (data, cbns.load(tmp_path / "saved")):
-        assert [row[0] for row in rows(own)] == [f"image_00000{number}.png" for number in (0, 0, 0, 1, 2)]
-        assert seen(own) == SEEN
+    for opened in (data, cbns.load(tmp_path / "saved")):
+        assert [row[0] for row in rows(opened)] == [f"image_00000{number}.png" for number in (0, 0, 0, 1, 2)]
+        assert seen(opened) == SEEN
 
 
 def test_an_image_in_memory_never_takes_the_name_of_a_file(frame, photos):

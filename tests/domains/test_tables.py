@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cbns import InputError
-from cbns.domains.tables import Columns, Table, read_table, write_table
+from cbns.domains.tables.table import Columns, Table, read_table, write_table
 
 COLUMNS = Columns(("image", "question"), ("answer",))
 CLEAN = 'image,question,answer\n007,"Red, or ""blue""; é?",None\nb.png,Any?,\n'

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cbns import InputError
-from cbns.domains.images import name_finder, read_image
-from cbns.domains.text import answer_label, question_words
+from cbns.domains.data.images import name_finder, read_image
+from cbns.domains.data.text import answer_label, question_words
 
 WORDS = ("how", "many", "red", "cubes")
 GAPS = st.text(' \t\r\n\u00a0\u2003\u3000\ufeff\u200b.,;?!"\u201c\uff1f-', min_size=1, max_size=3)

@@ -11,20 +11,17 @@ from random_cases import SMALL, random_program, random_scene
 
 import cbns
 from cbns import CLEVR, CLEVR_PLUS, SHAPES, Free
-from cbns.executors.bit_masks import PackedScenes, first_member, pack, size, unpack
-from cbns.executors.exact import execute_exactly
+from cbns.executors.bitmask import DrawnRuns, PackedScenes, execute_exactly, first_member, pack, size, unpack
+from cbns.executors.interpreter import distinct_rows, execute
 from cbns.executors.programs import EVERYDAY, OBJECT, SET
 from cbns.executors.scenes import Scene
-from cbns.executors.symbolic import execute
-from cbns.inference.drawn_runs import DrawnRuns
-from cbns.models.sequences import distinct_rows
 
 WIDE = replace(CLEVR_PLUS, layout=Free(slots=100))
 
 
 def stacked(cases, *shape):
     fields = zip(*(vars(scene).values() for scene, *_ in cases), strict=True)
-    return Scene(*(torch.stack(own).unflatten(0, shape) for own in fields))
+    return Scene(*(torch.stack(field).unflatten(0, shape) for field in fields))
 
 
 @given(st.sets(st.integers(0, 99)), st.integers(0, 30))
@@ -110,7 +107,8 @@ def test_on_uncertain_members_an_everyday_operation_is_the_mean_over_scenes(prog
     every = torch.tensor(list(itertools.product((0.0, 1.0), repeat=5)))
     ids, weights = CLEVR_PLUS.encode([program]), torch.where(every > 0, chances, 1 - chances).prod(-1)
     soft, each = (
-        execute(CLEVR_PLUS, ids, Scene(own, scene.attributes, scene.relations)) for own in (chances, every)
+        execute(CLEVR_PLUS, ids, Scene(exists, scene.attributes, scene.relations))
+        for exists in (chances, every)
     )
     ours, expected = soft.p_valid * soft.result[0], (weights * each.p_valid) @ each.result
     if program.endswith("count"):  # it takes these members as independent, so only its mean is exact

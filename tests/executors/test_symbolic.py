@@ -12,11 +12,11 @@ from random_cases import SMALL, random_program, random_scene
 
 import cbns
 from cbns import CLEVR, CLEVR_PLUS, SHAPES
-from cbns.domains.batch import Objects
-from cbns.domains.clevr_programs import Node, running_order
+from cbns.domains.clevr.programs import Node, running_order
+from cbns.domains.data.batch import Objects
+from cbns.executors.interpreter import execute
 from cbns.executors.programs import OBJECT, SET
 from cbns.executors.scenes import Scene, one_hot_attributes
-from cbns.executors.symbolic import execute
 
 
 def read_step(domain, token, value):

@@ -3,10 +3,10 @@ import pytest
 import torch
 
 from cbns import CLEVR
-from cbns.domains.batch import Objects
-from cbns.domains.usable import UsableImages
-from cbns.inference.image_augmentation import random_crops
-from cbns.inference.occlusion import Occluder
+from cbns.domains.augment.crops import random_crops
+from cbns.domains.augment.occlusion import Occluder
+from cbns.domains.data.batch import Objects
+from cbns.domains.data.usable import UsableImages
 
 CHANNEL = {
     CLEVR.attributes["color"].index(name): channel for channel, name in enumerate(("red", "green", "blue"))

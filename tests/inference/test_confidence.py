@@ -3,7 +3,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from cbns.inference.confidence import LOW_P_VALID, answer_probabilities, confidence
+from cbns.inference.predictive.prediction import answer_probabilities, confidence
+from cbns.models.parts import LOW_P_VALID
 
 
 def test_answer_probabilities_are_the_mean_of_a_dirichlet_posterior():

@@ -7,7 +7,12 @@ from hypothesis import strategies as st
 from scipy.stats import binom
 
 from cbns import InputError
-from cbns.inference.guarantees import FAILURE_CHANCE, THRESHOLDS, conformal_threshold, selective_threshold
+from cbns.inference.predictive.guarantees import (
+    FAILURE_CHANCE,
+    THRESHOLDS,
+    conformal_threshold,
+    selective_threshold,
+)
 
 
 @given(st.integers(9, 200))

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.stats import binomtest
 
-from cbns.inference import metrics
+from cbns.inference.scoring import metrics
 
 CORRECT = np.array([True, True, False, True, False, True])
 CONFIDENCE = np.array([0.95, 0.95, 0.95, 0.55, 0.25, 0.55])

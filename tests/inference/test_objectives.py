@@ -12,22 +12,22 @@ from torch.distributions import kl_divergence
 
 import cbns
 from cbns import Domain, Grid
-from cbns.domains.batch import Batch
+from cbns.domains.data.batch import Batch
+from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.programs import Program
-from cbns.guides.prob_nmn_guide import ProbNMNGuide
-from cbns.guides.weights import Point
-from cbns.inference.objectives import ScoreFunctionELBO
-from cbns.models.attention_modules import AttentionModules
-from cbns.models.feature_maps import CellFeatures
-from cbns.models.module_network import ModuleNetwork
-from cbns.models.parser import Parser
+from cbns.guides.families import Point
+from cbns.guides.model_guides import ProbNMNGuide
+from cbns.inference.elbo import ScoreFunctionELBO
+from cbns.models.modules.attention import AttentionModules
+from cbns.models.modules.network import ModuleNetwork
+from cbns.models.parsers.parser import Parser
+from cbns.models.parsers.program_priors import ProgramLSTM
+from cbns.models.parsers.reconstructors import Reconstructor, as_target
+from cbns.models.parsers.sequences import SequenceDistribution
+from cbns.models.parsers.transducer import Sizes
+from cbns.models.perception.feature_maps import CellFeatures
 from cbns.models.priors import flat_prior
-from cbns.models.prob_nmn_model import ProbNMNModel, TermWeights
-from cbns.models.program_priors import ProgramLSTM
-from cbns.models.reconstructor import Reconstructor, as_target
-from cbns.models.sequences import SequenceDistribution
-from cbns.models.transducer import Sizes
-from cbns.models.vocabulary import Vocabulary
+from cbns.models.prob_nmn import ProbNMNModel, TermWeights
 
 TINY = Domain("tiny", {"tone": ("dark",)}, {"up": (0, 1)}, ("find", "shift", "is"), Grid(2, 2, 4), 5)
 VOCABULARY = Vocabulary(["is", "dark", "pale", "above"])
@@ -81,7 +81,7 @@ def gradients(value, model, guide):
     groups = [[*model.parser.parameters(), guide.parser.loc], model.reconstructor, model.perception]
     groups = [group if isinstance(group, list) else list(group.parameters()) for group in groups]
     found = (torch.autograd.grad(value, g, retain_graph=True, materialize_grads=True) for g in groups)
-    return [torch.cat([part.flatten() for part in own]) for own in found]
+    return [torch.cat([part.flatten() for part in of_group]) for of_group in found]
 
 
 def assert_agree(estimate, exact, model, guide, tolerance):

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
 
-from cbns.inference import weighted_scores
-from cbns.inference.paired_bootstrap import Resampled
-from cbns.inference.weighted_scores import auroc, mean
+from cbns.inference.scoring import weighted_scores
+from cbns.inference.scoring.paired_bootstrap import Resampled
+from cbns.inference.scoring.weighted_scores import auroc, mean
 
 APART = np.arange(400)
 

@@ -7,21 +7,21 @@ import torch
 from pyro import poutine
 
 import cbns
-from cbns.domains.batch import Batch, Objects
-from cbns.guides.random_layers import RandomLayers
-from cbns.inference import program_selection as selection
-from cbns.inference.answer_stage import beams_for, reinforce_loss
-from cbns.inference.beam_search import beam_search
-from cbns.inference.candidates import Candidate, ranked_beams
-from cbns.inference.objectives import ScoreFunctionELBO
-from cbns.models.cbns_model import CBNSModel
-from cbns.models.parser import PaperParser
+from cbns.domains.data.batch import Batch, Objects
+from cbns.domains.data.vocabulary import Vocabulary
+from cbns.guides.model_guides import RandomLayers
+from cbns.inference.elbo import ScoreFunctionELBO
+from cbns.inference.predictive.beam_search import beam_search
+from cbns.inference.predictive.paper_decision import Candidate, ranked_beams
+from cbns.inference.stages import selection
+from cbns.inference.stages.answers import beams_for, reinforce_loss
+from cbns.models.cbns import CBNSModel
+from cbns.models.parsers.parser import PaperParser
+from cbns.models.parsers.reconstructors import StateReconstructor
+from cbns.models.parsers.sequences import SequenceDistribution
+from cbns.models.parsers.transducer import Sizes
 from cbns.models.parts import Parts
-from cbns.models.perception import Perception
-from cbns.models.sequences import SequenceDistribution
-from cbns.models.state_reconstructor import StateReconstructor
-from cbns.models.transducer import Sizes
-from cbns.models.vocabulary import Vocabulary
+from cbns.models.perception.scenes import Perception
 
 DOMAIN = cbns.Domain("lamps", {"glow": ("dim", "lit")}, {}, ("find", "count", "exist"), cbns.Grid(1, 3), 2)
 PROGRAMS = [f"find[{value}].{end}" for value in ("dim", "lit") for end in ("count", "exist")]
@@ -60,12 +60,12 @@ def test_each_candidate_is_scored_under_every_draw():
     mean, variance = each.mean(0), each.var(0, correction=0)
     [beam] = ranked_beams(model, weights, [QUESTION])
     order = (mean / variance).argsort(descending=True)
-    assert [str(own.program) for own in beam] == [PROGRAMS[row] for row in order]
-    assert [own.probability for own in beam] == pytest.approx(mean[order].tolist(), rel=1e-4)
-    assert [own.confidence for own in beam] == pytest.approx(
+    assert [str(candidate.program) for candidate in beam] == [PROGRAMS[row] for row in order]
+    assert [candidate.probability for candidate in beam] == pytest.approx(mean[order].tolist(), rel=1e-4)
+    assert [candidate.confidence for candidate in beam] == pytest.approx(
         ((1 - variance / mean) ** 2)[order].tolist(), rel=1e-4
     )
-    assert sum(own.probability for own in beam) == pytest.approx(1)
+    assert sum(candidate.probability for candidate in beam) == pytest.approx(1)
 
 
 def test_eq_8_takes_the_softmax_of_the_mean_logits():
@@ -113,7 +113,7 @@ def test_a_beam_that_holds_every_program_gives_the_exact_likelihood(answer, fitt
     found = poutine.trace(model).get_trace(batch).nodes["answer_loss"]["fn"].log_factor
     exact = 2 * chances(model, words, guide.parser.loc)[fitting].sum().log()
     torch.testing.assert_close(found, exact)
-    torch.testing.assert_close(*(torch.autograd.grad(own, guide.parser.loc)[0] for own in (found, exact)))
+    torch.testing.assert_close(*(torch.autograd.grad(value, guide.parser.loc)[0] for value in (found, exact)))
 
 
 def test_an_answer_that_no_candidate_gives_teaches_nothing():
@@ -128,7 +128,7 @@ def test_reinforce_has_the_gradient_of_the_chance_of_a_right_answer():
     exact = -chances(model, words, guide.parser.loc)[2]
     assert loss.item() == pytest.approx(exact.item(), abs=0.02)
     torch.testing.assert_close(
-        *(torch.autograd.grad(own, bias)[0] for own in (loss, exact)), atol=0.01, rtol=0
+        *(torch.autograd.grad(value, bias)[0] for value in (loss, exact)), atol=0.01, rtol=0
     )
 
 

@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import cbns
-from cbns.inference import paper_scores as scores
-from cbns.inference.prediction import Step
+from cbns.inference.predictive import paper_scores as scores
+from cbns.inference.predictive.prediction import Step
 
 
 def logs(*probabilities):
@@ -30,7 +30,7 @@ def test_eq_9_and_10_match_their_formulas(probabilities, exponent, floor):
 
 def test_eq_9_with_no_floor_prefers_an_unlikely_program():
     unlikely, likely = logs(0.0005, 0.0015), logs(0.85, 0.95)
-    literal = [scores.log_calibrated_probability(own, 0).exp().item() for own in (unlikely, likely)]
+    literal = [scores.log_calibrated_probability(draws, 0).exp().item() for draws in (unlikely, likely)]
     assert literal == pytest.approx([4000, 360])
     assert scores.log_calibrated_probability(unlikely, 0.1) < scores.log_calibrated_probability(likely, 0.1)
 

@@ -11,12 +11,11 @@ from pyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
 from torch import nn
 
 from cbns import guides, priors
-from cbns.domains.batch import Batch
-from cbns.guides.random_layers import RandomLayers
-from cbns.inference.objectives import negative_elbo
+from cbns.domains.data.batch import Batch
+from cbns.guides.model_guides import RandomLayers
+from cbns.inference.elbo import negative_elbo
 from cbns.inference.refit import FrozenLayer, LayerData, fit_guide, run_chains
-from cbns.models.question_answering import QuestionAnswering
-from cbns.models.random_head import RandomHead
+from cbns.models.bayesian import QuestionAnswering, RandomHead
 
 OBSERVED = torch.tensor([1.0, 2.0, 1.5, 3.5])
 SCALE, KL_WEIGHT = 0.5, 0.25

@@ -7,11 +7,11 @@ from flat_clevr import SCENES, edit
 
 import cbns
 from cbns import CLEVR, SHAPES, InputError
-from cbns.domains.grid_questions import wording
-from cbns.domains.text import question_words
-from cbns.inference.lexicon import Pair, induce_lexicon
-from cbns.inference.question_augmentation import QuestionAugmenter
-from cbns.inference.supervision import choose_programs
+from cbns.domains.augment.lexicon import Pair, induce_lexicon
+from cbns.domains.augment.questions import QuestionAugmenter
+from cbns.domains.data.text import question_words
+from cbns.domains.shapes.questions import wording
+from cbns.inference.stages.supervision import choose_programs
 
 
 def pairs_of(split, count):

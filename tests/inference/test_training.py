@@ -7,17 +7,18 @@ import torch
 from pyro import poutine
 
 import cbns
-from cbns import InputError, runs
-from cbns.domains.images import ImageArray
-from cbns.inference import optimizers
-from cbns.inference.cbns_lessons import CBNSLessons
+from cbns import InputError
+from cbns.domains.data.images import ImageArray
+from cbns.inference import optimizer as optimizers
+from cbns.inference.stages.cbns import CBNSData
+from cbns.runs.record import read_record
 
 SHORT = {"programs": 12, "parser_steps": 6, "perception_steps": 6}
 
 
 def weights(folder):
     """The file is named after its contents."""
-    return runs.read_record(folder).weights
+    return read_record(folder).weights
 
 
 @pytest.mark.parametrize(("name", "update"), [("shapes", 3), ("shapes", 6), ("shapes", 9), ("clevr", 9)])
@@ -27,7 +28,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(request, interrupt_at, tmp_path, 
     interrupt_at(update)
     with pytest.raises(KeyboardInterrupt):
         cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "broken")
-    layers = runs.read_record(tmp_path / "broken").training.random_layers
+    layers = read_record(tmp_path / "broken").training.random_layers
     assert sum(layer.steps_done for layer in layers.values()) == update
     with pytest.raises(InputError, match="not finished"):
         cbns.CBNS.load(tmp_path / "broken").predict(train)
@@ -71,12 +72,12 @@ def test_questions_that_were_not_parsed_count_as_unused(shapes):
 @pytest.mark.parametrize("kl_weight", [1, 1e-6])
 def test_a_fit_that_the_prior_cannot_touch_is_called_a_point_estimate(shapes, tmp_path, caplog, kl_weight):
     cbns.CBNS(shapes.domain, kl_weight=kl_weight).fit(shapes["train"], **SHORT, out=tmp_path)
-    layer = runs.read_record(tmp_path).training.random_layers["parser.weight"]
+    layer = read_record(tmp_path).training.random_layers["parser.weight"]
     assert layer.point_estimate == ("point estimate" in caplog.text) == (kl_weight < 1)
 
 
 def test_the_likelihood_is_scaled_to_the_programs_before_augmentation(shapes_model, shapes):
-    batch = CBNSLessons(shapes["train"], 42, 0).stage("parser", None, None).batch(np.random.default_rng(0))
+    batch = CBNSData(shapes["train"], 42, 0).stage("parser", None, None).batch(np.random.default_rng(0))
     nodes = poutine.trace(shapes_model.model).get_trace(batch).nodes
     assert (nodes["program"]["scale"] * batch.questions, nodes["parser.weight"]["scale"]) == (42, 1)
 

@@ -42,7 +42,7 @@ def test_stock_svi_moves_the_variational_parameters(fitted, elbo):
     batch = model.batch(questions)
     nodes = poutine.trace(model.guide, param_only=True).get_trace(batch).nodes
     before = {name: site["value"].detach().clone() for name, site in nodes.items()}
-    assert set(before) == {f"{site}.{own}" for site in WEIGHTS for own in ("loc", "raw_noise")}
+    assert set(before) == {f"{site}.{parameter}" for site in WEIGHTS for parameter in ("loc", "raw_noise")}
     assert np.isfinite(SVI(model.model, model.guide, pyro.optim.Adam({"lr": 0.01}), elbo()).step(batch))
     assert not any(torch.equal(nodes[name]["value"], value) for name, value in before.items())
     assert not list(pyro.get_param_store().keys())

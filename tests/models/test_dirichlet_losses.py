@@ -23,17 +23,17 @@ def kl(first, second):
 
 
 @pytest.mark.parametrize("own", [(1.0, 1.0), (2.5, 7.0), (30.0, 1.5)])
-def test_each_loss_is_the_expectation_that_defines_it(own):
+def test_each_loss_is_the_expectation_that_defines_it(concentration):
     expected = {
-        losses.expected_squared_error: beta(*own).expect(lambda p: 2 * (1 - p) ** 2),
-        losses.expected_cross_entropy: beta(*own).expect(lambda p: -math.log(p)),
-        losses.misleading_evidence: kl((1, own[1]), (1, 1)),
+        losses.expected_squared_error: beta(*concentration).expect(lambda p: 2 * (1 - p) ** 2),
+        losses.expected_cross_entropy: beta(*concentration).expect(lambda p: -math.log(p)),
+        losses.misleading_evidence: kl((1, concentration[1]), (1, 1)),
     }
     for loss, value in expected.items():
-        assert loss(row(own), FIRST).item() == pytest.approx(value, abs=1e-6)
+        assert loss(row(concentration), FIRST).item() == pytest.approx(value, abs=1e-6)
     for familiar, target in ((True, (99, 1)), (False, (1, 1))):
-        found = losses.prior_network_loss(row(own), FIRST, torch.tensor([familiar]))
-        assert found.item() == pytest.approx(kl(target, own), rel=1e-4, abs=1e-5)
+        found = losses.prior_network_loss(row(concentration), FIRST, torch.tensor([familiar]))
+        assert found.item() == pytest.approx(kl(target, concentration), rel=1e-4, abs=1e-5)
 
 
 @given(st.integers(2, 300))
@@ -50,7 +50,7 @@ def test_with_no_evidence_the_losses_have_closed_forms(answers):
 
 
 @given(concentrations)
-def test_evidence_for_the_true_answer_is_never_penalised(own):
-    assert losses.misleading_evidence(row(own), FIRST).item() == pytest.approx(
-        math.log(own[1]) - 1 + 1 / own[1], abs=1e-9
+def test_evidence_for_the_true_answer_is_never_penalised(concentration):
+    assert losses.misleading_evidence(row(concentration), FIRST).item() == pytest.approx(
+        math.log(concentration[1]) - 1 + 1 / concentration[1], abs=1e-9
     )

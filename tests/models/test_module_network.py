@@ -4,12 +4,12 @@ from pyro import poutine
 
 import cbns
 from cbns.executors.grammar import AnyOrder, Grammar
-from cbns.models.attention_modules import AttentionModules
-from cbns.models.feature_maps import CellFeatures, LearnedFeatures
-from cbns.models.module_network import ModuleNetwork
-from cbns.models.sequences import SequenceDistribution
-from cbns.models.tbd_modules import TbdModules
-from cbns.models.transducer import Sizes, Transducer
+from cbns.models.modules.attention import AttentionModules
+from cbns.models.modules.network import ModuleNetwork
+from cbns.models.modules.tbd import TbdModules
+from cbns.models.parsers.sequences import SequenceDistribution
+from cbns.models.parsers.transducer import Sizes, Transducer
+from cbns.models.perception.feature_maps import CellFeatures, LearnedFeatures
 
 SMALL_CLEVR = cbns.Domain(
     "small", cbns.CLEVR.attributes, cbns.CLEVR.relations, cbns.CLEVR.operations, cbns.Free(10, (128, 64)), 14

@@ -4,10 +4,10 @@ import pytest
 import torch
 
 from cbns import Domain, Grid
-from cbns.inference.beam_search import beam_search
-from cbns.models.parser import Parser
-from cbns.models.sequences import SequenceDistribution
-from cbns.models.vocabulary import Vocabulary
+from cbns.domains.data.vocabulary import Vocabulary
+from cbns.inference.predictive.beam_search import beam_search
+from cbns.models.parsers.parser import Parser
+from cbns.models.parsers.sequences import SequenceDistribution
 
 TINY = Domain("tiny", {"tone": ("dark", "pale")}, {"up": (0, 1)}, ("find", "shift", "is"), Grid(2, 2), 4)
 VOCABULARY = Vocabulary(["is", "dark", "pale", "above", "cube", "what"])

@@ -10,8 +10,8 @@ from pathlib import Path
 import torch
 
 import cbns
-from cbns.cli_options import METHODS
-from cbns.runs import FORMAT
+from cbns.cli.options import METHODS
+from cbns.runs.record import FORMAT
 
 QUESTIONS = ("Is a red shape above a circle?", "Is a square blue?")
 
@@ -20,7 +20,7 @@ def answers(model):
     image = torch.arange(2700).mul(37).remainder(256).byte().view(3, 30, 30)
     asked = [model.ask(image, question, draws=200) for question in QUESTIONS]
     parses = [] if "mac" in model.name else [model.parse(question, width=1)[0] for question in QUESTIONS]
-    return {"yes": [own.probabilities.get("yes", 0) for own in asked], "parses": parses}
+    return {"yes": [prediction.probabilities.get("yes", 0) for prediction in asked], "parses": parses}
 
 
 if __name__ == "__main__":
@@ -32,7 +32,9 @@ if __name__ == "__main__":
         )
         with torch.no_grad():
             for weights in (
-                own for own in model._networks.parameters() if own.numel() > 2000 and own.std() > 0
+                parameter
+                for parameter in model._networks.parameters()
+                if parameter.numel() > 2000 and parameter.std() > 0
             ):
                 weights.copy_(
                     (weights / weights.std()).round() * weights.std()

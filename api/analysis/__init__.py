@@ -1,0 +1,1 @@
+"""Evaluation, checks, comparisons, reports and plots."""

@@ -1,0 +1,138 @@
+"""The figures of a comparison: each method's scores over its seeds, and how they differ from the first's."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+from msgspec.structs import replace
+
+from cbns.analysis.conditions import training_seed
+from cbns.domains.data.splits import Split
+from cbns.inference.predictive.prediction import probability_of
+from cbns.inference.scoring import metrics, weighted_scores
+from cbns.inference.scoring.metrics import FEWEST_ERRORS, Clusters, Estimate
+from cbns.inference.scoring.paired_bootstrap import Resampled
+from cbns.inference.scoring.weighted_scores import Correct, Score
+from cbns.results import Result
+
+BASELINES = ("majority", "question-only")
+
+
+class Kind(NamedTuple):
+    title: str
+    form: str
+    higher_is_better: bool
+    needs_errors: bool = False
+
+
+KINDS = {
+    "accuracy": Kind("accuracy", ".2%", True),
+    "log_score": Kind("log score", ".4f", True),
+    "brier": Kind("Brier score", ".4f", False),
+    "calibration_error": Kind("calibration error", ".4f", False, needs_errors=True),
+    "auroc": Kind("AUROC", ".3f", True, needs_errors=True),
+}
+
+
+class Scored(NamedTuple):
+    estimate: Estimate
+    sd: float  # between seeds; NaN with one
+    difference: Estimate | None  # from the first method
+
+
+@dataclass(frozen=True)
+class Row:
+    """A method or a baseline. Counts are means over its runs."""
+
+    seeds: int
+    errors: float
+    abstained: float
+    brier_of_constant: float
+    scores: dict[str, Scored]  # those that are defined
+
+    @property
+    def inconclusive(self) -> bool:
+        return self.errors < FEWEST_ERRORS
+
+
+class _Run(NamedTuple):
+    seed: int
+    correct: Correct
+    abstained: int
+    scores: dict[str, Score]
+
+
+def score_rows(methods: Mapping[str, Sequence[Result]], split: Split) -> dict[str, Row]:
+    """Every result must have a prediction, and `split` an answer, for each question."""
+    runs = {name: [_run(result) for result in results] for name, results in methods.items()}
+    runs |= _baselines(methods, split)
+    clusters = metrics.clusters_of(split.domain, split)
+    resampled = {
+        name: {
+            kind: Resampled.of(
+                [run.scores[kind] for run in of_method], [run.seed for run in of_method], clusters
+            )
+            for kind in of_method[0].scores
+        }
+        for name, of_method in runs.items()
+    }
+    first = next(iter(resampled.values()))
+    return {name: _row(of_method, resampled[name], first, clusters) for name, of_method in runs.items()}
+
+
+def _run(result: Result) -> _Run:
+    answers, confidence = len(result.domain.answers), result.confidence
+    truths = [truth or "" for truth in result._observed]
+    correct = np.array(result.answer) == np.array(truths)
+    probabilities = [
+        probability_of(truth, prediction, answers) for truth, prediction in zip(truths, result, strict=True)
+    ]
+    scores = {
+        "accuracy": weighted_scores.mean(correct.astype(float)),
+        "log_score": weighted_scores.mean(np.log(probabilities)),
+        "brier": weighted_scores.brier(correct, confidence),
+        "calibration_error": weighted_scores.calibration_error(correct, confidence),
+        "auroc": weighted_scores.auroc(correct, confidence),
+    }
+    return _Run(training_seed(result._origin), correct, int(result.abstain.sum()), scores)
+
+
+def _baselines(methods: Mapping[str, Sequence[Result]], split: Split) -> dict[str, list[_Run]]:
+    """Those of the first run that holds any."""
+    fitted = next((b for results in methods.values() for r in results if (b := r._origin.baselines)), None)
+    if fitted is None:
+        return {}
+    truths = np.array([question.answer for question in split])
+    right = [truths == guesses for guesses in fitted.answers(split.domain, split).values()]
+    return {
+        name: [_Run(0, correct, 0, {"accuracy": weighted_scores.mean(correct.astype(float))})]
+        for name, correct in zip(BASELINES, right, strict=True)
+    }
+
+
+def _row(
+    runs: Sequence[_Run], by_kind: Mapping[str, Resampled], first: Mapping[str, Resampled], clusters: Clusters
+) -> Row:
+    correct = np.array([run.correct for run in runs])
+    scores = {}
+    for kind, resampled in by_kind.items():
+        if (estimate := resampled.estimate()) is None:
+            continue
+        if kind == "accuracy":  # near 100%, a bootstrap alone would claim certainty
+            wilson = metrics.proportion(correct.ravel(), np.tile(clusters, len(runs)))
+            estimate = replace(
+                estimate, low=min(estimate.low, wilson.low), high=max(estimate.high, wilson.high)
+            )
+        values = [value for run in runs if not np.isnan(value := run.scores[kind].value)]
+        sd = float(np.std(values, ddof=1)) if len(values) > 1 else np.nan
+        scores[kind] = Scored(
+            estimate, sd, None if by_kind is first else (resampled - first[kind]).estimate()
+        )
+    return Row(
+        seeds=len(runs),
+        errors=float((~correct).sum(1).mean()),
+        abstained=float(np.mean([run.abstained for run in runs])),
+        brier_of_constant=float(correct.var(1).mean()),
+        scores=scores,
+    )

@@ -1,0 +1,173 @@
+"""What is computed from a result's model on request: labelled draws, leave-one-out and uncertainty."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+import xarray as xr
+
+from cbns.analysis import arviz_export
+from cbns.domains.data.splits import UNLABELLED, Split
+from cbns.executors.errors import InputError
+from cbns.inference.predictive import marginals
+from cbns.inference.predictive.posterior import PosteriorPredictive
+from cbns.inference.predictive.prediction import INVALID, probability_of
+from cbns.inference.predictive.replicates import replicate
+from cbns.inference.scoring import metrics
+from cbns.models.bayesian import PARTS
+from cbns.runs.origin import Origin
+
+if TYPE_CHECKING:
+    from cbns.results import Result
+
+MAX_EXPORTED_NUMBERS = 250_000_000
+FEWEST_LOO_DRAWS = 100
+_DRAWS = ("chain", "draw")
+
+
+def to_arviz(result: "Result", weights: bool) -> Any:
+    rows = _answered(result)
+    drawn = np.array([result[row].draws for row in rows], np.int16).T
+    answers, sizes = result.domain.answers, result._weight_sizes
+    truth = np.array(
+        [answers.index(a) if (a := result._observed[row]) in answers else UNLABELLED for row in rows]
+    )
+    groups = {
+        "posterior": xr.Dataset(
+            {f"{s.replace('.', '_')}_rms": (_DRAWS, rms[None]) for s, rms in sizes.items()}
+        ),
+        "posterior_predictive": _answer_draws(result, rows, drawn),
+    }
+    if (truth != UNLABELLED).any():
+        labelled = xr.Variable("question", truth, {"labels": [*answers, INVALID]})
+        groups["observed_data"] = xr.Dataset({"answer": labelled}, _questions(result, rows))
+    if weights:
+        groups["posterior"].update(_weights(result._origin))
+    known = [row for row, answer in zip(rows, truth, strict=True) if answer != UNLABELLED]
+    for name, group, some in (
+        ("log_likelihood", _log_likelihood, known),
+        ("prior_predictive", _prior_draws, rows),
+    ):
+        try:
+            groups |= {name: group(result, some)} if some else {}
+        except InputError as error:  # the prior cannot be sampled, or the images are gone
+            groups["posterior"].attrs[f"no_{name}"] = str(error)
+    numbered = {"chain": [0], "draw": np.arange(len(drawn))}
+    return arviz_export.container(
+        {
+            name: group.assign_coords(numbered) if "draw" in group.dims else group
+            for name, group in groups.items()
+        }
+    )
+
+
+def loo(result: "Result") -> arviz_export.Loo:
+    origin, rows = result._origin, _answered(result)
+    if why := why_no_loo(origin, origin.split[rows]):
+        raise InputError(f"loo does not apply: {why}; use log_score on held-out questions")
+    values = marginals.log_likelihood(_predictive(origin), origin.split[rows], origin.gold_scenes)
+    return arviz_export.loo(values, marginals.LIKELIHOOD_FLOOR)
+
+
+def log_score(result: "Result") -> metrics.Estimate:
+    split = result._origin.split
+    if not (rows := [row for row in _answered(result) if split[row].answer is not None]):
+        raise InputError(f"{split.source}: the split has no answers to score against")
+    chances = [
+        probability_of(split[row].answer or "", result[row], len(split.domain.answers)) for row in rows
+    ]
+    return metrics.mean(np.log(chances), metrics.clusters_of(split.domain, split[rows]))
+
+
+def why_no_loo(origin: Origin, split: Split) -> str | None:
+    options = origin.run.options
+    if origin.run.is_point("perception"):
+        return "the weights that learned from answers are a point estimate"
+    if origin.fitted is None:
+        return "the run does not record which answers it was fitted on"
+    if origin.gold_scenes or not len(origin.fitted.answers):
+        return (
+            "the answers were not what perception was fitted on"
+            if not origin.gold_scenes
+            else "it used gold scenes"
+        )
+    if not (fitted := origin.fitted.has_answer(split)).all():
+        return f"{(~fitted).sum():,} of the {len(split):,} answers were not fitted"
+    if options.kl_weight != 1:
+        return f"with a KL weight of {options.kl_weight:g}, the guide does not aim at the posterior"
+    return (
+        f"it needs {FEWEST_LOO_DRAWS} draws, not {origin.draws}" if origin.draws < FEWEST_LOO_DRAWS else None
+    )
+
+
+def uncertainty(result: "Result") -> pd.DataFrame:
+    origin, rows = result._origin, _answered(result)
+    if origin.draws < 2:
+        raise InputError("one draw cannot show how the weights vary; predict with more")
+    shares = marginals.uncertainty(_predictive(origin), origin.split[rows], origin.gold_scenes)
+    frame = pd.DataFrame(shares, rows, marginals.SOURCES).assign(total=shares.sum(-1))
+    return frame.reindex(range(len(result)))
+
+
+def _predictive(origin: Origin) -> PosteriorPredictive:
+    return origin.model()._predictive(origin.draws, origin.seed)
+
+
+def _answered(result: "Result") -> list[int]:
+    if not (rows := [row for row, prediction in enumerate(result) if prediction.draws is not None]):
+        raise InputError("no question was answered, so there are no draws")
+    return rows
+
+
+def _questions(result: "Result", rows: Sequence[int]) -> dict[str, Any]:
+    """netCDF cannot hold a NUL, or half of a surrogate pair."""
+
+    def text(field: str) -> tuple[str, np.ndarray]:
+        given = (getattr(result[row], field).replace("\0", " ") for row in rows)
+        return "question", np.array([cell.encode(errors="replace").decode() for cell in given], object)
+
+    return {"question": list(rows), "text": text("question"), "image": text("image")}
+
+
+def _answer_draws(result: "Result", rows: Sequence[int], drawn: np.ndarray) -> xr.Dataset:
+    labels, axes = [*result.domain.answers, INVALID], (*_DRAWS, "question")
+    valid = (drawn[None] < len(labels) - 1).astype(np.int8)
+    variables = {"answer": (axes, drawn[None], {"labels": labels}), "valid": (axes, valid)}
+    return xr.Dataset(variables, _questions(result, rows))
+
+
+def _prior_draws(result: "Result", rows: list[int]) -> xr.Dataset:
+    origin = result._origin
+    made = replicate(_predictive(origin), origin.split[rows], origin.gold_scenes, from_prior=True)
+    return _answer_draws(result, rows, made.answers)
+
+
+def _log_likelihood(result: "Result", rows: list[int]) -> xr.Dataset:
+    origin, split = result._origin, result._origin.split[rows]
+    values = arviz_export.without_ties(
+        marginals.log_likelihood(_predictive(origin), split, origin.gold_scenes)
+    )
+    notes: dict[str, object] = {"floor": marginals.LIKELIHOOD_FLOOR, "programs_per_draw": marginals.PROGRAMS}
+    if why := why_no_loo(origin, split):
+        notes["not_for_loo"] = why
+    return xr.Dataset({"answer": ((*_DRAWS, "question"), values[None])}, _questions(result, rows), notes)
+
+
+def _weights(origin: Origin) -> dict[str, Any]:
+    predictive, parts = _predictive(origin), PARTS[: 1 if origin.gold_scenes else None]
+    numbers = origin.draws * sum(predictive.weights(0)[part][0].numel() for part in parts)
+    if numbers > MAX_EXPORTED_NUMBERS:
+        raise InputError(
+            f"the weights would be {numbers:,} numbers, and the limit is {MAX_EXPORTED_NUMBERS:,}; "
+            "use fewer draws"
+        )
+    chunks = [{part: predictive.weights(chunk)[part].cpu() for part in parts} for chunk in predictive.chunks]
+    return {
+        f"{part}_weight": (
+            (*_DRAWS, f"{part}_output", f"{part}_input"),
+            torch.cat([chunk[part] for chunk in chunks]).transpose(0, 1).numpy(),
+        )
+        for part in parts
+    }

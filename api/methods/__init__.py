@@ -1,0 +1,1 @@
+"""CBNS, Prob-NMN, MAC and their presets."""

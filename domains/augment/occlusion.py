@@ -1,0 +1,130 @@
+"""Makes half-hidden objects, which are rare in the data and cause most errors.
+
+Objects that stand alone are cut out along their outlines, and pasted behind the objects of other images.
+Where the ground is too rough for outlines to be found, nothing is cut out and nothing is pasted.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import islice
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from jaxtyping import Bool, Float, Int, UInt8
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cbns.domains.data.outlines import outlines
+from cbns.domains.data.splits import SceneLabels
+
+_IMAGES = 500  # more than this show enough hidden objects of their own
+_OUTLINE = 110  # the least strength of an outline, out of 255
+_OFF_CENTRE = 0.25  # of an object's radius: any further from its label, and the outline is not its own
+_LEAST_SHOWN = 150  # pixels
+_NEIGHBOURS = 60  # a cutout is one of this many nearest, as size and tilt depend on the place
+_SHARE_SHOWN = (0.2, 0.7)
+_ATTEMPTS, _MOST_ADDED = 10, 3
+
+Pixels = UInt8[Tensor, "3 height width"]
+
+
+class _Cutout(NamedTuple):
+    pixels: UInt8[np.ndarray, "height width 3"]
+    opacity: Float[np.ndarray, "height width"]
+    centre: Float[np.ndarray, "2"]  # in `pixels`
+    place: Float[np.ndarray, "2"]  # of the centre, in the image that it came from
+    attributes: Int[Tensor, "attributes"]
+
+
+class Occluder:
+    def __init__(self, pixels: Callable[[str], Pixels], scenes: Mapping[str, SceneLabels]) -> None:
+        self.pixels, self.scenes = pixels, scenes
+        self.covered = {name: _foreground(pixels(name)) for name in islice(scenes, _IMAGES)}
+        self.cutouts = [
+            cutout
+            for name, covered in self.covered.items()
+            for cutout in _cutouts(pixels(name), covered, scenes[name])
+        ]
+        self.places = np.array([cutout.place for cutout in self.cutouts])
+
+    def __call__(self, name: str, rng: np.random.Generator) -> tuple[Pixels, SceneLabels]:
+        """The image with a few more objects, which stand in no labelled relation."""
+        scene = self.scenes[name]
+        assert scene.centres is not None and scene.relations is not None
+        if not self.cutouts or name not in self.covered or not len(scene.centres):
+            return self.pixels(name), scene
+        image, covered = self.pixels(name).permute(1, 2, 0).numpy().copy(), self.covered[name].copy()
+        centres, attributes = list(scene.centres.numpy()), list(scene.attributes)
+        for front in rng.choice(centres, _ATTEMPTS):
+            nearest = np.square((self.places - front) * (1, 3)).sum(-1).argsort()[:_NEIGHBOURS]
+            cutout = self.cutouts[rng.choice(nearest)]
+            if (centre := _paste_behind(image, covered, cutout, front, centres, rng)) is not None:
+                centres.append(centre)
+                attributes.append(cutout.attributes)
+            if len(centres) == len(scene.centres) + _MOST_ADDED:
+                break
+        added = len(centres) - len(scene.centres)
+        return torch.from_numpy(image).permute(2, 0, 1), replace(
+            scene,
+            attributes=torch.stack(attributes),
+            centres=torch.from_numpy(np.stack(centres)).float(),
+            relations=pad(scene.relations, (0, added, 0, added)),
+        )
+
+
+def _foreground(image: Pixels) -> Bool[np.ndarray, "height width"]:
+    from scipy import ndimage  # slow to import
+
+    enclosed = ndimage.binary_fill_holes(outlines(image[None].contiguous().float())[0, 0].numpy() > _OUTLINE)
+    # Opening drops stray lines, and erosion the outline's outer half.
+    return ndimage.binary_erosion(ndimage.binary_opening(enclosed, iterations=5), np.ones((3, 3)))
+
+
+def _cutouts(image: Pixels, covered: Bool[np.ndarray, "height width"], scene: SceneLabels) -> list[_Cutout]:
+    from scipy import ndimage
+
+    assert scene.centres is not None
+    centres, found = scene.centres.numpy(), []
+    regions = ndimage.label(covered)[0]
+    for number, (rows, columns) in enumerate(ndimage.find_objects(regions), 1):
+        low, high = np.array([columns.start, rows.start]), np.array([columns.stop, rows.stop])
+        inside = np.flatnonzero(((centres > low - 4) & (centres < high + 4)).all(-1))
+        if len(inside) != 1 or low.min() < 3 or (high > np.array(covered.shape[::-1]) - 3).any():
+            continue
+        mask, centre = regions[rows, columns] == number, centres[inside[0]] - low
+        if np.abs(ndimage.center_of_mass(mask)[::-1] - centre).max() < _OFF_CENTRE * min(mask.shape) / 2:
+            pixels = image[:, rows, columns].permute(1, 2, 0).numpy().copy()
+            opacity = ndimage.gaussian_filter(mask.astype(np.float32), 0.6, mode="constant")
+            found.append(_Cutout(pixels, opacity, centre, centres[inside[0]], scene.attributes[inside[0]]))
+    return found
+
+
+def _paste_behind(
+    image: UInt8[np.ndarray, "height width 3"],
+    covered: Bool[np.ndarray, "height width"],
+    cutout: _Cutout,
+    front: Float[np.ndarray, "2"],
+    taken: list[np.ndarray],
+    rng: np.random.Generator,
+) -> Float[np.ndarray, "2"] | None:
+    """Changes `image` and `covered`, and gives the new centre, if the place that is drawn will do."""
+    x, y = np.clip(front.astype(int), 0, np.array(covered.shape[::-1]) - 1)
+    reach = int(covered[y:, x].argmin())  # from the front object's centre down to its foot
+    height, width = cutout.opacity.shape
+    left = round(x - width / 2 + rng.uniform(-1, 1) * 1.1 * reach)
+    top = round(y + reach - height - rng.uniform(0.4, 1.9) * reach)
+    window = np.s_[top : top + height, left : left + width]
+    centre = cutout.centre + np.array([left, top])
+    if min(left, top) < 0 or covered[window].shape != (height, width) or not reach:
+        return None
+    shown = cutout.opacity * ~covered[window]
+    least, most = np.multiply(_SHARE_SHOWN, cutout.opacity.sum())
+    if (
+        not max(least, _LEAST_SHOWN) < shown.sum() < most
+        or np.linalg.norm(taken - centre, axis=-1).min() < 16
+    ):
+        return None
+    image[window] = image[window] + shown[..., None] * (cutout.pixels - image[window].astype(np.float32))
+    covered[window] |= shown > 0.5
+    return centre

@@ -1,0 +1,1 @@
+"""CLEVR's reader, and a generator and renderer of worlds like it."""

@@ -1,0 +1,1 @@
+"""Splits, batches, images and text, whatever layout they were read from."""

@@ -1,0 +1,176 @@
+"""Images as uint8 RGB tensors of the size that a domain's perception sees."""
+
+import copy
+import os
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from pathlib import Path, PureWindowsPath
+from typing import NamedTuple, Protocol
+
+import numpy as np
+import torch
+from jaxtyping import UInt8
+from PIL import Image, ImageOps
+from torch import Tensor
+
+from cbns.executors.errors import InputError
+
+MAX_PIXELS = 80_000_000
+
+Size = tuple[int, int]  # width, height
+ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
+
+
+class Picture(NamedTuple):
+    pixels: UInt8[Tensor, "3 height width"]
+    source_size: Size
+
+
+class Images(Protocol):
+    def __contains__(self, name: str) -> bool: ...
+
+    def read(self, name: str, size: Size) -> Picture:
+        """Raises `InputError` if the image is missing or broken."""
+        ...
+
+    def only(self, names: Iterable[str]) -> "Images":
+        """These images, in a form that is light to send to another process."""
+        ...
+
+
+def read_image(source: ImageSource, size: Size | None = None) -> Picture:
+    """From any file that Pillow reads, a Pillow image, an RGB array, or a channels-first tensor."""
+    name = source if isinstance(source, str | os.PathLike) else "the image"
+    try:
+        if isinstance(source, str | os.PathLike):
+            with Image.open(source) as image:
+                return _picture(image, size)
+        return _picture(source if isinstance(source, Image.Image) else _from_array(source), size)
+    except Image.UnidentifiedImageError:
+        raise InputError(f"{name}: not an image") from None
+    except Image.DecompressionBombError:
+        raise InputError(f"{name}: more than the limit of {MAX_PIXELS:,} pixels") from None
+    except (OSError, ValueError, SyntaxError, TypeError) as error:
+        raise InputError(f"{name}: {getattr(error, 'strerror', None) or f'broken image ({error})'}") from None
+
+
+def as_pillow(pixels: UInt8[Tensor, "3 height width"]) -> Image.Image:
+    return Image.fromarray(pixels.permute(1, 2, 0).numpy())
+
+
+def _from_array(source: np.ndarray | Tensor) -> Image.Image:
+    if isinstance(source, Tensor):
+        source = source.detach().cpu().movedim(0, -1).squeeze(-1).numpy()
+    return Image.fromarray(as_bytes(np.asarray(source)))
+
+
+def as_bytes(pixels: np.ndarray) -> UInt8[np.ndarray, "..."]:
+    """From numbers that run from 0 to 255, or from 0 to 1."""
+    if pixels.dtype == np.uint8 or not pixels.size:
+        return pixels
+    low, high = pixels.min(), pixels.max()
+    if not 0 <= low <= high <= 255:
+        raise ValueError(f"pixels must be from 0 to 255 or from 0 to 1, not from {low} to {high}")
+    return np.rint(pixels * (255 if high <= 1 else 1)).astype(np.uint8)
+
+
+def _picture(image: Image.Image, size: Size | None) -> Picture:
+    if image.width * image.height > MAX_PIXELS:
+        raise Image.DecompressionBombError
+    image = ImageOps.exif_transpose(image)
+    if image.mode.startswith("I;16"):  # Pillow would clip these at 255
+        image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    image = image if image.mode in ("RGB", "RGBA") else image.convert("RGBA")
+    rgb = image.convert("RGB").resize(size or image.size, Image.Resampling.BICUBIC)
+    return Picture(torch.from_numpy(np.array(rgb)).permute(2, 0, 1), image.size)
+
+
+def name_finder(known: Iterable[str]) -> Callable[[str], str | None]:
+    """Finds an image's name as it is, else in another case or format, else with more or fewer folders."""
+    exact = set(known)
+    by_stem: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
+    for name in sorted(exact):
+        place = _place(name)
+        by_stem[place[-1]][place] = name
+
+    def find(name: str) -> str | None:
+        if name in exact:
+            return name
+        place = _place(name)
+        alike = by_stem.get(place[-1], {})
+        if place in alike:
+            return alike[place]
+        fitting = [
+            spelled for other, spelled in alike.items() if other[-len(place) :] == place[-len(other) :]
+        ]
+        return fitting[0] if len(fitting) == 1 else None
+
+    return find
+
+
+def _place(name: str) -> tuple[str, ...]:
+    path = PureWindowsPath(name.strip().casefold())
+    return (*path.parent.parts, path.stem)
+
+
+class ImageFolder:
+    def __init__(self, folder: Path) -> None:
+        self.folder, self._place = folder, folder.absolute()  # a worker has another working directory
+
+    @cached_property
+    def find(self) -> Callable[[str], str | None]:
+        formats = Image.registered_extensions()
+        paths = (path for path in self._place.rglob("*") if path.suffix.lower() in formats)
+        return name_finder(path.relative_to(self._place).as_posix() for path in paths)
+
+    def __contains__(self, name: str) -> bool:
+        return self.find(name) is not None
+
+    def read(self, name: str, size: Size) -> Picture:
+        if (found := self.find(name)) is None:
+            raise InputError(f"{self.folder / name}: the image is missing")
+        return read_image(self._place / found, size)
+
+    def only(self, names: Iterable[str]) -> Images:
+        some = copy.copy(self)
+        some.find = {name: self.find(name) for name in names}.get
+        return some
+
+
+class GivenImages:
+    def __init__(self, sources: Mapping[str, ImageSource]) -> None:
+        self.sources = sources
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.sources
+
+    def read(self, name: str, size: Size) -> Picture:
+        if name not in self.sources:
+            raise InputError(f"{name}: the image is missing")
+        return read_image(self.sources[name], size)
+
+    def only(self, names: Iterable[str]) -> Images:
+        return GivenImages({name: self.sources[name] for name in names if name in self})
+
+
+class ImageArray:
+    """SHAPES' layout: BGR images along the first axis, named by their row."""
+
+    def __init__(self, rows: UInt8[np.ndarray, "rows height width 3"] | None, path: str) -> None:
+        self.rows, self.path = rows, path
+
+    def __contains__(self, name: str) -> bool:
+        return self.rows is not None
+
+    def read(self, name: str, size: Size) -> Picture:
+        if self.rows is None:
+            raise InputError(f"{self.path}: the images are missing")
+        rgb = np.array(self.rows[int(name), :, :, 2::-1])
+        if rgb.shape[1::-1] == size:
+            return Picture(torch.from_numpy(rgb).permute(2, 0, 1), size)
+        return read_image(rgb, size)
+
+    def only(self, names: Iterable[str]) -> Images:
+        rows = self.rows
+        return self if rows is None else GivenImages({n: np.array(rows[int(n), :, :, 2::-1]) for n in names})

@@ -1,0 +1,1 @@
+"""SHAPES' reader, and a generator of grid worlds."""

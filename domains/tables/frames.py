@@ -1,0 +1,142 @@
+"""A data set from pandas DataFrames."""
+
+import hashlib
+import logging
+import os
+from collections import defaultdict
+from collections.abc import Mapping
+from itertools import count
+from numbers import Real
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from PIL import Image
+from torch import Tensor
+
+from cbns.domains.data.files import as_domain
+from cbns.domains.data.images import ImageSource, Size, read_image
+from cbns.domains.tables.questions import QUESTION_COLUMNS
+from cbns.domains.tables.reader import TRAIN, TableDataset, names_splits
+from cbns.domains.tables.scenes import object_columns
+from cbns.domains.tables.table import Columns, Table
+from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError, located
+
+_HELD_OUT = "val"
+
+_log = logging.getLogger("cbns")
+
+
+def from_frame(
+    frame: pd.DataFrame,
+    domain: Domain | str | os.PathLike[str],
+    *,
+    images: str | os.PathLike[str] | None = None,
+    objects: pd.DataFrame | None = None,
+    held_out: int | float | None = None,
+    seed: int = 0,
+) -> TableDataset:
+    """A data set from the columns `image` and `question`, and any of `answer`, `program` and `split`.
+
+    `domain` may be the path of a domain file. An image is a path, relative to the folder `images`, or is in
+    memory, as for `ask`. `objects` has a row for each object: `image`, its centre `x` and `y` in that image's
+    pixels, and a column for each attribute. With no `split` column all questions are in `train`, except
+    that `held_out` images, a number or a share chosen by `seed`, make `val`.
+    """
+    domain, folder = as_domain(domain), _folder(images)
+    in_memory = _ImagesInMemory(folder or Path())
+    questions = _table(frame, "the frame", QUESTION_COLUMNS, in_memory)
+    labels = None if objects is None else _table(objects, "objects", object_columns(domain), in_memory)
+    if held_out is not None:
+        if names_splits(questions.rows):
+            raise InputError("the frame has a split column, so held_out cannot be used")
+        whole = TableDataset(domain, questions, lambda: None, in_memory.by_name, folder)[TRAIN]
+        held = {question.image for question in whole.by_image(held_out, seed=seed)[1]}
+        rows = [
+            row.with_cell("split", _HELD_OUT if question.image in held else TRAIN)
+            for row, question in zip(questions.rows, whole, strict=True)
+        ]
+        questions = Table(questions.source, rows)
+    data = TableDataset(domain, questions, lambda: labels, in_memory.by_name, folder)
+    _check(data)
+    return data
+
+
+def _folder(images: str | os.PathLike[str] | None) -> Path | None:
+    if images is None:
+        return None
+    if not isinstance(images, str | os.PathLike):
+        raise InputError("images must be a folder; images in memory go in the frame's image column")
+    if not (folder := Path(images).expanduser()).is_dir():
+        raise InputError(f"{folder}: no such folder")
+    return folder
+
+
+def _check(data: TableDataset) -> None:
+    """A frame is checked whole and at once, while the user still has it at hand."""
+    for split in data.values():
+        split.check_programs()
+        split.read_scenes()
+    present = {q.image: q.image in split.images for split in data.values() for q in split}
+    if missing := [name for name, found in present.items() if not found]:
+        _log.warning(f"{len(missing):,} of {len(present):,} images are missing. The first: {missing[0]}")
+
+
+class _ImagesInMemory:
+    """Numbers images as they come. Those with the same pixels are one image."""
+
+    def __init__(self, folder: Path) -> None:
+        # A frame may also name files, such as those that an earlier save numbered in the same way.
+        numbered = (f"image_{number:06d}.png" for number in count())
+        free = (name for name in numbered if not (folder / name).exists())
+        self._by_pixels: dict[tuple[Size, bytes], str] = defaultdict(lambda: next(free))
+        self.by_name: dict[str, ImageSource] = {}
+        # Holding on to each image keeps its id from being used again.
+        self._by_id: dict[int, tuple[ImageSource, str]] = {}
+
+    def name(self, image: ImageSource) -> str:
+        if id(image) not in self._by_id:
+            pixels, size = read_image(image)
+            digest = hashlib.sha256(pixels.numpy().tobytes()).digest()
+            name = self._by_pixels[size, digest]
+            self.by_name.setdefault(name, image)
+            self._by_id[id(image)] = image, name
+        return self._by_id[id(image)][1]
+
+
+def _table(frame: pd.DataFrame, source: str, columns: Columns, in_memory: _ImagesInMemory) -> Table:
+    if not isinstance(frame, pd.DataFrame):
+        raise InputError(f"{source} must be a pandas DataFrame, not {type(frame).__name__}")
+    positions = columns.find(frame.columns, source)
+
+    def cells(label: object, values: tuple) -> Mapping[str, str]:
+        with located(f"{source}: row {label}"):
+            return {
+                column: _image_name(values[at], in_memory) if column == "image" else _text(values[at])
+                for column, at in positions.items()
+            }
+
+    # After a concat the index repeats, and would not say which row is meant.
+    labels = frame.index if frame.index.is_unique else range(len(frame))
+    rows = zip(labels, frame.itertuples(index=False, name=None), strict=True)
+    return Table.of(source, ((label, cells(label, values)) for label, values in rows))
+
+
+def _image_name(image: object, in_memory: _ImagesInMemory) -> str:
+    if isinstance(image, Image.Image | np.ndarray | Tensor):
+        return in_memory.name(image)
+    if isinstance(image, os.PathLike):
+        return os.fspath(image)
+    if not isinstance(image, str | Real) and _text(image):
+        raise InputError(
+            f"an image is a path, a Pillow image, an array or a tensor, not {type(image).__name__}"
+        )
+    return _text(image)
+
+
+def _text(value: object) -> str:
+    if pd.isna(value) is True:
+        return ""
+    # One blank turns a column of whole numbers into floats.
+    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)

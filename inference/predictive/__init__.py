@@ -1,0 +1,1 @@
+"""Posterior prediction, with its reasons, confidence and calibration."""

@@ -1,0 +1,114 @@
+"""Cuts a split into batches of bounded size, each with the images or gold scenes that it asks about."""
+
+import hashlib
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from itertools import groupby
+
+import torch
+from tqdm.auto import tqdm
+
+from cbns.domains.data.batch import Batch, Objects
+from cbns.domains.data.images import Picture
+from cbns.domains.data.splits import Question, SceneLabels, Split
+from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError
+
+SHARD = 1200  # questions
+_BATCH_PIXELS = 2_500_000
+_BATCH_ROWS = 1024  # with those that cannot be answered
+
+
+@dataclass
+class QuestionBatch:
+    """Consecutive questions, and by image name either what can be seen of it or why nothing can."""
+
+    questions: list[Question] = field(default_factory=list)
+    pictures: dict[str, Picture] = field(default_factory=dict)
+    scenes: dict[str, SceneLabels] = field(default_factory=dict)
+    faults: dict[str, str] = field(default_factory=dict)
+
+    @property
+    def usable(self) -> list[Question]:
+        return [question for question in self.questions if question.image not in self.faults]
+
+    def add(self, split: Split, question: Question, gold_scenes: bool) -> None:
+        self.questions.append(question)
+        name = question.image
+        if name in self.pictures or name in self.scenes or name in self.faults:
+            return
+        try:
+            if gold_scenes:
+                self.scenes[name] = _gold_scene(split, name)
+            else:
+                self.pictures[name] = split.picture(name)
+        except InputError as error:
+            self.faults[name] = str(error)
+
+    def batch(self, domain: Domain) -> Batch:
+        """The usable questions' images or scenes. Their words and programs are for the caller to add."""
+        rows = {name: row for row, name in enumerate(self.pictures or self.scenes)}
+        image_of = torch.tensor([rows[question.image] for question in self.usable])
+        if self.scenes:
+            return Batch(image_of=image_of, objects=Objects.of(domain, list(self.scenes.values())))
+        return Batch(image_of=image_of, images=torch.stack([p.pixels for p in self.pictures.values()]))
+
+    @cached_property
+    def fingerprints(self) -> list[bytes]:
+        return [hashlib.sha256(p.pixels.numpy().tobytes()).digest() for p in self.pictures.values()]
+
+
+def shards(split: Split) -> Iterator[Split]:
+    """No batch has questions of two shards, so a shard gives the same result wherever it runs."""
+    for start in range(0, len(split), SHARD):
+        yield replace(
+            split, questions=split.questions[start : start + SHARD], read_scenes=lambda: split.scenes
+        )
+
+
+def progress_bar(title: str, split: Split) -> tqdm:
+    return tqdm(total=len(split), desc=title, unit="question", delay=2, mininterval=1)
+
+
+def in_batches(split: Split, gold_scenes: bool, size: int) -> Iterator[QuestionBatch]:
+    """Each has at most `size` usable questions. Neighbours about one image stay together, if they fit."""
+    width, height = split.domain.layout.image_size
+    evidence, usable = QuestionBatch(), 0
+    for image, group in groupby(split, lambda question: question.image):
+        questions = list(group)
+        no_room = image not in evidence.pictures and len(evidence.pictures) * width * height > _BATCH_PIXELS
+        if no_room or (usable and usable + len(questions) > size >= len(questions)):
+            yield evidence
+            evidence, usable = QuestionBatch(), 0
+        for question in questions:
+            if usable == size or len(evidence.questions) == _BATCH_ROWS:
+                yield evidence
+                evidence, usable = QuestionBatch(), 0
+            evidence.add(split, question, gold_scenes)
+            usable += image not in evidence.faults
+    if evidence.questions:
+        yield evidence
+
+
+def usable_rows(split: Split, gold_scenes: bool) -> list[int]:
+    """Those that have an image, or a gold scene. Refuses a split that has none."""
+    faults = [
+        evidence.faults.get(question.image)
+        for evidence in in_batches(split, gold_scenes, _BATCH_ROWS)
+        for question in evidence.questions
+    ]
+    if all(faults):
+        raise InputError(f"none of the {len(split):,} questions could be used. The first: {faults[0]}")
+    return [row for row, fault in enumerate(faults) if not fault]
+
+
+def _gold_scene(split: Split, name: str) -> SceneLabels:
+    scene = split.scenes.get(name)
+    if scene is None:
+        raise InputError(f"{name}: the scene is missing")
+    if not scene.has_attributes:
+        raise InputError(f"{name}: the scene lacks some objects' attributes")
+    if scene.relations is None and split.domain.relations:
+        raise InputError(f"{name}: the scene has neither relationships nor coordinates")
+    return scene

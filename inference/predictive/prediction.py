@@ -1,0 +1,115 @@
+"""What is said about one question."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import msgspec
+import numpy as np
+from jaxtyping import Float, Int
+
+from cbns.executors.domain import Domain
+from cbns.models.parts import IMAGINARY_DRAWS, LOW_P_VALID
+
+INVALID = "invalid"
+
+
+class Step(NamedTuple):
+    operation: str
+    # A set is a tuple of slots, an object a slot, and anything else a string. A failure is `INVALID`.
+    result: tuple[int, ...] | int | str
+    agreement: float  # the share of the draws of this program that got this result
+
+
+class SeenObject(NamedTuple):
+    slot: int
+    attributes: dict[str, str]
+    centre: tuple[float, float] | None  # in the pixels of the image as it was given
+
+
+class PaperScores(NamedTuple):
+    """What `paper_score` is made of."""
+
+    program: float  # Eq. 10
+    perception: float  # the geometric mean of `steps`
+    steps: tuple[float | None, ...]  # Eq. 13, for each of the prediction's steps
+    objects: tuple[dict[str, float], ...]  # Eq. 12, for each of its objects and each attribute
+    attributes: dict[str, float]  # the least among the objects
+    image: float  # their product
+
+
+class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
+    """`program`, `steps` and `objects` come from one typical draw that gave this answer.
+
+    If the question seldom makes sense, they come from a typical draw in which it did not.
+    """
+
+    question_index: int | str
+    question: str
+    image: str
+    answer: str | None  # None if the image or the scene could not be used
+    confidence: float
+    p_valid: float | None
+    abstain: bool
+    reason: str | None
+    program: str
+    probabilities: dict[str, float] = {}  # of the answers that were drawn, given that the program runs
+    steps: tuple[Step, ...] = ()
+    objects: tuple[SeenObject, ...] = ()
+    draws: Int[np.ndarray, "draws"] | None = None  # into `Domain.answers`; one past them where invalid
+    paper_score: float | None = None  # CBNS's Eq. 14, which is no probability
+    paper_scores: PaperScores | None = None
+
+    def to_dict(self) -> dict[str, Any]:
+        """Everything but the draws, ready for JSON."""
+        fields = {name: value for name, value in msgspec.structs.asdict(self).items() if name != "draws"}
+        fields["paper_scores"] = self.paper_scores and self.paper_scores._asdict()
+        return fields | {name: [row._asdict() for row in fields[name]] for name in ("steps", "objects")}
+
+    def __repr__(self) -> str:
+        doubt = f", abstains: {self.reason}" if self.abstain else ""
+        return f"<Prediction {self.answer!r} with confidence {self.confidence:.3f}{doubt}>"
+
+
+def answer_table(domain: Domain, predictions: Sequence[Prediction]) -> Float[np.ndarray, "questions answers"]:
+    """The answers that a prediction does not list share what is left."""
+    table = np.array([[row.probabilities.get(a, np.nan) for a in domain.answers] for row in predictions])
+    left = (1 - np.nansum(table, -1)) / np.maximum(np.isnan(table).sum(-1), 1)
+    return np.where(np.isnan(table), left[:, None], table)
+
+
+_UNRESOLVED_DISCOUNT = 0.25  # the parser is guessing, and the posterior knows nothing of that
+
+
+def answer_counts(draws: Int[np.ndarray, "draws"], answers: int) -> Int[np.ndarray, "answers"]:
+    """Of the draws in which the program ran."""
+    return np.bincount(draws, minlength=answers + 1)[:answers]
+
+
+def answer_probabilities(
+    counts: Int[np.ndarray, "answers"], imaginary: float = IMAGINARY_DRAWS
+) -> Float[np.ndarray, "answers"]:
+    """The posterior predictive given that the program runs.
+
+    The `imaginary` draws are spread evenly over the answers, so that few valid draws never give certainty,
+    and no answer has probability 0.
+    """
+    imaginary = max(imaginary, 1e-6)
+    return (counts + imaginary / len(counts)) / (counts.sum() + imaginary)
+
+
+def probability_of(answer: str, prediction: Prediction, answers: int) -> float:
+    """An answer that was never drawn, or is outside the domain, has that of the least likely one."""
+    if answer in prediction.probabilities:
+        return prediction.probabilities[answer]
+    assert prediction.draws is not None
+    left = (1 - sum(prediction.probabilities.values())) / max(answers - len(prediction.probabilities), 1)
+    usual = float(answer_probabilities(answer_counts(prediction.draws, answers)).min())
+    return left if 0 < left < 0.999 * usual and len(prediction.probabilities) < answers else usual
+
+
+def confidence(probability: float, p_valid: float, unresolved: bool, least: float = LOW_P_VALID) -> float:
+    """The answer's probability, at least halved whenever the model abstains."""
+    if p_valid < least:
+        fits, does_not = (1 - least) * p_valid, least * (1 - p_valid)
+        probability *= fits / (fits + does_not)
+    return probability * (_UNRESOLVED_DISCOUNT if unresolved else 1)

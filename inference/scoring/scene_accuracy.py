@@ -1,0 +1,75 @@
+"""Scores the most likely scenes against labelled ones."""
+
+from collections.abc import Collection, Iterator
+from dataclasses import replace
+
+import msgspec
+import numpy as np
+import torch
+from scipy.optimize import linear_sum_assignment
+from torch import Tensor
+
+from cbns.domains.data.splits import Split
+from cbns.domains.data.usable import UsableImages
+from cbns.inference.predictive.batches import in_batches
+from cbns.inference.predictive.cbns import CBNSPredictive
+from cbns.inference.scoring.metrics import Discrimination, Estimate, discrimination, proportion
+
+_MATCH_PIXELS = 16.0  # about the radius of a small CLEVR object
+
+
+class SceneAccuracy(msgspec.Struct, frozen=True):
+    """Shares of the labelled objects. One that was not found counts as wrong in every attribute."""
+
+    found: Estimate
+    attributes: dict[str, Estimate]
+    false_objects: int
+    # By attribute, of Eq. 12's score among the objects that were found.
+    paper_aurocs: dict[str, Discrimination] = {}
+
+
+def scene_accuracy(predictive: CBNSPredictive, split: Split, images: Collection[str]) -> SceneAccuracy | None:
+    """`None` if none of `images` has a labelled object."""
+    one_each = {q.image: q for q in split if q.image in images and q.image in split.scenes}
+    split = replace(split, questions=list(one_each.values()))
+    labels = UsableImages(split, keep=False).labels()
+    rows, scores, clusters, false_objects = [], [], [], 0
+    for number, (name, values, centres, steady) in enumerate(_seen(predictive, split, labels)):
+        scene = labels[name]
+        assert scene.centres is not None
+        distance = torch.cdist(scene.centres, centres).clamp(max=_MATCH_PIXELS)
+        right = np.zeros((len(scene.centres), 1 + len(split.domain.attributes)), bool)
+        for labelled, seen in zip(*linear_sum_assignment(distance.numpy()), strict=True):
+            if distance[labelled, seen] < _MATCH_PIXELS:
+                right[labelled] = [True, *(values[seen] == scene.attributes[labelled]).tolist()]
+                scores.append(steady[seen].tolist())
+        false_objects += len(values) - int(right[:, 0].sum())
+        rows.append(right)
+        clusters += [number] * len(right)
+    if not clusters:
+        return None
+    (found, *rights), cluster, names = np.concatenate(rows).T, np.array(clusters), split.domain.attributes
+    judged = zip(names, rights, np.array(scores).T, strict=False)  # none, if no object was found
+    return SceneAccuracy(
+        proportion(found, cluster),
+        {name: proportion(right, cluster) for name, right in zip(names, rights, strict=True)},
+        false_objects,
+        {name: discrimination(right[found], score, cluster[found]) for name, right, score in judged},
+    )
+
+
+def _seen(
+    predictive: CBNSPredictive, split: Split, names: Collection[str]
+) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
+    """Each image's name, and its objects' values, centres and scores."""
+    labelled = replace(split, questions=[question for question in split if question.image in names])
+    for evidence in in_batches(labelled, gold_scenes=False, size=len(labelled)):
+        objects, scores = predictive.scored_scenes(
+            predictive.seen(evidence.batch(split.domain).to(predictive.device))
+        )
+        for row, name in enumerate(evidence.pictures):
+            values, centres, steady = (
+                column[row, objects.exists[row]].cpu()
+                for column in (objects.attributes, objects.centres, scores)
+            )
+            yield name, values, centres, steady

@@ -1,0 +1,47 @@
+"""p(answer | program, image): neural modules on the image's features, wired as the program says."""
+
+import math
+from dataclasses import replace
+
+import torch
+from jaxtyping import Float, Int
+from pyro.distributions.util import broadcast_shape
+from torch import Tensor, nn
+
+from cbns.executors.domain import Domain
+from cbns.executors.interpreter import Execution, walk
+from cbns.models.bayesian import RandomHead
+from cbns.models.modules.attention import AttentionModules
+from cbns.models.modules.banks import ModuleKind
+from cbns.models.modules.tbd import TbdModules
+from cbns.models.perception.feature_maps import BackboneFeatures, CellFeatures, LearnedFeatures, Pixels
+
+Features = CellFeatures | LearnedFeatures | BackboneFeatures
+Library = AttentionModules | TbdModules
+
+
+class ModuleNetwork(nn.Module):
+    def __init__(self, domain: Domain, features: Features, library: type[Library], kind: ModuleKind) -> None:
+        super().__init__()
+        self.domain, self.features = domain, features
+        self.head = RandomHead(features.channels, features.channels, features.channels)
+        self.library = library(domain, kind, features.channels, features.size)
+
+    def forward(
+        self,
+        programs: Int[Tensor, "... questions steps"],
+        images: Pixels,
+        image_of: Int[Tensor, "questions"],
+        weight: Float[Tensor, "*draws hidden inputs"],
+        features: Float[Tensor, "images channels height width"] | None = None,
+    ) -> Execution:
+        """`result` is over the domain's answers. Only an ill-typed program fails."""
+        features = self.features(images) if features is None else features
+        maps = self.head(features.permute(0, 2, 3, 1), weight)
+        map_of = torch.arange(math.prod(maps.shape[:-3]), device=maps.device).view(maps.shape[:-3])[
+            ..., image_of
+        ]
+        batch = broadcast_shape(programs.shape[:-1], map_of.shape)
+        table = self.library.table(maps.flatten(0, -4), map_of.expand(batch).flatten())
+        outcome = walk(self.domain, programs.expand(*batch, -1), table, maps.new_zeros(self.library.width))
+        return replace(outcome, result=self.library.answers(outcome.result))

@@ -1,0 +1,1 @@
+"""Networks between questions and programs."""

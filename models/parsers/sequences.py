@@ -1,0 +1,182 @@
+"""What a transducer writes, as one Pyro distribution over whole sequences of tokens."""
+
+import copy
+from typing import Any, NamedTuple, Self
+
+import pyro.distributions as dist
+import torch
+from jaxtyping import Bool, Float, Int
+from pyro.distributions import constraints
+from pyro.distributions.util import broadcast_shape
+from torch import Tensor
+from torch.nn.functional import pad
+
+from cbns.executors.domain import END
+from cbns.executors.grammar import DONE, START
+from cbns.executors.interpreter import distinct_rows
+from cbns.models.parsers.transducer import SequenceNetwork
+
+
+class Reading(NamedTuple):
+    """Sequences, as the random layer meets them."""
+
+    shape: torch.Size
+    tokens: Int[Tensor, "rows steps"]
+    features: Float[Tensor, "rows steps features"]
+    allowed: Bool[Tensor, "rows steps tokens"]
+    summary: Float[Tensor, "rows size"]  # the encoder's last states
+    states: Float[Tensor, "rows steps size"]  # the decoder's
+
+    @property
+    def running(self) -> Bool[Tensor, "rows steps"]:
+        """Up to the step that writes END."""
+        return pad(self.tokens[:, :-1] != END, (1, 0), value=True)
+
+    def agreement_loss(self) -> Float[Tensor, "rows"]:
+        """Eq. 5 of Bao et al. (2023): the squared distance between the two networks' last states."""
+        last = self.states.take_along_dim((self.running.sum(-1) - 1)[:, None, None], 1)[:, 0]
+        return (self.summary - last).square().sum(-1)
+
+
+class OverSequences(dist.TorchDistribution):
+    """A distribution over rows of token ids, whose methods broadcast to its batch shape."""
+
+    arg_constraints: dict[str, Any] = {}  # noqa: RUF012
+    support = constraints.independent(constraints.nonnegative_integer, 1)
+
+    def expand(self, batch_shape: tuple[int, ...], _instance: None = None) -> Self:
+        expanded = copy.copy(self)
+        expanded._batch_shape = torch.Size(batch_shape)
+        return expanded
+
+
+class SequenceDistribution(OverSequences):
+    """The grammar masks each step, in `sample` and in `log_prob`, so all mass is on what it allows.
+
+    For a parser, `words` are questions and a value is a program. For a reconstructor, the reverse.
+    """
+
+    def __init__(
+        self,
+        network: SequenceNetwork,
+        words: Int[Tensor, "... questions words"],
+        weight: Float[Tensor, "*draws hidden inputs"],
+    ) -> None:
+        self.network, self.words, self.weight = network, words, weight
+        self._observed: tuple[Tensor, Reading] | None = None
+        batch_shape = torch.Size(broadcast_shape((*weight.shape[:-3], 1), words.shape[:-1]))
+        super().__init__(batch_shape, torch.Size([network.grammar.max_steps]), validate_args=False)
+
+    def log_prob(self, value: Int[Tensor, "... questions steps"]) -> Float[Tensor, "... questions"]:
+        if self._observed and self._observed[0] is value and self._observed[1].shape == self.batch_shape:
+            return self.score(self._observed[1])
+        return self.score(self.read(value))
+
+    def observing(self, value: Int[Tensor, "... questions steps"]) -> Reading:
+        """As `read`. The reading is kept for `log_prob`, so that the network runs once for both."""
+        self._observed = value, self.read(value)
+        return self._observed[1]
+
+    def read(self, value: Int[Tensor, "... questions steps"]) -> Reading:
+        """All of `log_prob` that does not depend on the random weight."""
+        shape = torch.Size(broadcast_shape(value.shape[:-1], self.batch_shape))
+        steps = value.shape[-1]
+        if value.device.type == "cpu":  # a GPU would wait longer for this than for the spare steps
+            steps = min(int((value != END).flatten(0, -2).any(0).cumsum(0).argmax()) + 2, steps)
+        programs = value.expand(*shape, -1)[..., :steps].reshape(-1, steps)
+        stack = self.network.grammar.states(programs)
+        words, source = self._sources(shape)
+        memory, state = self.network.encode(words)
+        first, same = self._distinct(torch.cat([source[:, None], programs], -1))
+        previous = pad(programs[first, :-1], (1, 0), value=END)
+        features = self.network.decode(
+            memory.rows(source[first]), state[source[first]], previous, stack[first]
+        )[0][same]
+        allowed = self.network.grammar.allowed(stack, torch.arange(steps, device=programs.device)[:, None])
+        summary = memory.summary[source]
+        states = features[..., : summary.shape[-1]]
+        return Reading(shape, programs, self.network.dropout(features), allowed, summary, states)
+
+    def score(self, reading: Reading) -> Float[Tensor, "... questions"]:
+        shape, programs, features, allowed, *_ = reading
+        weight = self._weights(shape)
+        logits = self.network.head.paired(features.view(len(weight), -1, features.shape[-1]), weight)
+        # A finite mask, because no token at all is allowed after a wrong one.
+        log_probs = logits.view(allowed.shape).masked_fill(~allowed, -1e9).log_softmax(-1)
+        chosen = log_probs.masked_fill(~allowed, -torch.inf).gather(-1, programs[..., None])
+        return chosen.sum((-2, -1)).view(shape)
+
+    def sample(self, sample_shape: tuple[int, ...] = ()) -> Int[Tensor, "... questions steps"]:
+        return self.icdf(torch.rand(self.shape(torch.Size(sample_shape)), device=self.words.device))
+
+    @torch.no_grad()
+    def icdf(self, value: Float[Tensor, "... questions steps"]) -> Int[Tensor, "... questions steps"]:
+        """Ancestral sampling from uniform noise.
+
+        On a CPU, draws that agree so far share one run of the decoder, and each draw drops the questions that
+        it has finished. A GPU is quicker to run every row than to wait for a count of them.
+        """
+        grammar, thrifty = self.network.grammar, value.device.type == "cpu"
+        weight = self._weights(value.shape[:-1])
+        noise = value.reshape(len(weight), *value.shape[-2:])
+        programs = torch.full_like(noise, END, dtype=torch.long)
+        words, source = self._sources(value.shape[:-1])
+        memory, state = self.network.encode(words)
+        question = torch.arange(len(words), device=noise.device) if thrifty else source
+        prefix = (source if thrifty else torch.arange(len(source), device=noise.device)).view(len(weight), -1)
+        live, state = torch.arange(noise.shape[1], device=noise.device).expand_as(prefix), state[question]
+        previous, stack = torch.full_like(question, END), torch.full_like(question, START)
+        read = memory.rows(question)
+        for step in range(grammar.max_steps):
+            features, state = self.network.decode(read, state, previous[:, None], stack[:, None])
+            uniform = noise[..., step].gather(1, live)
+            token = self._next(features[:, 0], grammar.allowed(stack, step), prefix, weight, uniform)
+            programs[..., step].scatter_(1, live, token)
+            if not thrifty:
+                previous, stack = token.flatten(), grammar.successor[stack, token.flatten()]
+                continue
+            ended = grammar.successor[stack[prefix], token] == DONE
+            if not (width := int((~ended).sum(1).max())):
+                break
+            kept, tokens = ended.byte().argsort(dim=1, stable=True)[:, :width], grammar.successor.shape[1]
+            longer, prefix = (prefix * tokens + token).gather(1, kept).unique(return_inverse=True)
+            live, parent, previous = live.gather(1, kept), longer // tokens, longer % tokens
+            read, state, stack = read.rows(parent), state[parent], grammar.successor[stack[parent], previous]
+        return programs.view(value.shape)
+
+    def _next(
+        self,
+        features: Float[Tensor, "prefixes features"],
+        allowed: Bool[Tensor, "prefixes tokens"],
+        prefix: Int[Tensor, "draws questions"],
+        weight: Float[Tensor, "draws hidden inputs"],
+        uniform: Float[Tensor, "draws questions"],
+    ) -> Int[Tensor, "draws questions"]:
+        read, barred = (
+            part.index_select(0, prefix.flatten()).unflatten(0, prefix.shape) for part in (features, ~allowed)
+        )
+        return pick_category(
+            self.network.head.paired(read, weight).masked_fill_(barred, -torch.inf).softmax(-1), uniform
+        )
+
+    def _sources(self, batch_shape: torch.Size) -> tuple[Int[Tensor, "distinct words"], Int[Tensor, "rows"]]:
+        words = self.words.flatten(0, -2)
+        first, same = self._distinct(words)
+        return words[first], same.view(self.words.shape[:-1]).expand(batch_shape).flatten()
+
+    def _distinct(self, rows: Int[Tensor, "rows ids"]) -> tuple[Int[Tensor, "distinct"], Int[Tensor, "rows"]]:
+        """Samples often agree, and the network need run only once for equal rows."""
+        each = torch.arange(len(rows), device=rows.device)
+        return (each, each) if self.network.noisy else distinct_rows(rows)
+
+    def _weights(self, batch_shape: torch.Size) -> Float[Tensor, "draws hidden inputs"]:
+        shape = self.weight.shape[-2:]
+        return self.weight.expand(*batch_shape[:-1], 1, *shape).reshape(-1, *shape)
+
+
+def pick_category(
+    probs: Float[Tensor, "... categories"], uniform: Float[Tensor, "..."]
+) -> Int[Tensor, "..."]:
+    """The inverse distribution function. It never gives a category of probability 0."""
+    cumulative = probs.cumsum(-1)
+    return (cumulative < uniform.clamp(1e-7, 1)[..., None] * cumulative[..., -1:]).sum(-1)

@@ -1,0 +1,115 @@
+"""The image features that neural modules work on. Each network says its `channels` and its map's `size`."""
+
+import torch
+from jaxtyping import Float, UInt8
+from torch import Tensor, nn
+from torch.nn.functional import avg_pool2d, interpolate, pad
+
+from cbns.domains.data.outlines import outlines, with_outlines
+from cbns.executors.domain import Free, Grid
+from cbns.models.perception.trunks import convolution
+
+Pixels = UInt8[Tensor, "images 3 height width"]
+FeatureMaps = Float[Tensor, "images channels rows columns"]
+
+_CHANNELS, _STRIDE = 64, 16
+_IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
+_BRIGHTNESS = 0.1
+_CELL = 12  # the stride of learned features, fine enough that small neighbours get a cell each
+_COLOURS, _COLOUR_GAIN = 16, 4.0  # colour is the first thing that tells objects apart, so it starts louder
+_DARK = 8.0  # keeps logarithms from magnifying the noise of dark pixels
+
+
+class CellFeatures(nn.Module):
+    """One filter of a cell's size, at a stride of one cell."""
+
+    def __init__(self, layout: Grid) -> None:
+        super().__init__()
+        self.channels, self.size, self.side = _CHANNELS, (layout.rows, layout.columns), layout.cell_pixels
+        self.filters = nn.Linear(4 * self.side**2, _CHANNELS)
+
+    def forward(self, images: Pixels) -> FeatureMaps:
+        cells = (with_outlines(images) / 128).unfold(2, self.side, self.side).unfold(3, self.side, self.side)
+        return self.filters(cells.permute(0, 2, 3, 1, 4, 5).flatten(3)).relu().permute(0, 3, 1, 2)
+
+
+class LearnedFeatures(nn.Module):
+    """Form and colour of the image at half its size. They are read apart, so that a shape that is learned in
+    one colour is known in all, and colour is learned from the first steps."""
+
+    def __init__(self, layout: Free) -> None:
+        super().__init__()
+        self.seen = half_size(layout)
+        self.channels, self.size = _CHANNELS, _map_size(self.seen, _CELL)
+        forms = _CHANNELS - _COLOURS
+        self.form = nn.Sequential(
+            nn.Conv2d(2, 24, 5, 2, 2, bias=False),
+            nn.MaxPool2d(3, 3, 1),
+            nn.BatchNorm2d(24),
+            nn.ReLU(),
+            convolution(24, 32),
+            convolution(32, forms, 2),
+            convolution(forms, forms),
+        )
+        self.colour = nn.Sequential(
+            nn.Conv2d(3, _COLOURS, 1, bias=False), nn.BatchNorm2d(_COLOURS), nn.ReLU()
+        )
+
+    def forward(self, images: Pixels) -> FeatureMaps:
+        # One image at a time stays in the CPU's cache.
+        pixels = torch.cat([interpolate(one.float(), self.seen, mode="bilinear") for one in images.split(1)])
+        mirrored = self.training and bool(torch.rand(()) < 0.5)
+        if self.training:
+            pixels = _jittered(pixels.flip(-1) if mirrored else pixels)
+        features = torch.cat([self.form(_relief(pixels)), _COLOUR_GAIN * self.colour(_hues(pixels))], 1)
+        # Turning the features back keeps left and right as the question has them.
+        return features.flip(-1) if mirrored else features
+
+
+class BackboneFeatures(nn.Module):
+    """A frozen ResNet up to its third stage, and then a convolution that is learned."""
+
+    def __init__(self, resnet: nn.Module, outputs: int, channels: int, seen: tuple[int, int]) -> None:
+        super().__init__()
+        self.resnet, self.seen = resnet.requires_grad_(False).eval(), seen
+        self.channels, self.size = channels, _map_size(seen)
+        self.stem = convolution(outputs, channels)
+
+    def train(self, mode: bool = True) -> "BackboneFeatures":
+        super().train(mode)
+        self.resnet.eval()
+        return self
+
+    def forward(self, images: Pixels) -> FeatureMaps:
+        mean, sd = torch.tensor(_IMAGENET, device=images.device)[..., None, None]
+        pixels = interpolate(images / 255, self.seen, mode="bilinear", antialias=True)
+        return self.stem(self.resnet((pixels - mean) / sd))
+
+
+def half_size(layout: Free) -> tuple[int, int]:
+    width, height = layout.image_size
+    return max(height // 2, 2 * _STRIDE), max(width // 2, 2 * _STRIDE)
+
+
+def _map_size(seen: tuple[int, int], stride: int = _STRIDE) -> tuple[int, int]:
+    return -(-seen[0] // stride), -(-seen[1] // stride)
+
+
+def _relief(pixels: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "images 2 height width"]:
+    """Outlines and shading, which are much the same in any colour."""
+    shading = ((pixels.amax(1, keepdim=True) + _DARK) / 128).log()
+    return torch.cat([outlines(pixels) / 128, shading], 1).contiguous(memory_format=torch.channels_last)
+
+
+def _hues(pixels: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "images 3 rows columns"]:
+    """The ratios of the three channels around each cell's centre, which shading hardly changes."""
+    logs = (avg_pool2d(pixels, _CELL // 2 + 1, _CELL, _CELL // 4, count_include_pad=False) + _DARK).log()
+    return (logs - logs.mean(1, keepdim=True)).contiguous(memory_format=torch.channels_last)
+
+
+def _jittered(pixels: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "images 3 height width"]:
+    """Moved by up to half a cell, so that an object is not known by where it lies in its cell."""
+    top, left = torch.randint(_CELL + 1, (2,)).tolist()
+    padded = pad(pixels, [_CELL // 2] * 4, mode="replicate")
+    moved = padded[..., top : top + pixels.shape[2], left : left + pixels.shape[3]]
+    return moved * (1 + _BRIGHTNESS * (2 * torch.rand(len(pixels), 1, 1, 1, device=pixels.device) - 1))

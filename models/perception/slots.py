@@ -1,0 +1,163 @@
+"""Turns images into slots, each of which may hold an object: a grid's cells, or a detector's proposals."""
+
+from typing import NamedTuple
+
+import pyro
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor, nn
+from torch.nn.functional import grid_sample, interpolate, pad
+
+from cbns.domains.data.batch import Batch, Objects
+from cbns.domains.data.outlines import with_outlines
+from cbns.executors.domain import Free, Grid
+from cbns.models.perception.detector import Detector, Heatmap
+from cbns.models.perception.trunks import Trunk, convolution, resnet_trunk, shape_trunk, small_trunk
+
+FEATURES = 128
+_RADIUS = 52.0  # pixels from a glimpse's middle to its edge
+_FOVEA = 0.7  # the spacing of samples in the middle, as a share of even spacing
+_WARP, _ZOOM = 0.08, 0.1
+
+
+class GlimpseNetwork(nn.Module):
+    def __init__(self, trunk: Trunk, pixels: int) -> None:
+        super().__init__()
+        self.trunk, self.pixels = trunk, pixels
+        self.summary = nn.Sequential(
+            convolution(trunk.channels[1], FEATURES, 2), nn.AdaptiveAvgPool2d(1), nn.Flatten()
+        )
+
+    def forward(
+        self, glimpses: Float[Tensor, "glimpses 4 pixels pixels"]
+    ) -> Float[Tensor, "glimpses features"]:
+        return self.summary(self.trunk(glimpses)[1])
+
+
+def grid_cells(
+    images: Float[Tensor, "images 4 height width"], layout: Grid, pixels: int
+) -> Float[Tensor, "cells 4 pixels pixels"]:
+    side = layout.cell_pixels
+    cells = images.unfold(2, side, side).unfold(3, side, side).permute(0, 2, 3, 1, 4, 5).flatten(0, 2)
+    return interpolate(cells, pixels, mode="bilinear", antialias=side > pixels)
+
+
+def foveated(
+    images: Float[Tensor, "images 4 height width"],
+    image_of: Int[Tensor, "glimpses"],
+    centres: Float[Tensor, "glimpses 2"],
+    pixels: int,
+    warp: bool,
+    stretch: tuple[float, float] = (1, 1),
+) -> Float[Tensor, "glimpses 4 pixels pixels"]:
+    """Samples are dense in the middle and sparse at the edge, so one view fits small and large objects.
+
+    `image_of` must be sorted. With `warp`, each view is zoomed, stretched and sheared a little at random.
+    A negative `stretch` mirrors it.
+    """
+    even = torch.linspace(-1, 1, pixels, device=images.device)
+    along = _RADIUS * (_FOVEA * even + (1 - _FOVEA) * even**3)
+    offsets = torch.cartesian_prod(along, along).flip(-1) * along.new_tensor(stretch)
+    if warp:
+        offsets = offsets + offsets @ (_WARP * (2 * torch.rand(len(centres), 2, 2, device=images.device) - 1))
+        offsets = offsets * (1 + _ZOOM * (2 * torch.rand(len(centres), 1, 1, device=images.device) - 1))
+    points = (centres[:, None] + offsets) / centres.new_tensor(images.shape[:1:-1]) * 2 - 1
+    by_image = points.split(torch.bincount(image_of, minlength=len(images)).tolist())
+    views = [
+        grid_sample(image[None], places[None], padding_mode="border", align_corners=False)[0].transpose(0, 1)
+        for image, places in zip(images, by_image, strict=True)
+    ]
+    return torch.cat(views).view(-1, 4, pixels, pixels)
+
+
+_EMPTY = -30.0  # the log odds of a slot that is not looked at
+_FAINTEST_PEAK = -5.0
+_SAME_OBJECT = 8.0  # a peak this many pixels from a labelled centre has found it
+_FALSE_PEAKS = 2  # shown with each labelled image
+_JITTER = 1.5  # pixels, about the detector's own error
+VIEWS = ((1.0, 1.0), (-1.0, 1.0), (0.92, 0.92), (-1.08, 1.08))  # how a glimpse is stretched across and down
+
+
+class Slots(NamedTuple):
+    features: Float[Tensor, "images slots features"]
+    evidence: Float[Tensor, "images slots"]  # log odds of an object, before a close look
+    anchors: Float[Tensor, "images slots 2"] | None = None  # where that look was aimed, in pixels
+    labels: Objects | None = None
+    views: Float[Tensor, "images views slots features"] | None = None  # `features`, under each of `VIEWS`
+
+
+class GridSlots(nn.Module):
+    def __init__(self, layout: Grid, resnet: bool) -> None:
+        super().__init__()
+        self.layout = layout
+        pixels = 32 if resnet or layout.cell_pixels > 16 else 16
+        self.glimpses = GlimpseNetwork(
+            resnet_trunk() if resnet else small_trunk(first_stride=1, blocks=0), pixels
+        )
+
+    def forward(self, batch: Batch, views: bool = True) -> Slots:
+        assert batch.images is not None
+        cells = grid_cells(with_outlines(batch.images), self.layout, self.glimpses.pixels)
+        features = self.glimpses(cells).view(batch.scenes, self.layout.slots, FEATURES)
+        return Slots(features, features.new_zeros(features.shape[:-1]))
+
+
+class DetectedSlots(nn.Module):
+    """Slots come in order of the detector's certainty, or else in the order of the labels."""
+
+    def __init__(self, layout: Free, resnet: bool, several_views: bool) -> None:
+        super().__init__()
+        self.layout, self.several_views = layout, several_views
+        self.detector = Detector(resnet_trunk() if resnet else small_trunk(first_stride=2, blocks=2))
+        self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else shape_trunk(), 64)
+
+    def forward(self, batch: Batch, views: bool = True) -> Slots:
+        assert batch.images is not None
+        images = with_outlines(batch.images)
+        heatmap, labels = self.detector(images[: batch.searched]), batch.objects
+        if labels is None:
+            evidence, anchors = heatmap.peaks(self.layout.slots)
+            used = evidence > _FAINTEST_PEAK
+            used[:, 0] = True
+        else:
+            searched = Objects(*(field[: batch.searched] for field in labels))
+            each = heatmap.log_likelihood(searched.centres.nan_to_num(), searched.exists)
+            pyro.factor("scene.heatmap", pad(each, (0, batch.scenes - len(each))))
+            evidence, anchors, used = self._around_labels(heatmap, searched)
+            if len(each) < batch.scenes:  # in the other images, the labelled objects are taken for granted
+                given = Objects(*(field[len(each) :] for field in labels)).with_empty_slots(_FALSE_PEAKS)
+                evidence = torch.cat([evidence, -_EMPTY * given.exists])
+                anchors = torch.cat([anchors, _jittered(given.centres.nan_to_num())])
+                used = torch.cat([used, given.exists])
+            labels = labels.with_empty_slots(_FALSE_PEAKS)
+        image_of = used.nonzero()[:, 0]
+        anchors = anchors.detach()
+
+        def look(stretch: tuple[float, float]) -> Float[Tensor, "images slots features"]:
+            glimpses = foveated(images, image_of, anchors[used], self.glimpses.pixels, self.training, stretch)
+            seen = self.glimpses(glimpses)
+            return seen.new_zeros(*used.shape, FEATURES).index_put((used,), seen)
+
+        slots = Slots(look(VIEWS[0]), torch.where(used, evidence, _EMPTY), anchors, labels)
+        if not (views and self.several_views) or labels is not None or batch.answers is not None:
+            return slots
+        return slots._replace(views=torch.stack([slots.features, *map(look, VIEWS[1:])], 1))
+
+    @torch.no_grad()
+    def _around_labels(self, heatmap: Heatmap, labels: Objects) -> tuple[Tensor, Tensor, Bool[Tensor, "i s"]]:
+        """A slot near each labelled object, then some at false peaks, the higher the likelier."""
+        centres = labels.centres.nan_to_num()
+        heights, peaks = heatmap.peaks(self.layout.slots)
+        found = (torch.cdist(peaks, centres) < _SAME_OBJECT) & labels.exists[:, None]
+        heights = heights.masked_fill(found.any(-1), -torch.inf)
+        chosen = (heights - torch.empty_like(heights).exponential_().log()).topk(_FALSE_PEAKS).indices
+        false_heights, false_peaks = heights.gather(1, chosen), peaks.take_along_dim(chosen[..., None], 1)
+        return (
+            torch.cat([heatmap.height_at(centres), false_heights], 1),
+            torch.cat([_jittered(centres), false_peaks], 1),
+            torch.cat([labels.exists, false_heights.isfinite()], 1),
+        )
+
+
+def _jittered(centres: Float[Tensor, "images slots 2"]) -> Float[Tensor, "images slots 2"]:
+    return centres + _JITTER * torch.randn_like(centres)
