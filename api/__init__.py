@@ -8,15 +8,24 @@ if TYPE_CHECKING:
     from cbns.analysis.comparison import compare
     from cbns.analysis.diagnosis import diagnose
     from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS
+    from cbns.domains.data.batch import Batch
     from cbns.domains.generation import generate
     from cbns.domains.loading import load
     from cbns.domains.shapes.reader import SHAPES
     from cbns.domains.tables.frames import from_frame
+    from cbns.estimator import Estimator
+    from cbns.executors.declarations import operation
     from cbns.executors.domain import Domain, Free, Grid
     from cbns.executors.errors import InputError
+    from cbns.inference.config import Config
+    from cbns.inference.svi import Stage
     from cbns.methods.cbns import CBNS, CBNSCL, MLE, NSCL, NSVQA
     from cbns.methods.mac import MAC, MACEDL, MACPU
     from cbns.methods.prob_nmn import NMN, ProbNMN
+    from cbns.models.bayesian import Model, RandomHead
+    from cbns.models.parameters import module
+    from cbns.models.parsers.user_parser import Parser
+    from cbns.models.perception.user_networks import FeatureMap, Perception
     from cbns.results import Result
     from cbns.sweeps import sweep
 
@@ -34,18 +43,29 @@ __all__ = [
     "NSCL",
     "NSVQA",
     "SHAPES",
+    "Batch",
+    "Config",
     "Domain",
+    "Estimator",
+    "FeatureMap",
     "Free",
     "Grid",
     "InputError",
+    "Model",
+    "Parser",
+    "Perception",
     "ProbNMN",
+    "RandomHead",
     "Result",
+    "Stage",
     "compare",
     "diagnose",
     "from_frame",
     "generate",
     "guides",
     "load",
+    "module",
+    "operation",
     "priors",
     "sweep",
 ]
@@ -70,6 +90,17 @@ _HOMES = {
     "generate": "domains.generation",
     "load": "domains.loading",
     "sweep": "sweeps",
+    "Batch": "domains.data.batch",
+    "Config": "inference.config",
+    "Estimator": "estimator",
+    "FeatureMap": "models.perception.user_networks",
+    "Perception": "models.perception.user_networks",
+    "Parser": "models.parsers.user_parser",
+    "Model": "models.bayesian",
+    "RandomHead": "models.bayesian",
+    "Stage": "inference.svi",
+    "module": "models.parameters",
+    "operation": "executors.declarations",
 }
 
 

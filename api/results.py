@@ -2,18 +2,23 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 from jaxtyping import Bool, Float
 
-from cbns.domains.data.splits import row_numbers
+from cbns.domains.data.splits import Split, row_numbers
 from cbns.domains.data.text import split_words
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.inference.predictive.calibration import Calibration, required
+from cbns.inference.predictive.outside import Answer, outside_predictions
 from cbns.inference.predictive.prediction import Prediction, Step, answer_table
+from cbns.inference.predictive.programs import with_programs
+from cbns.runs.files import Folder
 from cbns.runs.origin import Origin
+from cbns.runs.saved_result import Contents, read_result, write_result
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -21,7 +26,7 @@ if TYPE_CHECKING:
     from cbns.analysis.arviz_export import Loo
     from cbns.analysis.curves import Curves
     from cbns.analysis.plots import Figure
-    from cbns.inference.scoring.metrics import Estimate
+    from cbns.inference.scoring.metrics import Number
 
 _COLUMNS = (
     "question_index",
@@ -39,21 +44,89 @@ _COLUMNS = (
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Result(Sequence[Prediction]):
+    """What `predict` returns: one `Prediction` for each question, which can also be read by column.
+
+    `result[i]` is one prediction. A slice, a list of rows or a mask gives a smaller result.
+
+    Example:
+        ```python
+        result = model.predict(data["val"])
+        print(result.confidence.mean(), result[result.abstain].reason)
+        ```
+    """
+
     domain: Domain
     _predictions: Sequence[Prediction]
     _observed: Sequence[str | None]
     _weight_sizes: Mapping[str, Float[np.ndarray, "draws"]]
-    _kept_origin: Origin | None = None
+    _origin: Origin
 
-    @property
-    def _origin(self) -> Origin:
-        if self._kept_origin is None:
-            raise InputError("this copy of a result has left its model and data behind; predict again")
-        return self._kept_origin
+    @classmethod
+    def from_answers(
+        cls,
+        split: Split,
+        answers: Iterable[Answer | Mapping[Answer, float] | None],
+        confidence: Iterable[float] | None = None,
+        *,
+        abstain: Iterable[bool] | None = None,
+        name: str = "another system",
+        seed: int = 0,
+    ) -> "Result":
+        """Another system's predictions, so that `compare` can set them beside ours.
+
+        Args:
+            split: The questions that it answered.
+            answers: One for each question: an answer, a dictionary of answers and their probabilities, or
+                None if it had no image. The probability that is left is spread over the other answers.
+            confidence: For each question, the chance that its answer is right. By default this is the
+                answer's probability, and 1 for an answer that comes without one.
+            abstain: For each question, whether the system would rather not answer.
+            name: What a comparison calls its method.
+            seed: The seed that it was trained with, by which a comparison pairs runs.
+
+        Example:
+            ```python
+            val = data["val"]
+            always_no = cbns.Result.from_answers(val, ["no"] * len(val), [0.6] * len(val))
+            cbns.compare({"CBNS": model.predict(val), "always no": always_no})
+            ```
+        """
+        predictions = outside_predictions(split, answers, confidence, abstain)
+        origin = Origin(split=split, method=str(name), training_seed=int(seed))
+        return cls(split.domain, predictions, [question.answer for question in split], {}, origin)
+
+    def save(self, path: Folder, *, force: bool = False) -> None:
+        """Write the predictions, their draws and how they were made. The model and the images are left out.
+
+        Args:
+            path: A folder, which is made if need be.
+            force: Replace a result that is there.
+
+        Example:
+            ```python
+            result.save("val-result")
+            ```
+        """
+        contents = Contents(self.domain, self._predictions, self._observed, self._weight_sizes, self._origin)
+        write_result(Path(path).expanduser(), contents, force)
+
+    @classmethod
+    def load(cls, path: Folder) -> "Result":
+        """Open what `save` wrote. It has all but `loo`, `uncertainty` and whatever else runs the model.
+
+        Args:
+            path: The folder.
+
+        Example:
+            ```python
+            result = cbns.Result.load("val-result")
+            ```
+        """
+        return cls(*read_result(Path(path).expanduser()))
 
     def __getstate__(self) -> dict[str, Any]:
-        """Only the predictions travel to another process."""
-        return vars(self) | {"_kept_origin": None}
+        """The model and the images do not travel to another process."""
+        return vars(self) | {"_origin": self._origin.detached()}
 
     @property
     def answer(self) -> list[str | None]:
@@ -109,9 +182,8 @@ class Result(Sequence[Prediction]):
         seen = prediction.image in origin.split.images and prediction.answer is not None
         picture = origin.split.picture(prediction.image) if seen else None
         attention = []
-        if origin.run.modular and seen and prediction.steps:
-            predictive = origin.model()._predictive(origin.draws, origin.seed)
-            attention = predictive.attention(origin.split[[row]], prediction.program)
+        if seen and prediction.steps:
+            attention = with_programs(origin.predictive()).attention(origin.split[[row]], prediction.program)
         return explanation(prediction, self.domain, picture, attention)
 
     def answer_sets(self, coverage: float = 0.9) -> list[tuple[str, ...]]:
@@ -123,7 +195,7 @@ class Result(Sequence[Prediction]):
         return replace(self, _predictions=list(map(self._calibration().selective(max_error), self)))
 
     def _calibration(self) -> Calibration:
-        return required(self._origin.calibration, self._origin.draws, self._origin.gold_scenes)
+        return required(self._origin.state.calibration, self._origin.draws, self._origin.gold_scenes)
 
     def to_frame(self) -> "pd.DataFrame":
         """One row for each question. Where the data has answers, with `true_answer` and `correct`."""
@@ -165,8 +237,8 @@ class Result(Sequence[Prediction]):
 
         return loo(self)
 
-    def log_score(self) -> "Estimate":
-        """The mean log probability of the true answers, with a 95% interval."""
+    def log_score(self) -> "Number":
+        """The mean log probability of the true answers: a `float`, with its 95% interval as `low` and `high`."""
         from cbns.analysis.posterior_draws import log_score
 
         return log_score(self)
@@ -187,8 +259,8 @@ class Result(Sequence[Prediction]):
         chosen = row_numbers(rows, len(self))
         predictions = [self._predictions[row] for row in chosen]
         observed = [self._observed[row] for row in chosen]
-        origin = self._kept_origin and replace(self._origin, split=self._origin.split[chosen])
-        return replace(self, _predictions=predictions, _observed=observed, _kept_origin=origin)
+        origin = replace(self._origin, split=self._origin.split[chosen])
+        return replace(self, _predictions=predictions, _observed=observed, _origin=origin)
 
     def __len__(self) -> int:
         return len(self._predictions)

@@ -5,7 +5,6 @@ import os
 import re
 from collections.abc import Callable, Collection, Iterable
 from dataclasses import replace
-from inspect import signature
 from itertools import product
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,7 @@ from msgspec.structs import fields
 from tqdm.auto import tqdm
 
 from cbns.domains.data.splits import Split
-from cbns.estimator import Method
+from cbns.estimator import Estimator, constructor_options
 from cbns.executors.errors import InputError, unknown
 from cbns.guides.families import Autoguide
 from cbns.inference.config import GuideByLayer, PriorByLayer, require_jobs
@@ -25,7 +24,7 @@ from cbns.runs.record import holds_run
 
 
 def sweep(
-    method: Callable[..., Method],
+    method: Callable[..., Estimator],
     split: Split,
     *,
     seeds: int | Iterable[int] = 1,
@@ -34,7 +33,7 @@ def sweep(
     jobs: int = -1,
     out: str | os.PathLike[str] | None = None,
     **options: Any,
-) -> dict[str, list[Method]]:
+) -> dict[str, list[Estimator]]:
     """By name, a model for each seed. `method` is a class such as `CBNS`, and `options` go to its `fit`.
 
     With `out`, each run has a folder there, and a sweep that was stopped goes on when it is called again.
@@ -49,12 +48,12 @@ def sweep(
         for kind, given in (("prior", priors), ("guide", guides))
         if (choices := _several(given))
     }
-    _require_known(several, signature(method).parameters)
+    _require_known(several, constructor_options(method))
     # All are made first, so that a pair which cannot be trained is refused before any work is done.
     models: list[Any] = [
         method(split.domain, **dict(zip(several, pair, strict=True))) for pair in product(*several.values())
     ]
-    _require_known(options, signature(models[0].fit).parameters.keys() - {"split", "seed", "resume"})
+    _require_known(options, models[0].fit_arguments() - {"split", "seed", "resume"})
     named = {_name(model): model for model in models}
     if len({_folder(name) for name in named}) < len(models):
         raise InputError("two of the priors, or two of the guides, have the same name")
@@ -82,15 +81,15 @@ def _require_known(names: Iterable[str], known: Collection[str]) -> None:
         raise unknown("option of this method in a sweep", wrong[0], sorted(known))
 
 
-def _name(model: Method) -> str:
-    options = model._options
+def _name(model: Estimator) -> str:
+    options = model.config
     return f"{_label(options.prior)}, {_label(options.guide)}" if options.guide else model.name
 
 
 def _label(choice: Any) -> str:
     """As the command line spells it. Defaults are left out, so that a new setting renames no folder."""
     if isinstance(choice, PriorByLayer | GuideByLayer):
-        return f"{_label(choice.parser)} and {_label(choice.perception)}"
+        return " and ".join(map(_label, choice.layers.values()))
     if not isinstance(choice, Named) or isinstance(choice, Autoguide):
         return str(choice or "flat")
     values = ((field.name, getattr(choice, field.name), field.default) for field in fields(choice))
@@ -102,6 +101,8 @@ def _folder(name: str) -> str:
     return "-".join(re.findall(r"[a-z0-9.]+", name.lower()))
 
 
-def _fitted(unfitted: Any, split: Split, seed: int, folder: Path | None, options: dict[str, Any]) -> Method:
+def _fitted(
+    unfitted: Any, split: Split, seed: int, folder: Path | None, options: dict[str, Any]
+) -> Estimator:
     resume = folder is not None and holds_run(folder)
     return copy.copy(unfitted).fit(split, seed=seed, out=folder, resume=resume, **options)

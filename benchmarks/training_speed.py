@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 import cbns
+from cbns.cli.training import train
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.images import GivenImages
 from cbns.domains.data.splits import Split
@@ -20,7 +21,7 @@ from cbns.executors.domain import END
 from cbns.guides.families import NOISE_GAIN
 from cbns.inference.config import FitOptions
 from cbns.inference.optimizer import Optimizer
-from cbns.inference.svi import Learner, Progress, Stage, train
+from cbns.inference.svi import Progress, Stage
 from cbns.models.log_uniform import magnitude
 
 _CLEVR = click.argument("clevr", type=click.Path(exists=True, path_type=Path))

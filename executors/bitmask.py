@@ -4,24 +4,22 @@ A set is a bit mask, an object a slot, and anything else a position among the do
 operations have shortcuts on those. Any other is looked up in the table.
 """
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import NamedTuple
 
 import torch
 from jaxtyping import Bool, Int
-from pyro import poutine
 from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from cbns.executors.domain import Domain
 from cbns.executors.everyday import EverydayOperations
-from cbns.executors.interpreter import distinct_rows, walk
-from cbns.executors.operations import FIELD_AXES, FIRST_COUNT, Call, Operation, Partial
-from cbns.executors.programs import SET, SIGNATURES
-from cbns.executors.scenes import Scene, one_hot_attributes, values_by_attribute
+from cbns.executors.interpreter import Execution, distinct_rows, interpret
+from cbns.executors.operations import FIELD_AXES, FIRST_COUNT, Call, Partial, Rule
+from cbns.executors.programs import SET
+from cbns.executors.scenes import Scene, values_by_attribute
 
 BITS = 24  # in a word, which a float32 then holds exactly
 _GATHER_BYTES = 0x0102040810204080  # times eight bytes of 0 or 1, this has their bits in its top byte
@@ -104,7 +102,9 @@ def execute_exactly(
 ) -> Runs:
     table, steps = _Shortcuts(domain, scenes, image_of), list[Tensor]()
     blank = scenes.exists.new_zeros(scenes.exists.shape[1:])
-    outcome = walk(domain, programs, table.by_name(), blank, steps.append if keep_steps else lambda top: None)
+    outcome = interpret(
+        domain, programs, table.by_name(), blank, steps.append if keep_steps else lambda top: None
+    )
     ill_typed = outcome.invalid_at.masked_fill(outcome.invalid_at == 0, _NEVER).int()
     invalid_at = table.failed_at.minimum(ill_typed[:, None]) & _NEVER - 1
     return Runs(outcome.result[:, 0], invalid_at, steps)
@@ -116,7 +116,7 @@ class _Shortcuts:
         self.slots, self.words = scenes.value.shape[2], scenes.exists.shape[1]
         self.failed_at = scenes.exists.new_full((len(image_of), scenes.draws), _NEVER)
 
-    def by_name(self) -> dict[str, Operation]:
+    def by_name(self) -> dict[str, Rule]:
         return {name: partial(self.looked_up, name) for name in self.domain.operations} | {
             "scene": self.scene,
             "find": lambda call: self.filter(call, self.scene(call)),
@@ -175,7 +175,7 @@ class _Shortcuts:
         return self._number(self._value(call, anchor) + len(self.domain.answers) - len(self.domain.values))
 
     def looked_up(self, name: str, call: Call, *inputs: Masks) -> Masks:
-        draws, width, signature = self.scenes.draws, self._table.width, SIGNATURES[name]
+        draws, width, signature = self.scenes.draws, self._table.width, self.domain.signatures[name]
         rows = call.rows[:, None] + len(self.image_of) * torch.arange(draws, device=call.rows.device)
         each = call._replace(rows=rows.flatten(), argument=call.argument.repeat_interleave(draws))
         given = (
@@ -187,7 +187,7 @@ class _Shortcuts:
             *(pad(value_in.flatten(0, 1).float(), (0, width - value_in.shape[-1])) for value_in in given),
         )
         if isinstance(value, Partial):
-            self._fail(call, value.defined.view(-1, draws) == 0)
+            self._fail(call, value.defined.view(-1, draws) < 0.5)
             value = value.value
         if signature.output == SET:
             return pack(value[:, : self.slots] > 0.5).unflatten(0, (-1, draws)).mT
@@ -220,8 +220,6 @@ class _Shortcuts:
         within = torch.arange(words * draws, device=entry.device).view(words, draws)
         return table.take((entry[:, None, None] * choices + choice[:, :1]) * (words * draws) + within)
 
-
-Sites = Mapping[str, Tensor]  # values by site name
 
 _MOST_SPARE_RUNS = 16  # for each that is needed; past this, a program meets only its own draw's scene
 
@@ -258,16 +256,7 @@ class DrawnRuns:
         )
         return cls(rows[first], program_of, image_of, scenes, result, invalid_at)
 
-
-def site_values(trace: poutine.Trace) -> Sites:
-    return {
-        name: site["value"].expand(site["fn"].shape())
-        for name, site in poutine.util.prune_subsample_sites(trace).nodes.items()
-        if site["type"] == "sample"
-    }
-
-
-def scene_at(domain: Domain, sites: Sites) -> Scene:
-    attributes = one_hot_attributes(domain, [sites[f"scene.{name}"] for name in domain.attributes])
-    centres = sites["scene.centre"] if domain.measures else None
-    return Scene(sites["scene.exists"].float(), attributes, sites["scene.relations"], centres)
+    def execution(self, domain: Domain) -> Execution:
+        """As the table gives it. After a failure, the result is only a guess."""
+        result = self.result[..., None] == torch.arange(len(domain.answers), device=self.result.device)
+        return Execution(result.float(), (self.invalid_at == 0).float(), self.invalid_at.long())

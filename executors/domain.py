@@ -5,12 +5,14 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from functools import cached_property
+from typing import Any
 
 import msgspec
 import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from cbns.executors.declarations import Operation
 from cbns.executors.errors import InputError, unknown
 from cbns.executors.programs import (
     BOOLEAN,
@@ -20,7 +22,9 @@ from cbns.executors.programs import (
     SET,
     SIGNATURES,
     SIZE,
+    VALUE,
     Program,
+    Signature,
     Token,
     postfix,
 )
@@ -68,6 +72,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
     operations: Sequence[str] = _CLEVR_OPERATIONS
     layout: Grid | Free = Free()
     max_steps: int = 40
+    declared: tuple[Operation, ...] = ()  # those of `operations` that are the user's
 
     def __post_init__(self) -> None:
         if any(isinstance(names, str) for names in (self.operations, *self.attributes.values())):
@@ -79,13 +84,30 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         msgspec.structs.force_setattr(self, "attributes", {k: tuple(v) for k, v in self.attributes.items()})
         relations = {name: (float(x), float(y)) for name, (x, y) in self.relations.items()}
         msgspec.structs.force_setattr(self, "relations", relations)
-        msgspec.structs.force_setattr(self, "operations", tuple(self.operations))
+        given: list[Any] = list(self.operations)
+        declared = {one.name: one for one in (*self.declared, *given) if isinstance(one, Operation)}
+        names = tuple(one.name if isinstance(one, Operation) else one for one in given)
+        msgspec.structs.force_setattr(self, "operations", names)
+        msgspec.structs.force_setattr(self, "declared", tuple(declared[n] for n in declared if n in names))
         self._validate()
 
     def _validate(self) -> None:
         for operation in self.operations:
-            if operation not in SIGNATURES:
-                raise unknown("operation", operation, SIGNATURES)
+            if not isinstance(operation, str):
+                raise InputError(
+                    f"expected an operation's name or what cbns.operation gives, not {operation!r}"
+                )
+            if operation not in self.signatures:
+                raise unknown("operation", operation, self.signatures)
+        for declared in self.declared:
+            types = (*declared.inputs, declared.output)
+            for kind, source in {INTEGER: "count", VALUE: "query"}.items():
+                if kind in types and source not in self.operations:
+                    raise InputError(
+                        f"the operation {declared.name!r} needs {source!r}, which has its answers"
+                    )
+            if declared.needs and isinstance(self.layout, Grid):
+                raise InputError(f"the operation {declared.name!r} needs centres, which a grid has not")
         if "shift" in self.operations and not isinstance(self.layout, Grid):
             raise InputError("the operation 'shift' needs a grid layout")
         if everyday := [name for name in self.operations if name in EVERYDAY]:
@@ -109,6 +131,33 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
             raise InputError(f"a layout has from 1 to {MAX_SLOTS} slots, and images of at least one pixel")
         if not 1 <= self.max_steps <= MAX_STEPS:
             raise InputError(f"max_steps must be from 1 to {MAX_STEPS}")
+        if twice := [text for text, uses in Counter(t.text for t in self.tokens).items() if uses > 1]:
+            raise InputError(f"two operations are both spelled {twice[0]!r}")
+
+    def with_operations(self, *operations: Operation | str) -> "Domain":
+        """This domain with more operations. A model of the result also takes this domain's data.
+
+        Args:
+            operations: What `cbns.operation` gives, or the names of built-in operations. One that the domain
+                has already takes the place of its namesake.
+
+        Example:
+            ```python
+            domain = cbns.CLEVR.with_operations("largest", "smallest")
+            ```
+        """
+        declared = [one for one in operations if isinstance(one, Operation)]
+        names = (one.name if isinstance(one, Operation) else one for one in operations)
+        more: dict[str, Any] = {
+            "operations": [*dict.fromkeys([*self.operations, *names])],
+            "declared": (*self.declared, *declared),
+        }
+        return Domain(**msgspec.structs.asdict(self) | more)
+
+    @cached_property
+    def signatures(self) -> dict[str, Signature]:
+        """Of the built-in operations and the declared ones."""
+        return SIGNATURES | {declared.name: declared.signature for declared in self.declared}
 
     @cached_property
     def values(self) -> tuple[str, ...]:
@@ -129,9 +178,9 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
             "relation": [(relation, "") for relation in self.relations],
         }
         return tuple(
-            Token.of(operation, *argument)
+            Token.of(operation, self.signatures[operation], *argument)
             for operation in self.operations
-            for argument in arguments[SIGNATURES[operation].takes]
+            for argument in arguments[self.signatures[operation].takes]
         )
 
     @cached_property
@@ -143,7 +192,8 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
     @property
     def measures(self) -> bool:
         """Whether an operation reads the objects' centres."""
-        return bool({"nearest", "farthest", "central", "between"}.intersection(self.operations))
+        built_in = {"nearest", "farthest", "central", "between"}.intersection(self.operations)
+        return bool(built_in) or any(declared.needs for declared in self.declared)
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -173,12 +223,20 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         numbers = [*ids.tolist(), END]
         return Program(self.tokens[number - 1] for number in numbers[: numbers.index(END)])
 
+    def as_data(self) -> dict[str, Any]:
+        """What a file holds of it, which is all but the functions of declared operations."""
+        fields = msgspec.to_builtins(self, enc_hook=lambda function: None)
+        return {name: value for name, value in fields.items() if name != "declared" or value}
+
     def matches(self, other: "Domain") -> bool:
         """Whether ids mean the same in both. Unlike `==`, this minds the order of attributes."""
-        return msgspec.json.encode(self) == msgspec.json.encode(other)
+        return msgspec.json.encode(self.as_data()) == msgspec.json.encode(other.as_data())
 
     def covers(self, other: "Domain") -> bool:
-        """Whether it is the other, or the other with more `EVERYDAY` operations."""
-        more = [name for name in self.operations if name in EVERYDAY and name not in other.operations]
-        wider = {"name": self.name, "operations": [*other.operations, *more]} if more else {}
-        return msgspec.json.encode(self) == msgspec.json.encode(msgspec.to_builtins(other) | wider)
+        """Whether it is the other, or the other with more operations."""
+        ours, theirs = self.as_data(), other.as_data()
+        if len(self.operations) > len(other.operations):
+            ours["name"], ours["operations"] = other.name, self.operations[: len(other.operations)]
+            shared = [one for one in ours.pop("declared", ()) if one["name"] in other.operations]
+            ours |= {"declared": shared} if shared else {}
+        return msgspec.json.encode(ours) == msgspec.json.encode(theirs)

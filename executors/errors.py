@@ -1,7 +1,8 @@
 """The one exception that means a mistake in what the user gave."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 
 class InputError(ValueError):
@@ -29,3 +30,27 @@ def naming_the_file(path: object) -> Iterator[None]:
     except OSError as error:
         error.filename = error.filename or str(path)
         raise
+
+
+@contextmanager
+def first_call(kind: str, hint: str) -> Iterator[None]:
+    """For trying out a user's code. The error that it raised stays attached as the cause."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (TypeError, ValueError, AttributeError, LookupError, RuntimeError) as error:
+        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}".removesuffix(": ")
+        raise InputError(f"the {kind} failed when it was first called ({cause}). {hint}") from error
+
+
+def require_shape(what: str, tensor: Any, shape: Sequence[int | str]) -> None:
+    """An axis that is given by its name may have any size."""
+    came = getattr(tensor, "shape", None) if hasattr(tensor, "requires_grad") else None
+    if (
+        came is None
+        or len(came) != len(shape)
+        or any(size != wanted for size, wanted in zip(came, shape, strict=True) if isinstance(wanted, int))
+    ):
+        found = type(tensor).__name__ if came is None else f"one of the shape {tuple(came)}"
+        raise InputError(f"{what} must be a tensor of the shape ({', '.join(map(str, shape))}), not {found}")

@@ -14,9 +14,9 @@ from cbns.executors.operations import (
     FIRST_COUNT,
     TINY,
     Call,
-    Operation,
     Operations,
     Partial,
+    Rule,
     Value,
     how_many,
     no_other,
@@ -29,7 +29,7 @@ BySlot = Float[Tensor, "calls slots"]
 
 
 class EverydayOperations(Operations):
-    def by_name(self) -> dict[str, Operation]:
+    def by_name(self) -> dict[str, Rule]:
         return super().by_name() | {
             "outermost": self.outermost,
             "largest": partial(self.extreme_size, 1),

@@ -1,5 +1,7 @@
 """The well-typed programs of a domain, as an automaton over stacks of types."""
 
+import math
+
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from cbns.executors.domain import END, Domain
 from cbns.executors.errors import InputError
 
 DEAD, DONE, START = 0, 1, 2
+_MOST_STACKS = 5000  # the built-in operations stay far below
 
 
 class Automaton(nn.Module):
@@ -75,7 +78,18 @@ class AnyOrder(Automaton):
 
 
 def _completable_stacks(domain: Domain) -> dict[tuple[str, ...], int]:
-    """The fewest steps from each stack to an answer, found by undoing tokens from the answers."""
+    """The fewest steps from each stack to an answer.
+
+    An operation on two types, or from one type to another, makes their number grow exponentially with their
+    depth. The depth is then limited to the greatest that gives few enough.
+    """
+    found = _stacks_within(domain, math.inf)
+    depths = range(domain.max_steps, 0, -1)
+    return found if found is not None else next(filter(None, (_stacks_within(domain, n) for n in depths)), {})
+
+
+def _stacks_within(domain: Domain, depth: float) -> dict[tuple[str, ...], int] | None:
+    """Found by undoing tokens from the answers. None if there are too many."""
     signatures = {(token.inputs, token.output) for token in domain.tokens}
     distance: dict[tuple[str, ...], int] = {(t.output,): 0 for t in domain.tokens if t.is_answer}
     frontier = set(distance)
@@ -84,7 +98,9 @@ def _completable_stacks(domain: Domain) -> dict[tuple[str, ...], int]:
             (*stack[:-1], *inputs)
             for stack in frontier
             for inputs, output in signatures
-            if stack[-1:] == (output,)
+            if stack[-1:] == (output,) and len(stack) + len(inputs) - 1 <= depth
         } - distance.keys()
         distance |= dict.fromkeys(frontier, steps)
+        if len(distance) > _MOST_STACKS:
+            return None
     return distance

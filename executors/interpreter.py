@@ -1,4 +1,4 @@
-"""The traced walk through a batch of programs. What the operations compute is an argument."""
+"""The interpreter of a batch of programs, whose steps are sites. What the operations compute is an argument."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -11,8 +11,7 @@ from torch import Tensor
 
 from cbns.executors.domain import END, Domain
 from cbns.executors.everyday import EverydayOperations
-from cbns.executors.operations import Call, Operation, Partial
-from cbns.executors.programs import SIGNATURES
+from cbns.executors.operations import Call, Partial, Rule
 from cbns.executors.scenes import Scene
 
 _NO_TYPE = 0
@@ -25,10 +24,10 @@ class Execution:
     invalid_at: Int[Tensor, "*batch"]  # the first step that surely fails, counted from 1; else 0
 
 
-def walk(
+def interpret(
     domain: Domain,
     programs: Int[Tensor, "*batch steps"],
-    operations: Mapping[str, Operation],
+    operations: Mapping[str, Rule],
     blank: Float[Tensor, "..."],
     watch: Callable[[Tensor], None] | None = None,
 ) -> Execution:
@@ -48,7 +47,7 @@ def walk(
     for step, calls in enumerate(plan.calls[: plan.longest if watch else None]):
         after = ended.clone() if calls else ended
         for name, call in calls.items():
-            match len(SIGNATURES[name].inputs):
+            match len(domain.signatures[name].inputs):
                 case 0:
                     inputs = []
                     if step and plan.depth > 1:
@@ -81,7 +80,7 @@ def _site(name: str, value: Tensor, event_dim: int) -> Tensor:
 
 
 class _Schedule:
-    """Type-checks the programs and groups their steps, so that the walk never waits for the device."""
+    """Type-checks the programs and groups their steps, so that the interpreter never waits for the device."""
 
     def __init__(self, domain: Domain, programs: Int[Tensor, "rows steps"]) -> None:
         steps = programs.shape[-1]
@@ -172,7 +171,7 @@ def execute(
     reported in `p_valid` and `invalid_at`. After a failed `unique` its `result` is only a guess.
     """
     table = EverydayOperations(domain, scene, programs.shape[:-1], scene_of)
-    outcome = walk(
+    outcome = interpret(
         domain, programs.expand(*table.batch, -1), table.by_name(), scene.exists.new_zeros(table.width)
     )
     return replace(outcome, result=outcome.result[..., : len(domain.answers)])

@@ -7,6 +7,8 @@ so on probabilities the result is exact where no two steps read the same random 
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -15,7 +17,10 @@ from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 from torch.nn.functional import pad
 
+from cbns.executors.declarations import Operation
 from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError, first_call, require_shape
+from cbns.executors.programs import BOOLEAN, INTEGER, VALUE
 from cbns.executors.scenes import Scene, values_by_attribute
 
 
@@ -34,7 +39,7 @@ class Partial(NamedTuple):
     defined: Float[Tensor, "calls"]
 
 
-Operation = Callable[..., Tensor | Partial]  # (call, *inputs)
+Rule = Callable[..., Tensor | Partial]  # (call, *inputs)
 
 Value = Float[Tensor, "calls width"]
 FIRST_COUNT = 2  # answers start with no and yes
@@ -43,7 +48,7 @@ FIRST_COUNT = 2  # answers start with no and yes
 class AnswerOperations:
     width: int  # of every value
 
-    def by_name(self) -> dict[str, Operation]:
+    def by_name(self) -> dict[str, Rule]:
         return {
             "equal": self.equal,
             "equal_integer": self.equal,
@@ -65,6 +70,7 @@ class AnswerOperations:
 
 
 TINY = 1e-12
+_ROUNDING = 1e-4
 FIELD_AXES = {"exists": 1, "attributes": 2, "relations": 3, "centres": 2}
 
 
@@ -89,7 +95,7 @@ class Operations(AnswerOperations):
         self.numbers = {name: number.expand(self.batch).reshape(-1) for name, number in numbers.items()}
         self.values_of = torch.tensor(values_by_attribute(domain), device=device, dtype=scene.exists.dtype)
 
-    def by_name(self) -> dict[str, Operation]:
+    def by_name(self) -> dict[str, Rule]:
         return super().by_name() | {
             "scene": self.scene,
             "find": lambda call: self.filter(call, self.scene(call)),
@@ -104,6 +110,7 @@ class Operations(AnswerOperations):
             "exist": self.exist,
             "is": lambda call, first, second: self.exist(call, first * second),
             "query": self.query,
+            **{declared.name: partial(self.declared, declared) for declared in self.domain.declared},
         }
 
     def scene(self, call: Call) -> Value:
@@ -142,11 +149,62 @@ class Operations(AnswerOperations):
         values = (anchor[:, None, : self.slots] @ self._attribute(call))[:, 0]
         return self._padded(values, len(self.domain.answers) - len(self.domain.values))
 
+    def declared(self, operation: Operation, call: Call, *inputs: Value) -> Partial:
+        """A user's function meets each type in its own width."""
+        scene = Scene(**{name: self._read(name, call).to(self.values_of.dtype) for name in self.fields})
+        placed = torch.ones_like(scene.exists[:, 0])
+        if operation.needs and scene.centres is not None:  # a gold scene may have none
+            placed = placed * ~scene.centres.isnan().flatten(1).all(-1)
+            scene = replace(scene, centres=scene.centres.nan_to_num())
+        given = (value[:, self._span(kind)] for kind, value in zip(operation.inputs, inputs, strict=True))
+        result = operation.function(scene, *given, **({"argument": call.argument} if operation.takes else {}))
+        value, defined = result if isinstance(result, tuple) and len(result) == 2 else (result, placed)
+        span = self._span(operation.output)
+        shape = placed.shape if isinstance(span, int) else (len(placed), span.stop - span.start)
+        require_shape(f"the {operation.output} of the operation {operation.name!r}", value, shape)
+        require_shape(f"the chance that the operation {operation.name!r} is defined", defined, placed.shape)
+        value = value.to(placed.dtype)
+        padded = self._boolean(value) if isinstance(span, int) else self._padded(value, span.start)
+        return Partial(padded, placed * defined)
+
+    def _span(self, kind: str) -> slice | int:
+        """Where a value of this type stands in its padded row."""
+        answers = len(self.domain.answers)
+        spans: dict[str, slice | int] = {
+            BOOLEAN: self.domain.answers.index("yes"),
+            INTEGER: slice(FIRST_COUNT, FIRST_COUNT + self.slots + 1),
+            VALUE: slice(answers - len(self.domain.values), answers),
+        }
+        return spans.get(kind, slice(0, self.slots))
+
     def _read(self, field: str, call: Call, *index: Tensor | slice) -> Tensor:
         return self.fields[field][self.numbers[field][call.rows], *index]
 
     def _attribute(self, call: Call) -> Float[Tensor, "calls slots values"]:
         return self._read("attributes", call) * self.values_of[call.argument, None]
+
+
+def require_runnable(domain: Domain) -> None:
+    """Each declared operation must have its function, and give its type on a small scene."""
+    calls, slots = 3, domain.layout.slots
+    shapes = [(slots,), (slots, len(domain.values)), (len(domain.relations), slots, slots), (slots, 2)]
+    for declared in domain.declared:
+        if declared.function is None:
+            raise InputError(
+                f"the operation {declared.name!r} has no function; give it with domain.with_operations"
+            )
+        scene = Scene(*(torch.ones(calls, *shape) for shape in shapes[: 4 if domain.measures else 3]))
+        table = Operations(domain, scene, torch.Size([calls]), None)
+        call = Call(torch.arange(calls), torch.zeros(calls, dtype=torch.long), 1)
+        inputs = [torch.eye(table.width)[[0] * calls] for _ in declared.inputs]
+        names = ", ".join(["scene", *declared.inputs, *(["argument="] if declared.takes else [])])
+        with first_call(f"operation {declared.name!r}", f"It is called with ({names})"):
+            value = table.declared(declared, call, *inputs).value
+        if ((value < -_ROUNDING) | (value > 1 + _ROUNDING)).any():
+            raise InputError(
+                f"the operation {declared.name!r} must give probabilities, "
+                f"but gave numbers from {value.min():g} to {value.max():g}"
+            )
 
 
 def no_other(members: Float[Tensor, "... slots"]) -> Float[Tensor, "... slots"]:

@@ -72,8 +72,7 @@ class Token:
     output: str
 
     @classmethod
-    def of(cls, operation: str, argument: str | None = None, attribute: str = "") -> "Token":
-        signature = SIGNATURES[operation]
+    def of(cls, operation: str, signature: Signature, argument: str | None, attribute: str) -> "Token":
         *inputs, output = (attribute if t == VALUE else t for t in (*signature.inputs, signature.output))
         text = signature.spelling.format(operation=operation, argument=argument, attribute=attribute)
         return cls(text, operation, argument, tuple(inputs), output)

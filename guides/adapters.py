@@ -1,9 +1,9 @@
 """Makes a layer's guide from an autoguide or a user's callable, with parameters that are the layer's own."""
 
-import inspect
 import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import pyro
@@ -12,16 +12,19 @@ import torch
 from pyro import poutine
 from pyro.infer import autoguide
 from torch import Tensor, nn
-from torch.distributions import biject_to
+from torch.distributions import Distribution, biject_to
 
 from cbns.executors.errors import InputError
-from cbns.guides.families import NOISE_GAIN
+from cbns.guides.families import NOISE_GAIN, Autoguide
+from cbns.models.parameters import mark_unconstrained
 from cbns.models.priors import Weight, WeightPrior, for_pyro
 
-# Of the layer's initial weight or, if its first argument is named `model`, of the layer's Pyro model.
+# Of the layer's initial weight, or of the layer's Pyro model.
 WeightGuide = Callable[..., Any]
 
 MAX_DENSE_WEIGHTS = 5000
+_AUTOMATIC = (autoguide.AutoGuide, autoguide.AutoMessenger)
+_MISUSE = (TypeError, ValueError, AttributeError, RuntimeError, AssertionError)
 _DENSE = (
     autoguide.AutoMultivariateNormal,
     autoguide.AutoLaplaceApproximation,
@@ -31,22 +34,42 @@ _DENSE = (
 )
 
 
-def takes_model(family: WeightGuide) -> bool:
-    # AutoGaussian's metaclass hides its signature.
-    if isinstance(family, type) and issubclass(family, autoguide.AutoGuide | autoguide.AutoMessenger):
-        return True
-    try:
-        return next(iter(inspect.signature(family).parameters), None) == "model"
-    except ValueError:
-        return False
+def is_autoguide(family: object) -> bool:
+    made = family.func if isinstance(family, partial) else family
+    return isinstance(made, Autoguide) or (isinstance(made, type) and issubclass(made, _AUTOMATIC))
 
 
 def layer_guide(family: WeightGuide, prior: WeightPrior, initial: Weight) -> nn.Module:
-    """Called with no argument, it gives q(weight) or else draws the site `weight` itself."""
-    if takes_model(family):
-        return PyroGuide(lambda layer: family(_LayerPrior(prior, layer)), initial)
+    """Called with no argument, it gives q(weight) or else draws the site `weight` itself.
+
+    A user's function may be of the weight or of the model. What it makes of a weight tells which.
+    """
+
+    def of_the_model() -> nn.Module:
+        return PyroGuide(lambda layer: family(_LayerPrior(prior, layer)), initial, of_model=True)
+
+    if is_autoguide(family):
+        return of_the_model()
+    try:
+        return _of_the_weight(family, initial) or of_the_model()
+    except InputError:
+        raise
+    except _MISUSE as mistake:
+        try:
+            return of_the_model()
+        except _MISUSE:
+            raise mistake from None
+
+
+def _of_the_weight(family: WeightGuide, initial: Weight) -> nn.Module | None:
+    """None if it makes a guide that is still to be called, as a function of the model does."""
     with poutine.block(), pyro.get_param_store().scope() as store:
-        if isinstance(made := family(initial), nn.Module):
+        made = family(initial)
+        if isinstance(made, _AUTOMATIC) or (
+            callable(made) and not isinstance(made, nn.Module | Distribution)
+        ):
+            return None
+        if isinstance(made, nn.Module):
             made()
     if not isinstance(made, nn.Module):
         return PyroGuide(lambda layer: lambda: family(layer.initial.clone()), initial)
@@ -58,10 +81,12 @@ class PyroGuide(nn.Module):
 
     initial: Tensor
 
-    def __init__(self, make: Callable[["PyroGuide"], Callable], initial: Weight) -> None:
+    def __init__(
+        self, make: Callable[["PyroGuide"], Callable], initial: Weight, of_model: bool = False
+    ) -> None:
         super().__init__()
         self.register_buffer("initial", initial, persistent=False)
-        self.starting = True
+        self.of_model, self.starting = of_model, True
         with poutine.block(), pyro.get_param_store().scope() as store:
             self.guide = make(self)
             dense = next((module for module in self.modules() if isinstance(module, _DENSE)), None)
@@ -78,22 +103,17 @@ class PyroGuide(nn.Module):
         self.stored = nn.ParameterList(nn.Parameter(value.detach().clone()) for value in loose.values())
 
     def forward(self) -> Any:
-        with self._own_store():
+        with self._private_store():
             return self.guide()
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
-        """Formats 1 and 2 hold the parameters of a user's `PyroModule` one level higher."""
-        for name in [name for name in state if name.startswith(prefix)]:
-            if not name.startswith((f"{prefix}guide.", f"{prefix}stored.")):
-                state[f"{prefix}guide.{name.removeprefix(prefix)}"] = state.pop(name)
-        super()._load_from_state_dict(state, prefix, *args)
-
     @contextmanager
-    def _own_store(self) -> Iterator[None]:
+    def _private_store(self) -> Iterator[None]:
         parameters = dict(zip(self.constraints, self.stored, strict=True))
         store = pyro.get_param_store().scope({"params": parameters, "constraints": dict(self.constraints)})
         with poutine.block(hide_types=["param"]), store:
             yield
+        for parameter in self.parameters():  # a store that is closed takes the mark away
+            mark_unconstrained(parameter)
 
 
 class _LayerPrior:

@@ -1,29 +1,27 @@
 """Which priors and guides cannot be trained together, and why. Each is tried once to find out."""
 
 import logging
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import pyro
 from pyro.distributions import constraints
 from torch.distributions import Distribution, biject_to, identity_transform
 
-from cbns.executors.errors import InputError
-from cbns.guides.adapters import WeightGuide, layer_guide, takes_model
+from cbns.executors.errors import InputError, first_call
+from cbns.guides.adapters import PyroGuide, WeightGuide, is_autoguide, layer_guide
 from cbns.guides.families import NUTS, Guide
 from cbns.guides.model_guides import is_point, sites_of
 from cbns.models.priors import Weight, WeightPrior, flat_prior, is_improper, look_at
 
 _FORMS = {
     "prior": "A prior is a function of one argument, a tensor like the weight",
-    "guide": "A guide is a function of the initial weight, or of the model if its argument is named model",
+    "guide": "A guide is a function of the initial weight, or of the layer's model",
 }
 
 _log = logging.getLogger("cbns")
 
 
 def require_prior(prior: WeightPrior, like: Weight) -> None:
-    with _first_call("prior", _FORMS["prior"]):
+    with pyro.get_param_store().scope(), first_call("prior", _FORMS["prior"]):
         weights, sites = look_at(prior, like)
     if not isinstance(weights, Distribution):
         raise InputError(f"the prior must give a distribution, not {type(weights).__name__}")
@@ -51,10 +49,13 @@ def require_pair(prior: WeightPrior, family: WeightGuide, like: Weight) -> None:
         if log_uniform:
             raise InputError(_infinite_mass("NUTS sticks in"))
         return
-    automatic = takes_model(family)
     hint = "Some autoguides need a prior with a finite mean, or settings of their own"
-    with _first_call("guide", hint if automatic else _FORMS["guide"]):
-        drawn = sites_of(layer_guide(family, prior, like), like.shape)
+    with (
+        pyro.get_param_store().scope(),
+        first_call("guide", hint if is_autoguide(family) else _FORMS["guide"]),
+    ):
+        layer = layer_guide(family, prior, like)
+        drawn, automatic = sites_of(layer, like.shape), isinstance(layer, PyroGuide) and layer.of_model
         inside = weights.support.check(drawn["weight"].sample()).all()
     if not all(distribution.has_rsample for distribution in drawn.values()):
         raise InputError(
@@ -74,19 +75,6 @@ def require_pair(prior: WeightPrior, family: WeightGuide, like: Weight) -> None:
             "the prior rules out some weights, and the guide does not, so their KL is infinite; "
             "choose an autoguide, such as auto-normal"
         )
-
-
-@contextmanager
-def _first_call(kind: str, hint: str) -> Iterator[None]:
-    """In Python, the error that it raised stays attached as the cause."""
-    try:
-        with pyro.get_param_store().scope():
-            yield
-    except InputError:
-        raise
-    except (TypeError, ValueError, AttributeError, RuntimeError) as error:
-        cause = f"{type(error).__name__}: {str(error).partition(chr(10))[0][:120]}".removesuffix(": ")
-        raise InputError(f"the {kind} failed when it was first called ({cause}). {hint}") from error
 
 
 def _infinite_mass(harm: str) -> str:

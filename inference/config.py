@@ -1,13 +1,14 @@
-"""The options that a model was made and fitted with, checked, and in the form that a run stores."""
+"""What a model is made and fitted with: frozen, checked, and in the form that a run stores."""
 
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import msgspec
 from msgspec.structs import asdict, astuple, force_setattr
 
+from cbns.domains.data.splits import Split
 from cbns.executors.errors import InputError, unknown
 from cbns.guides.families import Autoguide, Guide, Point
 from cbns.inference.elbo import Baseline
@@ -21,7 +22,7 @@ _LEAST_BAYESIAN_KL_WEIGHT = 1e-3
 
 
 class Custom(msgspec.Struct, frozen=True, tag_field="name", tag="custom"):
-    """A user's own prior or guide. Code is never stored, so it must be given again to load the run."""
+    """A user's own prior, guide or network. Code is never stored, so it must be given again to load the run."""
 
     called: str
 
@@ -30,50 +31,81 @@ class Custom(msgspec.Struct, frozen=True, tag_field="name", tag="custom"):
 
 
 class _ByLayer(msgspec.Struct, frozen=True, tag_field="name", tag="by-layer"):
+    layers: dict[str, Any]
+
     def __repr__(self) -> str:
-        return f"{{{', '.join(f'{part}: {choice}' for part, choice in asdict(self).items())}}}"
+        return f"{{{', '.join(f'{layer}: {choice}' for layer, choice in self.layers.items())}}}"
 
 
 class PriorByLayer(_ByLayer, frozen=True):
-    parser: Prior | Custom | None
-    perception: Prior | Custom | None
+    layers: dict[str, Prior | Custom | None]
 
 
 class GuideByLayer(_ByLayer, frozen=True):
-    parser: Guide | Custom | None
-    perception: Guide | Custom | None
+    layers: dict[str, Guide | Custom | None]
 
 
-class ModelOptions(msgspec.Struct, frozen=True):
-    prior: Prior | Custom | PriorByLayer | None  # None is flat
-    guide: Guide | Custom | GuideByLayer | None  # None is a point
-    kl_weight: float
-    backbone: str | None
+class Config(msgspec.Struct, frozen=True):
+    """All that a model was made with, as `model.config` shows it. It cannot be changed.
+
+    A method with settings of its own subclasses it. Each new field is then an argument of the method's
+    constructor, is checked against its type, and is stored in the run.
+
+    Attributes:
+        prior: Of the random layers. None is flat.
+        guide: Of the random layers. None is a point.
+        kl_weight: Multiplies their KL.
+        backbone: The pretrained ResNet that the model started from.
+
+    Example:
+        ```python
+        class MyConfig(cbns.Config):
+            hidden: int = 64
+
+        class MyMethod(cbns.Estimator):
+            config_class = MyConfig
+        ```
+    """
+
+    prior: Prior | Custom | PriorByLayer | None = None
+    guide: Guide | Custom | GuideByLayer | None = None
+    kl_weight: float = 1.0
+    backbone: str | None = None
 
     def __post_init__(self) -> None:
         if not 0 < self.kl_weight < math.inf:
             raise InputError(f"kl_weight must be above 0, not {self.kl_weight}")
         force_setattr(self, "kl_weight", float(self.kl_weight))
 
-    def of_layer(self, part: str) -> tuple[Prior | Custom | None, Guide | Custom | None]:
+    def of_layer(self, layer: str) -> tuple[Prior | Custom | None, Guide | Custom | None]:
         prior, guide = (
-            getattr(choice, part) if isinstance(choice, _ByLayer) else choice for choice in astuple(self)[:2]
+            choice.layers.get(layer) if isinstance(choice, _ByLayer) else choice
+            for choice in astuple(self)[:2]
         )
         return prior, guide
 
-    def is_point(self, part: str) -> bool:
+    def is_point(self, layer: str) -> bool:
         """Whether every draw of the layer is the same."""
-        return self.of_layer(part)[1] in (None, Point(), Autoguide("AutoDelta"))
+        return self.of_layer(layer)[1] in (None, Point(), Autoguide("AutoDelta"))
 
     @property
     def light_kl(self) -> bool:
         """Whether the KL is too light to matter, so that any noise left in the weights is no posterior."""
         return self.kl_weight < _LEAST_BAYESIAN_KL_WEIGHT
 
+    @property
+    def shared(self) -> "Config":
+        """The fields that every method has."""
+        return Config(self.prior, self.guide, self.kl_weight, self.backbone)
 
-class ModularOptions(msgspec.Struct, frozen=True, kw_only=True):
-    """What Prob-NMN and the NMN have beside `ModelOptions`."""
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The others, as a run stores them."""
+        mine = {name: value for name, value in asdict(self).items() if name not in Config.__struct_fields__}
+        return msgspec.json.decode(msgspec.json.encode(mine))
 
+
+class ProbNMNConfig(Config, frozen=True, kw_only=True):
     preset: Preset
     modules: ModuleKind
     program_prior: Literal["syntactic", "empirical"] | Custom
@@ -83,8 +115,11 @@ class ModularOptions(msgspec.Struct, frozen=True, kw_only=True):
     baseline: Baseline
     samples: int
     length_normalised: bool
+    parser: Custom | None = None
+    perception: Custom | None = None
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in ("beta", "supervision_weight", "answer_weight"):
             value, may_be_zero = getattr(self, name), name == "beta"
             if not isinstance(value, Real) or not 0 <= float(value) < math.inf or not (value or may_be_zero):
@@ -104,14 +139,14 @@ class ModularOptions(msgspec.Struct, frozen=True, kw_only=True):
         force_setattr(self, "length_normalised", bool(self.length_normalised))
 
 
-class SymbolicOptions(msgspec.Struct, frozen=True):
-    """What CBNS and its symbolic baselines have beside `ModelOptions`."""
-
+class CBNSConfig(Config, frozen=True):
     preset: Preset = "default"
     parts: Parts = Parts()
+    parser: Custom | None = None
+    perception: Custom | None = None
 
 
-class MACOptions(msgspec.Struct, frozen=True):
+class MACConfig(Config, frozen=True):
     preset: Preset = "default"
 
 
@@ -127,18 +162,31 @@ class _WholeNumbers(msgspec.Struct, frozen=True):
 
 
 class FitOptions(_WholeNumbers, frozen=True):
-    programs: int | None
-    seed: int
-    parser_steps: int | None
-    perception_steps: int | None
+    programs: int | None = None
+    seed: int = 0
+    parser_steps: int | None = None
+    perception_steps: int | None = None
     joint_steps: int | None = None
     calibration_images: int | None = None
+
+    def reserve(self, split: Split) -> tuple[Split, Split | None]:
+        """What to train on, and what to calibrate on."""
+        return (
+            split.by_image(self.calibration_images, seed=self.seed)
+            if self.calibration_images
+            else (split, None)
+        )
 
 
 class RefitOptions(_WholeNumbers, frozen=True):
     steps: int | None
     examples: int | None
     seed: int
+
+
+def by_name(code: object) -> Custom | None:
+    """What a run stores of a user's class, function or object."""
+    return None if code is None else Custom(getattr(code, "__name__", type(code).__name__))
 
 
 def require_jobs(jobs: int) -> int:
@@ -156,5 +204,26 @@ def require_same(
     place: object, stored: msgspec.Struct, given: msgspec.Struct, free: Collection[str] = ()
 ) -> None:
     for name, value in asdict(stored).items():
-        if name not in free and value != getattr(given, name):
-            raise InputError(f"{place}: it was made with {name}={value}, not {getattr(given, name)}")
+        if name not in free and value != (ours := getattr(given, name)):
+            if isinstance(value, Parts):
+                require_same(place, value, ours)
+            raise InputError(f"{place}: it was made with {name}={value}, not {ours}")
+
+
+def make_config(kind: type[Config], shared: Mapping[str, Any], settings: Mapping[str, Any]) -> Any:
+    """Each setting must be one that a run can store and read back."""
+    known = [name for name in kind.__struct_fields__ if name not in Config.__struct_fields__]
+    if wrong := [name for name in settings if name not in known]:
+        raise unknown("option", wrong[0], known)
+    try:
+        config = kind(**shared, **settings)
+        return msgspec.convert(msgspec.to_builtins(config, enc_hook=_plain), kind)
+    except (TypeError, msgspec.ValidationError) as error:
+        raise InputError(f"the options do not fit {kind.__name__}: {error}") from None
+
+
+def _plain(value: Any) -> Any:
+    """NumPy's numbers."""
+    if not hasattr(value, "item"):
+        raise TypeError(f"{type(value).__name__} cannot be stored in a run")
+    return value.item()

@@ -1,12 +1,12 @@
-"""Several processes that train one model, under `torchrun`.
+"""Where the work runs: on which device, and in how many processes under `torchrun`.
 
 All draw the same batch and the same weights. Each takes its share of the images, and scales their likelihood
-up to the whole data's. So each loss has the KL once, and so has the mean that DistributedDataParallel takes.
+up to the whole data's. So each loss has the KL once, and so has the mean of their gradients.
 """
 
 import atexit
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -17,8 +17,6 @@ from torch import Tensor, distributed, nn
 
 from cbns.domains.data.batch import Batch, Objects
 from cbns.executors.errors import InputError
-
-Loss = Callable[[Batch], Tensor]
 
 
 @dataclass(frozen=True)
@@ -40,37 +38,48 @@ class ProcessGroup:
         return cls(distributed.get_rank(), distributed.get_world_size())
 
     @contextmanager
-    def sharing(self, network: nn.Module, posterior: nn.Module, loss: Loss) -> Iterator[Loss]:
-        """Gives a loss whose gradient is that of the whole batch."""
-        if self.size == 1:
-            yield loss
-            return
-        together = nn.parallel.DistributedDataParallel(
-            _Loss(network, posterior, loss), find_unused_parameters=True
-        )
-        norms = [own for own in network.modules() if isinstance(own, nn.BatchNorm2d) and own.training]
+    def normalising(self, network: nn.Module) -> Iterator[None]:
+        """Batch normalisation then has the statistics of the whole batch."""
+        norms = [
+            part
+            for part in network.modules()
+            if isinstance(part, nn.BatchNorm2d) and part.training and self.size > 1
+        ]
         for norm in norms:
             vars(norm)["forward"] = partial(_normalised_together, norm)
         try:
-            yield lambda batch: together(self.share(batch))
+            yield
         finally:
             for norm in norms:
                 del vars(norm)["forward"]
 
-    def mean(self, own: Tensor) -> Tensor:
+    def average_gradients(self, parameters: Sequence[Tensor]) -> None:
+        """A parameter that no process has used keeps no gradient."""
+        if self.size == 1:
+            return
+        gradients = [
+            torch.zeros_like(tensor) if tensor.grad is None else tensor.grad for tensor in parameters
+        ]
+        used = gradients[0].new_tensor([tensor.grad is not None for tensor in parameters])
+        together = self.mean(torch.cat([*(gradient.flatten() for gradient in gradients), used]))
+        *means, used = together.split([*(tensor.numel() for tensor in parameters), len(parameters)])
+        for tensor, gradient, mean, is_used in zip(parameters, gradients, means, used.tolist(), strict=True):
+            tensor.grad = gradient.copy_(mean.view(tensor.shape)) if is_used else None
+
+    def mean(self, tensor: Tensor) -> Tensor:
         if self.size > 1:
-            distributed.all_reduce(own := own / self.size)
-        return own
+            distributed.all_reduce(tensor := tensor / self.size)
+        return tensor
 
     def share(self, batch: Batch) -> Batch:
         """A batch with too few images, or none, is left whole: the parser's are too small to gain by it."""
-        if batch.images is None or (batch.searched or batch.scenes) < self.size:
+        if self.size == 1 or batch.images is None or (batch.searched or batch.scenes) < self.size:
             return batch
         mine = slice(self.rank, None, self.size)
         images = {
-            name: own[mine]
+            name: column[mine]
             for name in ("images", "view", "asked_about")
-            if (own := getattr(batch, name)) is not None
+            if (column := getattr(batch, name)) is not None
         }
         shared = replace(
             batch,
@@ -84,35 +93,27 @@ class ProcessGroup:
             return shared
         rows = batch.image_of % self.size == self.rank
         asked = {
-            name: own[rows]
+            name: column[rows]
             for name in ("words", "programs", "labelled", "answers")
-            if (own := getattr(batch, name)) is not None
+            if (column := getattr(batch, name)) is not None
         }
         total = self._scaled(batch.total_questions, int(rows.sum()), batch.questions)
         return replace(shared, **asked, image_of=batch.image_of[rows] // self.size, total_questions=total)
 
-    def _scaled(self, total: float | None, own: int, rows: int) -> float:
+    def _scaled(self, total: float | None, mine: int, rows: int) -> float:
         """So that every row weighs the same, however unevenly they are shared."""
-        return (total or rows) * self.size * own / rows
+        return (total or rows) * self.size * mine / rows
 
 
-class _Loss(nn.Module):
-    def __init__(self, network: nn.Module, posterior: nn.Module, loss: Loss) -> None:
-        super().__init__()
-        # Without the buffers, which every process updates alike, and which would be sent at each step.
-        self.shared = nn.ParameterList([*network.parameters(), *posterior.parameters()])
-        self.losses = [loss]
-
-    def forward(self, batch: Batch) -> Tensor:
-        return self.losses[0](batch)
+ALONE = ProcessGroup()
 
 
 class _Sum(torch.autograd.Function):
     """Over the processes. Its gradient is the same sum."""
 
     @staticmethod
-    def forward(context: object, own: Tensor) -> Tensor:
-        distributed.all_reduce(total := own.clone(memory_format=torch.contiguous_format))
+    def forward(context: object, part: Tensor) -> Tensor:
+        distributed.all_reduce(total := part.clone(memory_format=torch.contiguous_format))
         return total
 
     @staticmethod
@@ -123,8 +124,8 @@ class _Sum(torch.autograd.Function):
 def _normalised_together(norm: nn.BatchNorm2d, maps: Float[Tensor, "rows channels height width"]) -> Tensor:
     """With the whole batch's statistics. torch's SyncBatchNorm does not run on a CPU."""
     assert norm.running_mean is not None and norm.running_var is not None and norm.momentum
-    own, axes = maps.float(), (0, 2, 3)
-    sums = [own.sum(axes), own.square().sum(axes), own.new_full(own.shape[1:2], own[:, 0].numel())]
+    maps, axes = maps.float(), (0, 2, 3)
+    sums = [maps.sum(axes), maps.square().sum(axes), maps.new_full(maps.shape[1:2], maps[:, 0].numel())]
     total, squares, count = _Sum.apply(torch.stack(sums))
     mean = total / count
     variance = (squares / count - mean.square()).clamp(min=0)
@@ -133,7 +134,7 @@ def _normalised_together(norm: nn.BatchNorm2d, maps: Float[Tensor, "rows channel
         norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
         norm.get_buffer("num_batches_tracked").add_(1)
     scale = norm.weight * (variance + norm.eps).rsqrt()
-    return own * scale[:, None, None] + (norm.bias - mean * scale)[:, None, None]
+    return maps * scale[:, None, None] + (norm.bias - mean * scale)[:, None, None]
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -141,6 +142,11 @@ def choose_device(name: str | torch.device | None) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     offered = ["cpu", *(["cuda"] if gpus else []), *(f"cuda:{number}" for number in range(gpus))]
     chosen = ("cuda" if gpus else "cpu") if name is None else str(name).strip().lower()
+    if chosen.startswith("cuda") and (processes := int(os.environ.get("LOCAL_WORLD_SIZE", 1))) > gpus > 0:
+        raise InputError(
+            f"{processes} processes cannot share {gpus} GPU{'s' * (gpus > 1)}; "
+            "start one for each GPU, or use --device cpu"
+        )
     if chosen == "cuda" and gpus > 1 and "LOCAL_RANK" in os.environ:
         chosen = f"cuda:{os.environ['LOCAL_RANK']}"
     if chosen not in offered:

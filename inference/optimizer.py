@@ -1,17 +1,25 @@
 """Muon for convolution kernels and AdamW for the rest, with a state that safetensors can store."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 import torch
 from jaxtyping import Float
+from pyro.optim import PyroOptim
 from torch import Tensor, nn
 
+from cbns.executors.errors import InputError
+from cbns.inference.distributed import ALONE, ProcessGroup
+
+_MAX_GRADIENT_NORM = 5.0  # of the loss for one example
 _KERNEL_DECAY, _MOMENTUM = 0.2, 0.9
 _NEWTON_SCHULZ, _ITERATIONS = (3.4445, -4.7750, 2.0315), 3
 
 
-class Optimizer:
-    """Only point-estimated matrices and kernels decay. The random layer has its prior instead."""
+class Optimizer(PyroOptim):
+    """Only point-estimated matrices and kernels decay. The random layer has its prior instead.
+
+    `SVI` hands over its parameters as a set. They have an order here, so that a run resumes exactly.
+    """
 
     def __init__(
         self,
@@ -20,21 +28,49 @@ class Optimizer:
         learning_rate: float,
         weight_decay: float,
         kernel_rate: float | None,
+        examples: int = 1,
+        processes: ProcessGroup = ALONE,
     ) -> None:
         """With no `kernel_rate`, this is plain Adam for every parameter."""
+        super().__init__(torch.optim.AdamW, {})
         plain_adam = kernel_rate is None
-        own = [parameter for parameter in network.parameters() if parameter.requires_grad]
-        matrices = (2, 4) if plain_adam else (2,)
-        self.parameters = [*own, *posterior.parameters()]
+        self._names = {tensor: name for name, tensor in network.named_parameters() if tensor.requires_grad}
+        self.parameters = [*self._names, *posterior.parameters()]
+        self.pace, self.gradient_norm = 1.0, torch.zeros(())
         self._learning_rate, self._kernel_rate = learning_rate, kernel_rate or 0
-        self._kernels = [parameter for parameter in own if parameter.dim() == 4 and not plain_adam]
+        self._examples, self._processes = examples, processes
+        self._kernels = [tensor for tensor in self._names if tensor.dim() == 4 and not plain_adam]
         self._velocities = [torch.zeros_like(kernel) for kernel in self._kernels]
+        matrices = [
+            tensor for tensor in self._names if tensor.dim() > 1 and (plain_adam or tensor.dim() != 4)
+        ]
+        vectors = [tensor for tensor in self._names if tensor.dim() < 2]
         groups = [
-            {"params": [p for p in own if p.dim() in matrices], "weight_decay": weight_decay},
-            {"params": [*(p for p in own if p.dim() < 2), *posterior.parameters()], "weight_decay": 0.0},
+            {"params": matrices, "weight_decay": weight_decay},
+            {"params": [*vectors, *posterior.parameters()], "weight_decay": 0.0},
         ]
         self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.999 if plain_adam else 0.99), foreach=True)
         self._clear()
+
+    @torch.no_grad()
+    def __call__(self, params: Collection[Tensor]) -> None:
+        """Takes the gradient for one example, clips it, and steps. It never waits for the device."""
+        if hidden := [
+            name for tensor, name in self._names.items() if tensor.grad is not None and tensor not in params
+        ]:
+            raise InputError(f"the parameter {hidden[0]} is no site; call its network through cbns.module")
+        self._processes.average_gradients(self.parameters)
+        gradients = [tensor.grad for tensor in self.parameters if tensor.grad is not None]
+        if not gradients:
+            raise InputError("the stage's loss depends on none of the parameters that it trains")
+        norm = self.gradient_norm = torch.stack(torch._foreach_norm(gradients)).norm() / self._examples
+        torch._foreach_mul_(gradients, (_MAX_GRADIENT_NORM / (norm + 1e-6)).clamp(max=1) / self._examples)
+        if norm.device.type != "cpu" or not norm.isfinite():
+            for gradient in gradients:
+                gradient.nan_to_num_(0, 0, 0)  # so that the steps before the loss is read can run at all
+        self.step(self.pace)
+        for tensor in params:
+            tensor.grad = None
 
     @torch.no_grad()
     def step(self, pace: float) -> None:
@@ -53,7 +89,9 @@ class Optimizer:
 
     def state(self) -> dict[str, Tensor]:
         adam = self._adam.state_dict()["state"]
-        moments = {f"{number}.{name}": tensor for number, own in adam.items() for name, tensor in own.items()}
+        moments = {
+            f"{number}.{name}": tensor for number, kept in adam.items() for name, tensor in kept.items()
+        }
         return moments | {f"{number}.velocity": velocity for number, velocity in enumerate(self._velocities)}
 
     def load(self, state: Mapping[str, Tensor]) -> None:

@@ -1,8 +1,8 @@
 """Random numbers that depend on a key alone, and leave the caller's generators as they were."""
 
 import hashlib
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from pyro.poutine.messenger import Messenger
 from torch import Tensor
 from torch.distributions import Bernoulli, Categorical, Independent
 
-from cbns.models.parsers.sequences import pick_category
+from cbns.models.parsers.sequences import SequenceDistribution, pick_category
 
 
 def seed_of(*key: object) -> int:
@@ -34,24 +34,34 @@ def seeded(device: torch.device, *key: object) -> Iterator[np.random.Generator]:
 class KeyedNoise(Messenger):
     """Draws each row of a plate from noise of its own, so that no answer depends on its neighbours.
 
-    Sites must have the batch shape (draws, rows). The noise is a Latin hypercube over the draws: each draw
-    has the site's own distribution, and their mean varies less than that of independent draws.
+    Each of its sites gets the batch shape (draws, rows). The noise is a Latin hypercube over the draws: each
+    draw has the site's own distribution, and their mean varies less than that of independent draws.
     """
 
-    def __init__(self, keys: Mapping[str, Sequence[object]], device: torch.device) -> None:
+    def __init__(self, keys: Mapping[str, Sequence[Hashable]], draws: int, device: torch.device) -> None:
         """`keys` has a key for each row of each plate."""
         super().__init__()
-        self.keys, self.device = keys, device
+        self.keys, self.draws, self.device = keys, draws, device
 
     def _pyro_sample(self, msg: Any) -> None:
         plate = next((frame.name for frame in msg["cond_indep_stack"] if frame.name in self.keys), None)
         if plate is None or msg["value"] is not None:
             return
-        distribution = msg["fn"]
-        shape = (distribution.batch_shape[0], *distribution.event_shape)
-        rows = [stratified(seed_of(msg["name"], key), shape) for key in self.keys[plate]]
-        uniform = torch.from_numpy(np.stack(rows, 1)).float().to(self.device).clamp(1e-7, 1 - 1e-7)
-        msg["value"] = _quantile(distribution, uniform)
+        keys = self.keys[plate]
+        distribution = msg["fn"] = msg["fn"].expand((self.draws, len(keys)))
+        row_of = {key: row for row, key in enumerate(keys)}
+        place_of = {key: place for place, key in enumerate(row_of)}
+        noise = [
+            stratified(seed_of(msg["name"], key), (self.draws, *distribution.event_shape)) for key in row_of
+        ]
+        uniform = torch.from_numpy(np.stack(noise, 1)).float().to(self.device).clamp(1e-7, 1 - 1e-7)
+        same = [place_of[key] for key in keys]
+        if isinstance(distribution, SequenceDistribution) and distribution.words.shape[:-1] == (len(keys),):
+            # Equal questions have equal noise, so each is parsed once.
+            msg["value"] = distribution.of(distribution.words[list(row_of.values())]).icdf(uniform)[:, same]
+        else:
+            with suppress(NotImplementedError):  # without a quantile function, it is drawn as usual
+                msg["value"] = _quantile(distribution, uniform[:, same])
 
 
 def stratified(seed: int, shape: tuple[int, ...]) -> Float[np.ndarray, "draws ..."]:

@@ -4,7 +4,6 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import cache, partial
-from typing import Any, cast
 
 import numpy as np
 import pyro
@@ -21,13 +20,12 @@ from cbns.domains.data.splits import Question
 from cbns.executors.errors import InputError
 from cbns.guides.families import NUTS
 from cbns.guides.model_guides import RandomLayers
-from cbns.inference.elbo import negative_elbo
+from cbns.inference.elbo import WeightELBO, elbo_for
 from cbns.inference.randomness import seeded
-from cbns.inference.svi import Learner, Progress, Stage, train
-from cbns.models.bayesian import QuestionAnswering
-from cbns.models.modules.network import ModuleNetwork
+from cbns.inference.svi import Progress, Stage, run_svi
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.priors import look_at
+from cbns.models.program_model import ProgramModel
 
 STEPS = 200
 _LEARNING_RATE = 0.02
@@ -47,7 +45,7 @@ class LayerData:
 class FrozenLayer:
     """p(w) p(data | w)^(1 / kl_weight). The optimum of an ELBO whose KL has that weight is this density."""
 
-    def __init__(self, model: QuestionAnswering, part: str, data: LayerData, kl_weight: float) -> None:
+    def __init__(self, model: ProgramModel, part: str, data: LayerData, kl_weight: float) -> None:
         self.model, self.part, self.data, self.kl_weight = model, part, data, kl_weight
         self.batch = cache(self._with_features)
 
@@ -59,38 +57,34 @@ class FrozenLayer:
 
     @property
     def device(self) -> torch.device:
-        return self.model.head(self.part).bias.device
+        return self.model.device
 
     def all_batches(self) -> list[Batch]:
         numbers = tqdm(range(len(self.data.batches)), f"{self.part} features", unit="batch", delay=2)
         return [self.batch(number) for number in numbers]
 
     def _log_likelihood(self, batch: Batch, weight: Tensor) -> Float[Tensor, ""]:
+        """With no term weighted."""
         if batch.words is not None:
             return SequenceDistribution(self.model.parser, batch.words, weight).score(batch.features).sum()
         with poutine.block():
-            trace = poutine.trace(self.model).get_trace(replace(batch, weights={self.part: weight}))
-        terms = [
-            site["fn"].log_prob(site["value"]).sum()
-            for name, site in trace.nodes.items()
-            if name.startswith(("answer", "scene.")) and not site["infer"].get("_deterministic")
-        ]
-        return torch.stack(terms).sum()
+            trace = poutine.trace(self.model.with_weights({self.part: weight}).given_programs).get_trace(
+                batch
+            )
+        observed = (trace.nodes[name] for name in trace.observation_nodes)
+        counted = (site for site in observed if not site["infer"].get("_deterministic"))
+        return torch.stack([site["fn"].log_prob(site["value"]).sum() for site in counted]).sum()
 
     @torch.no_grad()
     def _with_features(self, number: int) -> Batch:
-        batch, perception = (
-            self.data.batches[number]().to(self.device),
-            cast(Any, self.model.perception),
-        )
+        batch = self.data.batches[number]().to(self.device)
         if batch.words is not None and batch.programs is not None:
             template = self.model.head("parser").weight_template()
             reading = SequenceDistribution(self.model.parser, batch.words, template).read(batch.programs)
             return replace(batch, features=reading)
         assert batch.images is not None
         with poutine.block(), seeded(self.device, "features", number):
-            modular = isinstance(perception, ModuleNetwork)
-            features = perception.features(batch.images) if modular else perception.slots(batch)
+            features = self.model.features(batch)
         return replace(batch, features=features, images=batch.images.new_empty(batch.scenes, 3, 0, 0))
 
 
@@ -106,18 +100,26 @@ def fit_guide(
         used.append(int(rng.choice(len(data.rows), p=np.divide(data.rows, sum(data.rows)))))
         return layer.batch(used[-1])
 
-    def loss(*batches: Batch) -> Tensor:
-        return layer.kl_weight * negative_elbo(
-            partial(layer, batches), partial(guide.draw_weight, layer.part)
-        )
-
-    stage = Stage(f"{layer.part} layer", steps, data.examples, some_batch, _LEARNING_RATE, weight_decay=0)
+    stage = Stage(
+        name=f"{layer.part} layer",
+        steps=steps,
+        model=poutine.scale(lambda batch: layer([batch]), layer.kl_weight),
+        guide=poutine.scale(lambda batch: guide.draw_weight(layer.part), layer.kl_weight),
+        loss=elbo_for(guide, layer.part),
+        batches=some_batch,
+        examples=data.examples,
+        learning_rate=_LEARNING_RATE,
+        weight_decay=0,
+        network=nn.Module(),
+        posterior=guide.layer(layer.part),
+    )
+    loss = partial(WeightELBO().loss, stage.model, stage.guide)
     with _frozen(layer.model):
-        train(Learner(nn.Module(), guide.layer(layer.part), loss), stage, seed, Progress(), ends.append)
+        run_svi(stage, seed, Progress(), ends.append)
     seen = sorted(set(used))
     draws = -(-_ELBO_DRAWS // len(seen))
     with torch.no_grad(), seeded(layer.device, seed, "elbo"):
-        last = [[float(loss(layer.batch(number))) for _ in range(draws)] for number in seen]
+        last = [[loss(layer.batch(number)) for _ in range(draws)] for number in seen]
     mean = np.average(np.mean(last, 1), weights=[data.rows[number] for number in seen])
     return ends[-1].losses, float(-mean / layer.kl_weight)
 

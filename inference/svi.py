@@ -1,51 +1,104 @@
-"""The one training loop: stochastic variational inference on a Pyro model and guide."""
+"""The one training loop: Pyro's `SVI`, with checkpoints from which it goes on exactly."""
 
 import math
-import re
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from itertools import takewhile
+from numbers import Integral
+from typing import Any
 
 import numpy as np
 import pyro
 import torch
 from jaxtyping import Float
+from pyro.infer import ELBO, SVI
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from cbns.domains.data.batch import Batch
-from cbns.executors.errors import InputError
-from cbns.inference.distributed import ProcessGroup
+from cbns.executors.errors import InputError, located
+from cbns.inference.distributed import ALONE, ProcessGroup
+from cbns.inference.elbo import WeightELBO
 from cbns.inference.optimizer import Optimizer
 from cbns.inference.randomness import seeded
 
 CHECKPOINT_SECONDS = 20.0
 _READ_EVERY = 10  # steps, between two looks at the loss
 _WARM_UP = 0.1  # of the steps
-_MAX_GRADIENT_NORM = 5.0  # of the loss for one example
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Stage:
+    """One run of `SVI`, which a method's `stages` yields.
+
+    Args:
+        name: It names the stage in the run, and keys its random numbers.
+        steps: How many times `SVI.step` is called.
+        model: A Pyro model of one `Batch`.
+        guide: Its guide.
+        batches: Makes a step's `Batch` from a NumPy generator.
+        examples: The size of the data. Losses and gradients are taken for one example.
+        loss: Any of Pyro's ELBOs. The default suits a model in which only weights are latent.
+        learning_rate: AdamW's. It rises for a tenth of the steps, and then falls along a cosine.
+        weight_decay: Of the matrices that are point estimates.
+        kernel_rate: Muon's, for convolution kernels. None is Adam for all, at one rate throughout.
+        network: The point weights that are trained. By default, `model`'s.
+        posterior: The guide's parameters that are trained. By default, `guide`'s.
+        layers: For the run's record: each random layer that this stage fits, with its number of examples.
+
+    Example:
+        ```python
+        cbns.Stage(
+            name="answers",
+            steps=300,
+            model=model,
+            guide=guide,
+            batches=data.answer_batches(64),
+            examples=len(data.answered),
+        )
+        ```
+    """
+
     name: str
     steps: int
-    examples: int  # the N that scales the likelihood against the KL, counted before augmentation
-    batch: Callable[[np.random.Generator], Batch]
-    learning_rate: float
-    weight_decay: float
-    kernel_rate: float | None = 0.02  # of Muon; None is Adam as papers use it, at one rate throughout
+    model: Callable[[Batch], object]
+    guide: Callable[[Batch], object]
+    batches: Callable[[np.random.Generator], Batch]
+    examples: int
+    loss: ELBO = field(default_factory=WeightELBO)
+    learning_rate: float = 3e-3
+    weight_decay: float = 0.05
+    kernel_rate: float | None = 0.02
+    network: nn.Module | None = None
+    posterior: nn.Module | None = None
+    layers: Mapping[str, int] = field(default_factory=dict)
 
+    def __post_init__(self) -> None:
+        with located(f"the stage {self.name!r}"):
+            for name in ("steps", "examples"):
+                if not isinstance(count := getattr(self, name), Integral) or count < 1:
+                    raise InputError(f"{name} must be a whole number above 0, not {count!r}")
+            for name in ("model", "guide", "batches"):
+                if not callable(given := getattr(self, name)):
+                    raise InputError(f"{name} must be a function, not {type(given).__name__}")
+            if not isinstance(self.loss, ELBO):
+                raise InputError(f"loss must be one of Pyro's ELBOs, such as Trace_ELBO(), not {self.loss!r}")
+            if not all(isinstance(part, nn.Module) for part in self.trained):
+                raise InputError(
+                    "its model and guide are no torch modules, so it needs network= and posterior="
+                )
 
-@dataclass(frozen=True)
-class Learner:
-    """What a stage changes, and the loss that it lowers."""
-
-    network: nn.Module
-    posterior: nn.Module  # the guide's parameters for the network's random layers
-    loss: Callable[[Batch], Tensor]
+    @property
+    def trained(self) -> tuple[Any, Any]:
+        """The network and the posterior."""
+        return (
+            self.model if self.network is None else self.network,
+            self.guide if self.posterior is None else self.posterior,
+        )
 
 
 @dataclass(frozen=True)
@@ -57,51 +110,49 @@ class Progress:
     losses: Float[Tensor, "steps"] = field(default_factory=lambda: torch.zeros(0))  # for one example
 
 
-def train(
-    learner: Learner,
+def run_svi(
     stage: Stage,
     seed: int,
     start: Progress,
     checkpoint: Callable[[Progress], None],
-    processes: ProcessGroup = ProcessGroup(),  # noqa: B008
+    processes: ProcessGroup = ALONE,
 ) -> None:
     """Calls `checkpoint` now and then, at the end, before Ctrl-C takes effect, and if the loss turns NaN."""
-    both = nn.ModuleList([learner.network, learner.posterior])
+    both = nn.ModuleList(stage.trained)
     device, losses, saved_at = next(both.parameters()).device, start.losses.tolist(), time.monotonic()
     title, unread = f"training {stage.name}", list[Tensor]()
-    bar = tqdm(
-        desc=title, total=stage.steps, initial=start.step, unit="step", mininterval=1, **_quiet(processes)
-    )
-    with (
-        bar,
-        _training(learner.network, checked=device.type == "cpu" and processes.size == 1),
-        processes.sharing(learner.network, learner.posterior, learner.loss) as loss_of,
-        _deferred_interrupt() as interrupted,
-    ):
-        optimizer = Optimizer(
-            learner.network, learner.posterior, stage.learning_rate, stage.weight_decay, stage.kernel_rate
-        )
+    quiet = {"disable": True} if processes.rank else {}
+    bar = tqdm(desc=title, total=stage.steps, initial=start.step, unit="step", mininterval=1, **quiet)
+    with bar, _training(both[0]), processes.normalising(both[0]), _deferred_interrupt() as interrupted:
+        settings = (stage.learning_rate, stage.weight_decay, stage.kernel_rate, stage.examples, processes)
+        optimizer = Optimizer(both[0], both[1], *settings)
         optimizer.load(_copied(start, both)[0].optimizer)
-        good = _copied(start, both)
+        svi, good = SVI(stage.model, stage.guide, optimizer, stage.loss), _copied(start, both)
         for step in range(start.step, stage.steps):
-            unread.append(_update(loss_of, optimizer, stage, seed, step, device))
+            optimizer.pace = 1 if stage.kernel_rate is None else _schedule((step + 0.5) / stage.steps)
+            # Pyro checks the sites' shapes once. At every step, its checks would cost more than they find.
+            checked = step == start.step and device.type == "cpu"
+            with seeded(device, seed, stage.name, step) as rng, pyro.infer.util.validation_enabled(checked):
+                batch = processes.share(stage.batches(rng).to(device))
+                with _in_fixed_order(device):
+                    loss = svi.step(batch)
+            unread.append(loss / stage.examples + 0 * optimizer.gradient_norm)  # NaN if either is not finite
             bar.update()
             stop = interrupted.is_set() and processes.size == 1  # several processes must agree on the step
             if not (stop or step + 1 == stage.steps or (step + 1) % _READ_EVERY == 0):
                 continue
             asked = torch.full_like(unread[0], interrupted.is_set())
             *new, stop = processes.mean(torch.stack([*unread, asked])).tolist()
-            for loss in new:
-                if not math.isfinite(loss):
-                    both.load_state_dict(good[1])
-                    if good[0].step > start.step:
-                        checkpoint(good[0])
-                    raise InputError(
-                        f"the loss or its gradient is not finite in step {len(losses) + 1:,} of "
-                        f"{stage.name}, so the run is kept as it was after step {good[0].step:,}; "
-                        "the guide may give weights that the prior rules out"
-                    )
-                losses.append(loss)
+            losses += takewhile(math.isfinite, new)
+            if not all(map(math.isfinite, new)):
+                both.load_state_dict(good[1])
+                if good[0].step > start.step:
+                    checkpoint(good[0])
+                raise InputError(
+                    f"the loss or its gradient is not finite in step {len(losses) + 1:,} of "
+                    f"{stage.name}, so the run is kept as it was after step {good[0].step:,}; "
+                    "the guide may give weights that the prior rules out"
+                )
             unread.clear()
             bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
             good = _copied(Progress(step + 1, optimizer.state(), torch.tensor(losses)), both)
@@ -113,69 +164,43 @@ def train(
                 break
 
 
-def _update(
-    loss_of: Callable[[Batch], Tensor],
-    optimizer: Optimizer,
-    stage: Stage,
-    seed: int,
-    step: int,
-    device: torch.device,
-) -> Float[Tensor, ""]:
-    """Gives the loss, or NaN if its gradient is not finite. It never waits for the device."""
-    try:
-        with seeded(device, seed, stage.name, step) as rng:
-            loss = loss_of(stage.batch(rng).to(device)) / stage.examples
-    except ValueError as error:  # a distribution's own check may find it first
-        if isinstance(error, InputError) or "nan" not in re.findall("[a-z]+", str(error)):
-            raise
-        return torch.full((), torch.nan, device=device)
-    with _in_fixed_order(device):
-        loss.backward()
-    norm = nn.utils.clip_grad_norm_(optimizer.parameters, _MAX_GRADIENT_NORM)
-    if device.type != "cpu" or not norm.isfinite():
-        for gradient in (own.grad for own in optimizer.parameters if own.grad is not None):
-            gradient.nan_to_num_(0, 0, 0)  # so that the steps before the loss is read can run at all
-    optimizer.step(1 if stage.kernel_rate is None else _schedule((step + 0.5) / stage.steps))
-    return loss.detach() + 0 * norm
-
-
 def _copied(progress: Progress, networks: nn.Module) -> tuple[Progress, dict[str, Tensor]]:
     moments, weights = (
-        {name: own.clone() for name, own in state.items()}
+        {name: tensor.clone() for name, tensor in state.items()}
         for state in (progress.optimizer, networks.state_dict())
     )
     return replace(progress, optimizer=moments), weights
 
 
-def _quiet(processes: ProcessGroup) -> dict[str, bool]:
-    return {"disable": True} if processes.rank else {}
+@contextmanager
+def _in_fixed_order(device: torch.device) -> Iterator[None]:
+    """Otherwise CPU threads add up an indexed tensor's gradient in any order, and a seed does not repeat."""
+    settings: Any = torch.utils.deterministic
+    before = torch.get_deterministic_debug_mode(), settings.fill_uninitialized_memory
+    torch.set_deterministic_debug_mode(before[0] or int(device.type == "cpu"))
+    settings.fill_uninitialized_memory = False
+    try:
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before[0])
+        settings.fill_uninitialized_memory = before[1]
+
+
+@contextmanager
+def _training(network: nn.Module) -> Iterator[None]:
+    """Dropout and batch statistics are on only here, so that Pyro's sites are the only noise elsewhere."""
+    network.train()
+    try:
+        # A check of a distribution's arguments would wait for the device, or stop one process alone. A NaN
+        # reaches the loss instead, where the loop finds it.
+        with torch.enable_grad(), pyro.validation_enabled(False):
+            yield
+    finally:
+        network.eval()
 
 
 def _schedule(done: float) -> float:
     return min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
-
-
-@contextmanager
-def _in_fixed_order(device: torch.device) -> Iterator[None]:
-    """Otherwise CPU threads add up an indexed tensor's gradient in any order, and a seed does not repeat."""
-    before = torch.get_deterministic_debug_mode()
-    torch.set_deterministic_debug_mode(before or int(device.type == "cpu"))
-    try:
-        yield
-    finally:
-        torch.set_deterministic_debug_mode(before)
-
-
-@contextmanager
-def _training(network: nn.Module, checked: bool) -> Iterator[None]:
-    """Dropout and batch statistics are on only here, so that Pyro's sites are the only noise elsewhere."""
-    network.train()
-    try:
-        # Each check of a distribution's arguments would wait for the device, or stop one process alone.
-        with torch.enable_grad(), nullcontext() if checked else pyro.validation_enabled(False):
-            yield
-    finally:
-        network.eval()
 
 
 @contextmanager

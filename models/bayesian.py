@@ -1,28 +1,41 @@
-"""What every model shares: a parser and perception with one random layer each, and the answer's site."""
+"""What every Pyro model here shares: random layers whose weights come from sample sites, by name."""
 
-import weakref
 from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import pyro
-import pyro.distributions as dist
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from pyro import poutine
-from pyro.distributions import constraints
 from pyro.poutine.messenger import Messenger
-from pyro.poutine.runtime import effectful
 from torch import Tensor, nn
 
 from cbns.domains.data.batch import Batch
-from cbns.domains.data.splits import UNLABELLED
+from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Domain
-from cbns.executors.interpreter import Execution
+from cbns.executors.errors import InputError, unknown
+from cbns.models.parameters import module, sharing_copy
 from cbns.models.priors import WeightPrior, for_pyro
+
+Priors = WeightPrior | Mapping[str, WeightPrior]
+Choice = TypeVar("Choice")
+QUESTIONS, IMAGES = "questions", "images"  # the plates
 
 
 class RandomHead(nn.Module):
-    """W_O ReLU(w x + b), as in the paper's decoder. The weight w is an argument, drawn by the model."""
+    """W ReLU(w x + b), as in the CBNS paper's decoder. The random weight w is an argument of the call.
+
+    Args:
+        inputs: The number of features in x.
+        hidden: The rows of w.
+        outputs: The rows of W, which is a point estimate.
+
+    Example:
+        ```python
+        head = cbns.RandomHead(inputs=32, hidden=64, outputs=2)
+        logits = head(torch.zeros(5, 32), head.initial_weight())
+        ```
+    """
 
     def __init__(self, inputs: int, hidden: int, outputs: int) -> None:
         super().__init__()
@@ -54,16 +67,110 @@ class RandomHead(nn.Module):
         return self.output(hidden.add_(self.bias).relu_())
 
 
-@effectful(type="param")
-def _own_param(name: str, /, parameter: nn.Parameter, **site: Any) -> nn.Parameter:
-    return parameter
+class Model(nn.Module):
+    """The base of a method's Pyro model, whose `forward` takes a `Batch`.
 
+    It must draw the site `answer` in the plate `self.questions(batch)`, from a `Categorical` over
+    `domain.answers`. In prediction the weights have the leading axes `(draws, 1)`.
 
-def declare_parameters(prefix: str, module: nn.Module) -> None:
-    """Like `pyro.module`: one `param` site for each, so that stock `SVI` finds and updates them."""
-    for name, parameter in module.named_parameters(prefix):
-        parameter.unconstrained = weakref.ref(parameter)  # type: ignore[attr-defined]
-        _own_param(name, parameter, constraint=constraints.real, event_dim=None, name=name)
+    Args:
+        domain: The method's domain.
+        vocabulary: What `Estimator.build` was given. Its length is the number of word ids.
+
+    Example:
+        ```python
+        class Guess(cbns.Model):
+            def __init__(self, domain, vocabulary):
+                super().__init__(domain, vocabulary)
+                self.embed = torch.nn.EmbeddingBag(len(vocabulary), len(domain.answers))
+
+            def forward(self, batch):
+                logits = cbns.module("embed", self.embed)(batch.words)
+                with self.questions(batch):
+                    pyro.sample("answer", dist.Categorical(logits=logits), obs=batch.answers)
+        ```
+    """
+
+    def __init__(self, domain: Domain, vocabulary: Vocabulary) -> None:
+        super().__init__()
+        self.domain, self.vocabulary = domain, vocabulary
+        self.priors: dict[str, WeightPrior] = {}  # by random layer
+        self.kl_weight = 1.0
+        self._weights: Mapping[str, Tensor] = {}
+
+    def draw(self, layer: str) -> tuple[Any, Float[Tensor, "... outputs inputs"]]:
+        """The network of this name, and a draw of the weight of its `RandomHead`: the site `NAME.weight`.
+
+        Args:
+            layer: One of the method's `layer_names`.
+
+        Example:
+            ```python
+            classifier, weight = self.draw("classifier")
+            logits = classifier(features, weight)
+            ```
+        """
+        if layer not in self.priors:
+            raise unknown("random layer", layer, self.priors)
+        if layer in self._weights:
+            return getattr(self, layer), beside_rows(self._weights[layer])
+        network = module(layer, getattr(self, layer))
+        with poutine.scale(scale=self.kl_scale(layer)):
+            return network, beside_rows(self.draw_weight(layer))
+
+    def questions(self, batch: Batch) -> pyro.plate:
+        """The plate of a batch's questions, which scales a minibatch up to the whole data.
+
+        Args:
+            batch: The model's argument.
+
+        Example:
+            ```python
+            with self.questions(batch):
+                pyro.sample("answer", answers, obs=batch.answers)
+            ```
+        """
+        return self.plate(QUESTIONS, batch.questions, batch.total_questions)
+
+    def plate(self, name: str, rows: int, total: float | None) -> pyro.plate:
+        """Only the number of rows matters, as no parameter is indexed by row."""
+        return pyro.plate(name, total or rows, subsample=torch.arange(rows, device=self.device), dim=-1)
+
+    def with_priors(self, priors: Mapping[str, WeightPrior], kl_weight: float = 1.0) -> Self:
+        """Makes the named layers random."""
+        for layer in priors:
+            found = getattr(self, layer, None)
+            heads = (
+                sum(isinstance(m, RandomHead) for m in found.modules()) if isinstance(found, nn.Module) else 0
+            )
+            if heads != 1:
+                raise InputError(f"the model's attribute {layer!r} must hold 1 RandomHead, but holds {heads}")
+        self.priors, self.kl_weight = dict(priors), kl_weight
+        return self
+
+    def with_weights(self, weights: Mapping[str, Tensor]) -> Self:
+        """The likelihood alone: these layers have no sites, and so no prior."""
+        twin = sharing_copy(self)
+        twin._weights = weights
+        return twin
+
+    def draw_weight(self, layer: str) -> Float[Tensor, "... outputs inputs"]:
+        with Prefixed(f"{layer}."):
+            return pyro.sample("weight", for_pyro(self.priors[layer](self.head(layer).weight_template())))
+
+    def head(self, layer: str) -> RandomHead:
+        return next(part for part in getattr(self, layer).modules() if isinstance(part, RandomHead))
+
+    def kl_scale(self, layer: str) -> float:
+        return self.kl_weight
+
+    def layers_in(self, batch: Batch) -> list[str]:
+        """The random layers that a batch passes through."""
+        return list(self.priors)
+
+    @property
+    def device(self) -> torch.device:
+        return next(self.parameters()).device
 
 
 class Prefixed(Messenger):
@@ -77,61 +184,10 @@ class Prefixed(Messenger):
         msg["name"] = self.prefix + msg["name"]
 
 
-PARTS = ("parser", "perception")
-Priors = WeightPrior | Mapping[str, WeightPrior]
-Choice = TypeVar("Choice")
-
-
-class QuestionAnswering(nn.Module):
-    parser: Any
-
-    def __init__(self, domain: Domain, prior: Priors, kl_weights: Mapping[str, float]) -> None:
-        super().__init__()
-        self.domain, self.priors, self.kl_weights = domain, by_part(prior), kl_weights
-
-    def head(self, part: str) -> RandomHead:
-        return getattr(self, part).head
-
-    def draw_weights(self, batch: Batch) -> dict[str, Tensor]:
-        weights = {}
-        for part in random_parts(batch):
-            declare_parameters(part, self.get_submodule(part))
-            with poutine.scale(scale=self.kl_weights[part]):
-                weights[part] = beside_rows(batch.weights[part] if batch.weights else self.draw_weight(part))
-        return weights
-
-    def draw_weight(self, part: str) -> Float[Tensor, "... outputs inputs"]:
-        with Prefixed(f"{part}."):
-            return pyro.sample("weight", for_pyro(self.priors[part](self.head(part).weight_template())))
-
-    def plate(self, name: str, rows: int, total: float | None) -> pyro.plate:
-        """Only the number of rows matters, as no parameter is indexed by row."""
-        subsample = torch.arange(rows, device=self.parser.head.bias.device)
-        return pyro.plate(name, total or rows, subsample=subsample, dim=-1)
-
-
-def by_part(choice: Choice | Mapping[str, Choice]) -> dict[str, Choice]:
-    return dict(choice) if isinstance(choice, Mapping) else dict.fromkeys(PARTS, choice)
-
-
-def random_parts(batch: Batch) -> list[str]:
-    """The networks that a batch passes through."""
-    batches = [batch, batch.pairs or batch]
-    inputs = {"parser": [some.words for some in batches], "perception": [some.images for some in batches]}
-    return [part for part, given in inputs.items() if any(tensor is not None for tensor in given)]
-
-
 def beside_rows(weight: Float[Tensor, "... outputs inputs"]) -> Float[Tensor, "*draws outputs inputs"]:
     """A parallel `Predictive` leaves out the axis that a plate of rows takes."""
     return weight[:, None] if weight.dim() == 3 else weight
 
 
-def observe_answer(walk: Execution, observed: Int[Tensor, "questions"] | None) -> None:
-    """The category after the domain's answers means that the program did not run."""
-    pyro.deterministic("invalid_at", walk.invalid_at, 0)
-    result, valid = pyro.deterministic("result", walk.result, 1), walk.p_valid[..., None]
-    answers = dist.Categorical(torch.cat([result * valid, 1 - valid], -1).clamp(min=0))
-    if observed is None:
-        pyro.sample("answer", answers)
-    else:
-        pyro.sample("answer", answers.mask(observed != UNLABELLED), obs=observed.clamp(min=0))
+def weight_site(layer: str) -> str:
+    return f"{layer}.weight"

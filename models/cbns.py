@@ -1,77 +1,71 @@
 """CBNS (Bao et al. 2023) as a Pyro model."""
 
+from collections.abc import Callable
+from dataclasses import replace
+
 import pyro
-import torch
 from pyro import poutine
 from torch import Tensor
 
-from cbns.domains.data.batch import Batch, Beams
+from cbns.domains.data.batch import Batch
+from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Domain
-from cbns.executors.interpreter import execute
+from cbns.executors.interpreter import Execution, execute
 from cbns.executors.scenes import Scene
-from cbns.models.bayesian import Priors, QuestionAnswering, declare_parameters, observe_answer
-from cbns.models.parsers.parser import PaperParser, Parser
+from cbns.models.bayesian import IMAGES
 from cbns.models.parsers.reconstructors import StateReconstructor
-from cbns.models.parsers.sequences import Reading, SequenceDistribution
+from cbns.models.parsers.sequences import SequenceDistribution
+from cbns.models.parsers.transducer import SequenceNetwork
 from cbns.models.parts import Parts
-from cbns.models.perception.scenes import Perception, given_scene
+from cbns.models.perception.scenes import SceneNetwork, given_scene
+from cbns.models.perception.slots import Slots
+from cbns.models.program_model import PARSER, PERCEPTION, ProgramModel, observe_answer
+
+Executor = Callable[[Domain, Tensor, Scene, Tensor | None], Execution]
 
 
-class CBNSModel(QuestionAnswering):
+class CBNSModel(ProgramModel):
+    perception: SceneNetwork
+
     def __init__(
-        self,
-        domain: Domain,
-        parser: Parser | PaperParser,
-        perception: Perception,
-        prior: Priors,
-        kl_weight: float,
-        parts: Parts = Parts(),  # noqa: B008
+        self, parser: SequenceNetwork, perception: SceneNetwork, vocabulary: Vocabulary, parts: Parts
     ) -> None:
-        super().__init__(domain, prior, dict.fromkeys(("parser", "perception"), kl_weight))
+        super().__init__(perception.domain, vocabulary)
         self.parser, self.perception, self.parts = parser, perception, parts
-        self.reconstructor: StateReconstructor | None = None
+        self.reconstructor: StateReconstructor | None = None  # of Eq. 4
 
-    def forward(self, batch: Batch) -> None:
-        """p(w) p(v) p(program | question, w) p(scene | image, v) p(answer | program, scene)."""
-        weights = self.draw_weights(batch)
+    def forward(self, batch: Batch, executor: Executor = execute) -> SequenceDistribution | None:
+        """p(w) p(program | question, w) p(v) p(scene | image, v) p(answer | program, scene).
+
+        It gives p(program | question, w), on which the parser's further losses build.
+        """
+        parses, program = None, batch.programs
+        if batch.words is not None:
+            parser, weight = self.draw(PARSER)
+            parses = SequenceDistribution(parser, batch.words, weight)
         if batch.questions:
-            questions = self.plate("questions", batch.questions, batch.total_questions)
-            with questions:
-                program = self._program(batch, weights.get("parser"))
+            questions = self.questions(batch)
+        if parses and batch.questions:
+            with questions, poutine.mask(mask=True if batch.labelled is None else batch.labelled):
+                program = pyro.sample("program", parses, obs=batch.programs)
         if batch.scenes:
-            with self.plate("images", batch.scenes, batch.total_images):
-                scene = self._scene(batch, weights.get("perception"))
-        if batch.questions and batch.scenes:
+            scene = self._scene(batch)
+        if program is not None and batch.scenes:
             with questions:
-                observe_answer(execute(self.domain, program, scene, batch.image_of), batch.answers)
-        if batch.beams:
-            self._answers_alone(batch.beams, weights["parser"])
+                observe_answer(executor(self.domain, program, scene, batch.image_of), batch.answers)
+        return parses
 
-    def _program(self, batch: Batch, weight: Tensor | None) -> Tensor:
-        if batch.words is None or weight is None:
-            return pyro.deterministic("program", batch.programs, 1)
-        programs = SequenceDistribution(self.parser, batch.words, weight)
-        with poutine.mask(mask=True if batch.labelled is None else batch.labelled):
-            if batch.programs is not None and (self.reconstructor or self.parts.agreement):
-                self._keep_the_question(programs.observing(batch.programs), batch.words)
-            return pyro.sample("program", programs, obs=batch.programs)
-
-    def _keep_the_question(self, reading: Reading, words: Tensor) -> None:
-        """Eq. 4 and Eq. 5, which both ask the decoder to remember what was asked."""
-        if self.reconstructor:
-            declare_parameters("reconstructor", self.reconstructor)
-            again = self.reconstructor(reading, words.expand(*reading.shape, -1).flatten(0, -2))
-            pyro.factor("question", self.parts.reconstructor * again.view(reading.shape))
-        if self.parts.agreement:
-            pyro.factor("agreement", -self.parts.agreement * reading.agreement_loss().view(reading.shape))
-
-    def _answers_alone(self, beams: Beams, weight: Tensor) -> None:
-        """log p(answer | question, scene), with the latent program summed over the beam."""
-        each = SequenceDistribution(self.parser, beams.words, weight).log_prob(beams.programs)
-        by_question = each.new_full(beams.places.shape, -torch.inf).masked_scatter(beams.places, each)
-        pyro.factor("answer_loss", beams.scale * by_question.logsumexp(-1).sum())
-
-    def _scene(self, batch: Batch, weight: Tensor | None) -> Scene:
+    def _scene(self, batch: Batch) -> Scene:
+        images = self.plate(IMAGES, batch.scenes, batch.total_images)
         if batch.images is None and batch.objects is not None:
-            return given_scene(self.domain, batch.objects)
-        return self.perception(batch, weight)
+            with images:
+                return given_scene(self.domain, batch.objects)
+        perception, weight = self.draw(PERCEPTION)
+        with images:
+            return perception(batch, weight)
+
+    def features(self, batch: Batch) -> Slots:
+        return self.perception.slots(batch)
+
+    def given_programs(self, batch: Batch) -> None:
+        self(replace(batch, words=None))

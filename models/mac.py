@@ -13,44 +13,45 @@ from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import UNLABELLED
 from cbns.executors.domain import Domain
 from cbns.models import dirichlet_losses as losses
-from cbns.models.bayesian import PARTS, QuestionAnswering
+from cbns.models.bayesian import Model
 from cbns.models.modules.mac_cell import QuestionReader, Reasoner
-from cbns.models.priors import flat_prior
 
 Output = Literal["softmax", "prior-network", "evidence"]
+MAC_LAYERS = ("reader", "reasoner")
 _LARGEST_LOGIT = 12.0  # keeps the Dirichlet's gamma functions within float32
 _ANNEALING_EPOCHS = 10
 _GENTLE_PENALTY = 0.1  # the whole of it leaves a small network with no evidence at all
 
 
-class MACModel(QuestionAnswering):
+class MACModel(Model):
     epochs: Float[Tensor, ""]
 
     def __init__(
         self, domain: Domain, reader: QuestionReader, reasoner: Reasoner, output: Output, paper: bool
     ) -> None:
         """With `paper`, the evidential loss is the squared error with the whole of its penalty."""
-        super().__init__(domain, flat_prior, dict.fromkeys(PARTS, 1.0))
-        self.parser, self.perception = reader, reasoner  # type: ignore[assignment]
+        super().__init__(domain, reader.vocabulary)
+        self.reader, self.reasoner = reader, reasoner
         self.output, self.paper = output, paper
         self.register_buffer("epochs", torch.zeros(()))
 
     def forward(self, batch: Batch) -> None:
         """p(answer | question, image). Where `labelled` is false, the image is noise."""
-        reading, reasoning = (
-            weight.flatten(0, -2)[: weight.shape[-2]] for weight in self.draw_weights(batch).values()
-        )
-        logits = self.perception(self.parser(batch.words, reading), batch.images, batch.image_of, reasoning)
+        (reader, reading), (reasoner, reasoning) = map(self.draw, MAC_LAYERS)
+        question = reader(batch.words, _one_draw(reading))
+        logits = reasoner(question, batch.images, batch.image_of, _one_draw(reasoning))
         answers = None if batch.answers is None else batch.answers.clamp(min=0)
         known = True if batch.answers is None else batch.answers != UNLABELLED
-        with self.plate("questions", batch.questions, batch.total_questions), poutine.mask(mask=known):
+        with self.questions(batch), poutine.mask(mask=known):
             if self.output == "softmax":
-                pyro.deterministic("result", logits.softmax(-1), 1)
-                pyro.sample("answer", dist.Categorical(logits=logits), obs=answers)
+                result = pyro.deterministic("result", chances := logits.softmax(-1), 1)
+                # Logits keep the gradient of a very unlikely answer, unless a handler has replaced them.
+                given = dist.Categorical(logits=logits) if result is chances else dist.Categorical(result)
+                pyro.sample("answer", given, obs=answers)
                 return
             concentration = logits.clamp(-_LARGEST_LOGIT, _LARGEST_LOGIT).exp() + (self.output == "evidence")
-            beliefs = dist.Dirichlet(pyro.deterministic("concentration", concentration, 1))
-            result = pyro.deterministic("result", beliefs.mean, 1)
+            concentration = pyro.deterministic("concentration", concentration, 1)
+            result = pyro.deterministic("result", dist.Dirichlet(concentration).mean, 1)
             if answers is None:
                 pyro.sample("answer", dist.Categorical(result))
             else:
@@ -70,3 +71,8 @@ class MACModel(QuestionAnswering):
         if self.paper:
             return losses.expected_squared_error(concentration, answers) + penalty
         return losses.expected_cross_entropy(concentration, answers) + _GENTLE_PENALTY * penalty
+
+
+def _one_draw(weight: Float[Tensor, "... hidden inputs"]) -> Float[Tensor, "hidden inputs"]:
+    """MAC has point weights, so all draws are alike."""
+    return weight.flatten(0, -2)[: weight.shape[-2]]

@@ -1,5 +1,6 @@
 """The only module that imports ArviZ, whose releases 0.23 and 1 differ."""
 
+import io
 import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -33,6 +34,19 @@ class Loo(NamedTuple):
 
 def container(groups: Mapping[str, xr.Dataset]) -> Any:
     return arviz.InferenceData(**groups) if _before_one() else xr.DataTree.from_dict(dict(groups))
+
+
+def as_netcdf(data: Any) -> bytes:
+    """Made in memory, since HDF5 does not survive a full disk."""
+    tree, file = data.to_datatree() if _before_one() else data, io.BytesIO()
+    numbers = {
+        group.path: {
+            name: {"zlib": True} for name, values in group.data_vars.items() if values.dtype.kind in "biuf"
+        }
+        for group in tree.children.values()
+    }
+    tree.to_netcdf(file, engine="h5netcdf", encoding=numbers)
+    return file.getvalue()
 
 
 def without_ties(

@@ -18,6 +18,7 @@ from cbns.analysis.plots import Figure
 from cbns.domains.data.splits import Question, Split
 from cbns.executors.errors import InputError
 from cbns.results import Result
+from cbns.runs.files import sole_writer
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -48,7 +49,11 @@ class Comparison:
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
         """Write `table.csv`, a netCDF file for each run, and `report.html`, whose path is returned."""
-        return report.write(Path(folder).expanduser(), self._summary, self._results, self.to_frame())
+        with sole_writer(path := Path(folder).expanduser()):
+            return self._write(path)
+
+    def _write(self, folder: Path) -> Path:
+        return report.write(folder, self._summary, self._results, self.to_frame())
 
     def _repr_html_(self) -> str:
         return pages.render("comparison_cell", **views.tables(self._summary))

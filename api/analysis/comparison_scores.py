@@ -7,7 +7,6 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
-from cbns.analysis.conditions import training_seed
 from cbns.domains.data.splits import Split
 from cbns.inference.predictive.prediction import probability_of
 from cbns.inference.scoring import metrics, weighted_scores
@@ -95,12 +94,14 @@ def _run(result: Result) -> _Run:
         "calibration_error": weighted_scores.calibration_error(correct, confidence),
         "auroc": weighted_scores.auroc(correct, confidence),
     }
-    return _Run(training_seed(result._origin), correct, int(result.abstain.sum()), scores)
+    return _Run(result._origin.training_seed, correct, int(result.abstain.sum()), scores)
 
 
 def _baselines(methods: Mapping[str, Sequence[Result]], split: Split) -> dict[str, list[_Run]]:
     """Those of the first run that holds any."""
-    fitted = next((b for results in methods.values() for r in results if (b := r._origin.baselines)), None)
+    fitted = next(
+        (b for results in methods.values() for r in results if (b := r._origin.state.baselines)), None
+    )
     if fitted is None:
         return {}
     truths = np.array([question.answer for question in split])

@@ -2,12 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
-from msgspec.structs import asdict
-
-from cbns.inference.config import SymbolicOptions
 from cbns.inference.randomness import seed_of
-from cbns.inference.stages.recipes import recipe_for
+from cbns.models.program_model import PROGRAM_LAYERS
 from cbns.runs.origin import Origin
 from cbns.runs.record import Run
 
@@ -37,30 +35,28 @@ def conditions_table(methods: Mapping[str, Sequence[Origin]]) -> dict[str, list[
 
 def apart_from_seed(origin: Origin) -> tuple[object, ...]:
     """Equal for runs that differ only in their seed."""
-    reserved = origin.run.training and origin.run.training.options.calibration_images
+    reserved = origin.state.training and origin.state.training.options.calibration_images
     by_seed = _SEED_DEPENDENT + _RESERVE_DEPENDENT if reserved else _SEED_DEPENDENT
     return tuple((name, value) for name, value in _conditions(origin).items() if name not in by_seed)
 
 
-def training_seed(origin: Origin) -> int:
-    return origin.run.training.options.seed if origin.run.training else 0
-
-
 def _conditions(origin: Origin) -> dict[str, object]:
-    run, calibration = origin.run, origin.calibration and origin.calibration.record
+    if not (run := origin.record):
+        return {"method": origin.method, "seeds": str(origin.training_seed)}
+    calibration = origin.state.calibration and origin.state.calibration.record
     applies = calibration and not calibration.misfit(origin.draws, origin.gold_scenes)
     return {
         "method": run.method,
         **_supervision(origin),
         "backbone": run.options.backbone,
-        **_aids(run),
+        **origin.aids,
         "prior": run.options.prior,
         "guide": run.options.guide or "point weights",
         "KL weight": run.options.kl_weight if run.options.guide else ABSENT,
-        **{f"the {part} prior's fingerprint": f"{own:.4g}" for part, own in run.own_priors.items()},
+        **{f"the {part} prior's fingerprint": f"{value:.4g}" for part, value in run.own_priors.items()},
         "refitted": _refitted(run),
         **({"refit seeds": str(run.refit.seed)} if run.refit and run.refit.layers else {}),
-        **_own_options(run),
+        **_settings(run.settings),
         "recalibration": f"on {calibration.images:,} images" if calibration and applies else None,
         "draws": origin.draws,
         "prediction seed": origin.seed,
@@ -71,8 +67,7 @@ def _conditions(origin: Origin) -> dict[str, object]:
 def _supervision(origin: Origin) -> dict[str, object]:
     if not (training := origin.run.training):
         return {}
-    given, fitted = training.supervision, origin.fitted
-    parts = ("perception",) if origin.run.mac else ("parser", "perception", "joint")
+    given, fitted = training.supervision, origin.state.fitted
     return {
         "seeds": str(training.options.seed),
         "programs": given.programs,
@@ -85,7 +80,6 @@ def _supervision(origin: Origin) -> dict[str, object]:
         "answers given": "not recorded" if given.answers is None else given.answers,
         "training images": len(fitted.images) if fitted else "not recorded",
         "which images": _Selection(seed_of(sorted(fitted.images.tolist()))) if fitted else "not recorded",
-        **{f"{part} steps": getattr(training.options, f"{part}_steps") or "default" for part in parts},
         "stages finished": "all" if training.finished else f"up to {[*training.stages][-1]}",
     }
 
@@ -106,28 +100,15 @@ def _refitted(run: Run) -> str | None:
     return f"in {steps:,} steps{some}, on features from {fit}"
 
 
-def _aids(run: Run) -> dict[str, object]:
-    own, seen = run.own_options, run.training and run.training.supervision.perception
-    if isinstance(own, SymbolicOptions):
-        reworded, typed, runner = own.parts.augmentation, own.parts.grammar, "symbolic executor"
-    else:
-        reworded = typed = bool(run.modular) and recipe_for(run.domain, own.preset).aided
-        runner = "neural modules" if run.modular else ABSENT
-    augmented = {"questions": reworded, "images": seen in ("scene labels", "positions and answers")}
-    return {
-        "augmentation": " and ".join(kind for kind in augmented if augmented[kind]) or None,
-        "decoding constraints": "typed grammar" if typed else None,
-        "programs run by": runner,
-    }
-
-
-def _own_options(run: Run) -> dict[str, object]:
-    options = asdict(run.own_options)
-    if parts := options.pop("parts", None):
-        options |= {
-            name: own for name, own in asdict(parts).items() if name not in ("augmentation", "grammar")
-        }
-    return {name.replace("_", " "): value for name, value in options.items()}
+def _settings(settings: Mapping[str, Any]) -> dict[str, object]:
+    """A group, such as the parts, is spread out. The aids already say what two of the parts do."""
+    flat: dict[str, object] = {}
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            flat |= {name: value["called"]} if value.get("name") == "custom" else _settings(value)
+        elif name not in ("augmentation", "grammar") and not (value is None and name in PROGRAM_LAYERS):
+            flat[name.replace("_", " ")] = str(value) if isinstance(value, list) else value
+    return flat
 
 
 def _text(value: object, numbers: dict[_Selection, int]) -> str:

@@ -14,7 +14,6 @@ from cbns.analysis.conditions import apart_from_seed
 from cbns.analysis.plots import Figure
 from cbns.executors.errors import InputError
 from cbns.guides.families import NUTS
-from cbns.models.bayesian import PARTS
 from cbns.results import Result
 
 _FEWEST_STEPS = 50
@@ -67,9 +66,7 @@ def diagnose(results: Result | Sequence[Result]) -> Diagnosis:
             f"diagnose takes what predict returns, or a list of those, not {type(results).__name__}"
         )
     agreement = _seed_agreement(runs)
-    losses = [
-        {stage: history.numpy() for stage, history in run._origin.model()._losses.items()} for run in runs
-    ]
+    losses = [{stage: history.numpy() for stage, history in run._origin.state.losses.items()} for run in runs]
     findings = []
     for number, (run, by_stage) in enumerate(zip(runs, losses, strict=True), 1):
         found = [*_fit(run, by_stage), _pareto_k(run), _monte_carlo_error(run)]
@@ -101,15 +98,15 @@ def convergence(stage: str, losses: Float[np.ndarray, "steps"]) -> Finding:
 def _fit(result: Result, losses: dict[str, np.ndarray]) -> Iterator[Finding]:
     run, chains = result._origin.run, False
     yield from (convergence(stage, history) for stage, history in losses.items())
-    for part in PARTS:
+    for part in run.layers:
         layer = run.refit and run.refit.layers.get(f"{part}.weight")
-        if layer and isinstance(run.options.of_layer(part)[1], NUTS):
-            draws = result._origin.model()._predictive().guide.get_submodule(part).draws
+        if layer and isinstance(run.options.of_layer(part)[1], NUTS) and result._origin.snapshot:
+            draws = result._origin.predictive().guide.get_buffer(f"{part}.draws")
             yield _mixing(part, draws.flatten(2).cpu().numpy(), layer.divergences or 0)
             chains = True
     if not losses and not chains:
         yield Finding("ELBO", "not judged", "The run holds no record of its losses.")
-    if all(map(run.is_point, PARTS)):
+    if all(map(run.is_point, run.layers)):
         yield Finding(
             "weights", "not judged", "They are a point estimate, so no doubt about them is counted."
         )
@@ -135,7 +132,10 @@ def _mixing(part: str, chains: Float[np.ndarray, "chains draws weights"], diverg
 def _pareto_k(result: Result) -> Finding:
     rows = [row for row, answer in enumerate(result.answer) if answer is not None]
     origin, topic = result._origin, "Pareto k"
-    if origin.fitted and (fitted := np.array(rows, int)[origin.fitted.has_answer(origin.split[rows])]).size:
+    if (
+        origin.state.fitted
+        and (fitted := np.array(rows, int)[origin.state.fitted.has_answer(origin.split[rows])]).size
+    ):
         rows = fitted.tolist()
     some = result[rows[:: len(rows) // _LOO_ROWS + 1]]
     if why := posterior_draws.why_no_loo(origin, some._origin.split) if rows else "no question was answered":

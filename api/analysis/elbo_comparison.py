@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 import pandas as pd
 
 from cbns.executors.errors import InputError
-from cbns.models.bayesian import PARTS
 from cbns.runs.record import Run
 
 
@@ -26,7 +25,7 @@ def elbo_table(methods: Mapping[str, Sequence[Run]]) -> pd.DataFrame:
         if run.options.kl_weight != first.options.kl_weight:
             raise _refusal(f"{first_name!r} and {name!r} have different KL weights")
     for name, run in every:
-        if not run.refit or run.refit.elbo is None or any(map(run.is_point, PARTS)):
+        if not run.refit or run.refit.elbo is None or any(map(run.is_point, run.layers)):
             raise _refusal(f"{name!r} has none, which needs a refit under a variational guide with noise")
     for name, runs in methods.items():
         if sorted(map(_target, runs)) != sorted(map(_target, methods[first_name])):
@@ -39,7 +38,7 @@ def elbo_table(methods: Mapping[str, Sequence[Run]]) -> pd.DataFrame:
 def _target(run: Run) -> str:
     assert run.refit and run.training
     examples = [layer.examples for layer in run.training.random_layers.values()]
-    fit = (run.method, run.modular, run.training.options, run.training.supervision.fingerprint)
+    fit = (run.method, run.settings, run.training.options, run.training.supervision.fingerprint)
     return repr((fit, run.refit.fitted_with, run.refit.seed, examples))
 
 

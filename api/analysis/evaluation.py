@@ -14,7 +14,7 @@ from cbns.executors.programs import Program
 from cbns.inference.predictive.cbns import CBNSPredictive
 from cbns.inference.predictive.posterior import PosteriorPredictive
 from cbns.inference.predictive.prediction import Prediction, probability_of
-from cbns.inference.predictive.prob_nmn import ModularPredictive
+from cbns.inference.predictive.prob_nmn import ProbNMNPredictive
 from cbns.inference.scoring import metrics
 from cbns.inference.scoring.baselines import Baselines
 from cbns.inference.scoring.coding import Coding, coding_scores
@@ -103,7 +103,7 @@ def evaluate(
     recalibrated: Callable[[Prediction], Prediction],
 ) -> Evaluation:
     answered = split[[row for row, question in enumerate(split) if question.answer is not None]]
-    hint = "; --coding scores the programs alone" if isinstance(predictive, ModularPredictive) else ""
+    hint = "; --coding scores the programs alone" if isinstance(predictive, ProbNMNPredictive) else ""
     if not answered:
         raise InputError(f"{split.source}: the split has no answers to score against; use predict{hint}")
     split.check_programs()
@@ -152,7 +152,7 @@ def evaluate(
         objects=scene_accuracy(predictive, answered, images)
         if isinstance(predictive, CBNSPredictive) and not gold_scenes
         else None,
-        coding=coding_scores(predictive, split) if isinstance(predictive, ModularPredictive) else None,
+        coding=coding_scores(predictive, split) if isinstance(predictive, ProbNMNPredictive) else None,
         baselines={name: metrics.proportion(truth == guessed, cluster) for name, guessed in guesses.items()},
         log_score=metrics.mean(scores["log_score"], cluster),
         brier=metrics.brier(*judged),

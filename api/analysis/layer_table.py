@@ -6,7 +6,6 @@ import pandas as pd
 
 from cbns.guides.model_guides import RandomLayers
 from cbns.inference.randomness import seeded
-from cbns.models.bayesian import PARTS
 from cbns.runs.record import Run
 
 _DROPPED = math.exp(3)  # the noise ratio above which Molchanov et al. (2017) remove a weight
@@ -14,8 +13,8 @@ _DROPPED = math.exp(3)  # the noise ratio above which Molchanov et al. (2017) re
 
 def layer_table(run: Run, guide: RandomLayers) -> pd.DataFrame:
     rows = {}
-    for part in PARTS:
-        with seeded(next(iter(guide.state_dict().values())).device, "means", part):
+    for part in run.layers:
+        with seeded(guide.model.device, "means", part):
             mean, variance = guide.moments(part)
         (prior, family), ratio = run.options.of_layer(part), (variance / mean.square()).nan_to_num(0)
         fitted = run.training and run.training.random_layers.get(f"{part}.weight")

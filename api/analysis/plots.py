@@ -24,10 +24,13 @@ class Figure(matplotlib.figure.Figure):
                 text.set_parse_math(False)
         super().draw(renderer)
 
-    def png(self, dpi: int = 100) -> bytes:
+    def as_bytes(self, form: str, dpi: int) -> bytes:
         file = io.BytesIO()
-        self.savefig(file, format="png", dpi=dpi)
+        self.savefig(file, format=form, dpi=dpi)
         return file.getvalue()
+
+    def png(self, dpi: int = 100) -> bytes:
+        return self.as_bytes("png", dpi)
 
     def _repr_png_(self) -> bytes:
         return self.png()

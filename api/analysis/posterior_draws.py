@@ -12,11 +12,11 @@ from cbns.analysis import arviz_export
 from cbns.domains.data.splits import UNLABELLED, Split
 from cbns.executors.errors import InputError
 from cbns.inference.predictive import marginals
-from cbns.inference.predictive.posterior import PosteriorPredictive
 from cbns.inference.predictive.prediction import INVALID, probability_of
+from cbns.inference.predictive.programs import with_programs
 from cbns.inference.predictive.replicates import replicate
 from cbns.inference.scoring import metrics
-from cbns.models.bayesian import PARTS
+from cbns.models.program_model import PERCEPTION
 from cbns.runs.origin import Origin
 
 if TYPE_CHECKING:
@@ -67,33 +67,39 @@ def loo(result: "Result") -> arviz_export.Loo:
     origin, rows = result._origin, _answered(result)
     if why := why_no_loo(origin, origin.split[rows]):
         raise InputError(f"loo does not apply: {why}; use log_score on held-out questions")
-    values = marginals.log_likelihood(_predictive(origin), origin.split[rows], origin.gold_scenes)
+    values = marginals.log_likelihood(
+        with_programs(origin.predictive()), origin.split[rows], origin.gold_scenes
+    )
     return arviz_export.loo(values, marginals.LIKELIHOOD_FLOOR)
 
 
-def log_score(result: "Result") -> metrics.Estimate:
+def log_score(result: "Result") -> metrics.Number:
     split = result._origin.split
-    if not (rows := [row for row in _answered(result) if split[row].answer is not None]):
+    if not (
+        rows := [row for row, answer in enumerate(result.answer) if answer and split[row].answer is not None]
+    ):
         raise InputError(f"{split.source}: the split has no answers to score against")
     chances = [
         probability_of(split[row].answer or "", result[row], len(split.domain.answers)) for row in rows
     ]
-    return metrics.mean(np.log(chances), metrics.clusters_of(split.domain, split[rows]))
+    return metrics.Number(metrics.mean(np.log(chances), metrics.clusters_of(split.domain, split[rows])))
 
 
 def why_no_loo(origin: Origin, split: Split) -> str | None:
     options = origin.run.options
-    if origin.run.is_point("perception"):
+    if origin.run.is_point(PERCEPTION):
         return "the weights that learned from answers are a point estimate"
-    if origin.fitted is None:
+    if PERCEPTION not in origin.run.layers or origin.snapshot is None:
+        return "it needs the model, and one with programs"
+    if origin.state.fitted is None:
         return "the run does not record which answers it was fitted on"
-    if origin.gold_scenes or not len(origin.fitted.answers):
+    if origin.gold_scenes or not len(origin.state.fitted.answers):
         return (
             "the answers were not what perception was fitted on"
             if not origin.gold_scenes
             else "it used gold scenes"
         )
-    if not (fitted := origin.fitted.has_answer(split)).all():
+    if not (fitted := origin.state.fitted.has_answer(split)).all():
         return f"{(~fitted).sum():,} of the {len(split):,} answers were not fitted"
     if options.kl_weight != 1:
         return f"with a KL weight of {options.kl_weight:g}, the guide does not aim at the posterior"
@@ -104,20 +110,16 @@ def why_no_loo(origin: Origin, split: Split) -> str | None:
 
 def uncertainty(result: "Result") -> pd.DataFrame:
     origin, rows = result._origin, _answered(result)
-    if origin.draws < 2:
+    if origin.draws == 1:
         raise InputError("one draw cannot show how the weights vary; predict with more")
-    shares = marginals.uncertainty(_predictive(origin), origin.split[rows], origin.gold_scenes)
+    shares = marginals.uncertainty(with_programs(origin.predictive()), origin.split[rows], origin.gold_scenes)
     frame = pd.DataFrame(shares, rows, marginals.SOURCES).assign(total=shares.sum(-1))
     return frame.reindex(range(len(result)))
 
 
-def _predictive(origin: Origin) -> PosteriorPredictive:
-    return origin.model()._predictive(origin.draws, origin.seed)
-
-
 def _answered(result: "Result") -> list[int]:
     if not (rows := [row for row, prediction in enumerate(result) if prediction.draws is not None]):
-        raise InputError("no question was answered, so there are no draws")
+        raise InputError("no question was answered by drawing from a model, so there are no draws")
     return rows
 
 
@@ -140,14 +142,14 @@ def _answer_draws(result: "Result", rows: Sequence[int], drawn: np.ndarray) -> x
 
 def _prior_draws(result: "Result", rows: list[int]) -> xr.Dataset:
     origin = result._origin
-    made = replicate(_predictive(origin), origin.split[rows], origin.gold_scenes, from_prior=True)
+    made = replicate(origin.predictive(), origin.split[rows], origin.gold_scenes, from_prior=True)
     return _answer_draws(result, rows, made.answers)
 
 
 def _log_likelihood(result: "Result", rows: list[int]) -> xr.Dataset:
     origin, split = result._origin, result._origin.split[rows]
     values = arviz_export.without_ties(
-        marginals.log_likelihood(_predictive(origin), split, origin.gold_scenes)
+        marginals.log_likelihood(with_programs(origin.predictive()), split, origin.gold_scenes)
     )
     notes: dict[str, object] = {"floor": marginals.LIKELIHOOD_FLOOR, "programs_per_draw": marginals.PROGRAMS}
     if why := why_no_loo(origin, split):
@@ -156,7 +158,8 @@ def _log_likelihood(result: "Result", rows: list[int]) -> xr.Dataset:
 
 
 def _weights(origin: Origin) -> dict[str, Any]:
-    predictive, parts = _predictive(origin), PARTS[: 1 if origin.gold_scenes else None]
+    predictive = origin.predictive()
+    parts = predictive.layers(origin.gold_scenes)
     numbers = origin.draws * sum(predictive.weights(0)[part][0].numel() for part in parts)
     if numbers > MAX_EXPORTED_NUMBERS:
         raise InputError(

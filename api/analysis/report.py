@@ -10,7 +10,6 @@ import pandas as pd
 
 from cbns.analysis import pages
 from cbns.analysis.comparison_views import Summary, plot_all_curves, plot_scores, tables
-from cbns.analysis.conditions import training_seed
 from cbns.domains.data.images import as_pillow
 from cbns.domains.data.splits import Question, Split
 from cbns.domains.tables.table import spreadsheet_text
@@ -18,6 +17,7 @@ from cbns.executors.errors import InputError
 from cbns.inference.predictive.prediction import Prediction
 from cbns.inference.scoring.metrics import clusters_of
 from cbns.results import Result
+from cbns.runs.files import write_whole
 
 REPORT, TABLE = "report.html", "table.csv"
 _OUR_MARK = '<meta name="generator" content="cbns">'
@@ -51,6 +51,9 @@ def claim(folder: Path) -> list[Path]:
 def write(
     folder: Path, summary: Summary, results: Mapping[str, Sequence[Result]], table: pd.DataFrame
 ) -> Path:
+    """The caller is the folder's `sole_writer`."""
+    from cbns.analysis.arviz_export import as_netcdf  # slow to import
+
     earlier, draws = claim(folder), _file_names(results)
     page = pages.render(
         "report",
@@ -61,13 +64,15 @@ def write(
         checks={name: _checks(runs[0]) for name, runs in summary.results.items()},
         files=[TABLE, *draws],
     )
-    folder.mkdir(parents=True, exist_ok=True)
     for path in earlier:
         path.unlink(missing_ok=True)
-    (folder / REPORT).write_text(page, encoding="utf-8")
-    table.rename(index=lambda name: spreadsheet_text(name.lstrip(" "))).to_csv(folder / TABLE)
+    # The report comes first, as it marks the others as ours. So one that was cut short can be written again.
+    write_whole(folder / REPORT, page.encode(errors="replace"))
+    write_whole(
+        folder / TABLE, table.rename(index=lambda name: spreadsheet_text(name.lstrip(" "))).to_csv().encode()
+    )
     for name, result in draws.items():
-        result.to_arviz().to_netcdf(str(folder / name))
+        write_whole(folder / name, as_netcdf(result.to_arviz()))
     return folder / REPORT
 
 
@@ -87,8 +92,8 @@ def _file_names(results: Mapping[str, Sequence[Result]]) -> dict[str, Result]:
     files: dict[str, Result] = {}
     for name, runs in results.items():
         words = re.findall("[a-z0-9]+", name.lower()[:80]) or ["run"]
-        for result in runs:
-            stem = "-".join([*words, "seed", str(training_seed(result._origin))] if len(runs) > 1 else words)
+        for result in (result for result in runs if result._origin.draws):
+            stem = "-".join([*words, "seed", str(result._origin.training_seed)] if len(runs) > 1 else words)
             while f"{stem}.nc" in files:
                 stem += f"-{len(files) + 1}"
             files[f"{stem}.nc"] = result
@@ -106,7 +111,7 @@ def _surest_mistakes(split: Split, results: Sequence[Result]) -> list[Mistake]:
         surest.setdefault(clusters[row], (result, row))
     return [
         Mistake(
-            split[row], result[row], training_seed(result._origin), _program(split[row]), _picture(split, row)
+            split[row], result[row], result._origin.training_seed, _program(split[row]), _picture(split, row)
         )
         for result, row in list(surest.values())[:_MISTAKES]
     ]

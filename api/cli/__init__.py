@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -128,20 +129,25 @@ def predict(
     --coverage and --max-error need a run that was trained with --calibration-images.
     """
     from cbns.cli.prediction_lines import lines_after, prediction_lines
+    from cbns.runs.files import sole_writer
 
-    model, asked = shared.open_run(run, device), cbns.load(data, questions=questions, domain=domain)[split]
-    lines_of: Callable = partial(prediction_lines, model, **options)
-    resume = resume and out.is_file()
-    lines, written, unanswered = lines_of(asked), 0, 0
-    if resume:
-        lines = lines_after(out, asked, lines_of)
-    else:
-        _spare_inputs(out, data, run or data, Path(asked.source), domain or data)
-    out.parent.mkdir(parents=True, exist_ok=True)
-    with naming_the_file(out), click.open_file(out, "a" if resume else "w", encoding="utf-8") as file:
-        for line in lines:
-            click.echo(line, file, nl=False)
-            written, unanswered = written + 1, unanswered + (line == "\n" or _NO_ANSWER in line)
+    is_file = str(out) != "-" and (out.is_file() or not out.exists())
+    with sole_writer(out, is_folder=False) if is_file else nullcontext():
+        model, asked = (
+            shared.open_run(run, device),
+            cbns.load(data, questions=questions, domain=domain)[split],
+        )
+        lines_of: Callable = partial(prediction_lines, model, **options)
+        resume = resume and out.is_file()
+        lines, written, unanswered = lines_of(asked), 0, 0
+        if resume:
+            lines = lines_after(out, asked, lines_of)
+        else:
+            _spare_inputs(out, data, run or data, Path(asked.source), domain or data)
+        with naming_the_file(out), click.open_file(out, "a" if resume else "w", encoding="utf-8") as file:
+            for line in lines:
+                click.echo(line, file, nl=False)
+                written, unanswered = written + 1, unanswered + (line == "\n" or _NO_ANSWER in line)
     lacking = (
         "have no image or scene, and an empty line"
         if options["answers_only"]
@@ -180,7 +186,8 @@ def ask(
     if plot:
         [prediction] = result = model._result_of(image, text, **options)
         plot.parent.mkdir(parents=True, exist_ok=True)
-        result.explain(0).savefig(plot, dpi=130)
+        with naming_the_file(plot):
+            plot.write_bytes(result.explain(0).as_bytes(plot.suffix[1:].lower(), dpi=130))
     else:
         prediction = model.ask(image, text, **options)
     click.echo(json.dumps(prediction.to_dict()) if as_json else readable(prediction))

@@ -74,12 +74,14 @@ def compare(
     """Score runs on the same questions. Those that differ only in their seed count as one method."""
     from cbns.analysis import report
     from cbns.cli.run_groups import predict_in_groups
+    from cbns.runs.files import sole_writer
 
-    report.claim(out.expanduser())
-    models = [(folder.expanduser(), shared.open_run(folder, device)) for folder in folders]
-    asked = cbns.load(data, questions=questions, domain=domain)[split]
-    comparison = cbns.compare(predict_in_groups(models, asked, **options))
-    click.echo(f"{comparison}\n\nThe report is {comparison.save(out)}")
+    with sole_writer(out := out.expanduser()):
+        report.claim(out)
+        models = [(folder.expanduser(), shared.open_run(folder, device)) for folder in folders]
+        asked = cbns.load(data, questions=questions, domain=domain)[split]
+        comparison = cbns.compare(predict_in_groups(models, asked, **options))
+        click.echo(f"{comparison}\n\nThe report is {comparison._write(out)}")
 
 
 @click.command()

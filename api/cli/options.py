@@ -6,6 +6,7 @@ from typing import Any
 import click
 
 import cbns
+from cbns.executors.errors import InputError
 
 PATH = click.Path(path_type=Path, readable=False)
 COUNT = click.IntRange(min=1)
@@ -57,4 +58,8 @@ def open_run(run: Path | None, place: str | None) -> Any:
 
     if run is None:
         return cbns.CBNS.pretrained(device=place)
-    return getattr(cbns, METHODS[read_record(run.expanduser()).method]).load(run, device=place)
+    if (method := read_record(run.expanduser()).method) not in METHODS:
+        raise InputError(
+            f"{run}: the method {method} is not built in; open the run in Python, with its class's load"
+        )
+    return getattr(cbns, METHODS[method]).load(run, device=place)

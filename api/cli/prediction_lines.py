@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from cbns.domains.data.splits import Split
-from cbns.estimator import Method
+from cbns.estimator import Estimator
 from cbns.executors.errors import InputError
 from cbns.inference.predictive import batches as evidence
 from cbns.inference.predictive.calibration import required
@@ -17,7 +17,7 @@ _FEWEST_CHECKED = 50  # lines that are predicted again, before any is added
 
 
 def prediction_lines(
-    model: Method,
+    model: Estimator,
     split: Split,
     answers_only: bool,
     coverage: float | None,
@@ -26,7 +26,7 @@ def prediction_lines(
 ) -> Iterator[str]:
     """Any mistake is raised by this call, before a file is opened for the lines."""
     selected = answer_set = None
-    made_with = (model._calibration, options["draws"], options["gold_scenes"])
+    made_with = (model._state.calibration, options["draws"], options["gold_scenes"])
     if max_error is not None:
         selected = required(*made_with).selective(max_error)
     if coverage is not None:

@@ -9,16 +9,16 @@ from pathlib import Path
 from typing import Any
 
 from cbns.analysis.comparison_scores import BASELINES
-from cbns.analysis.conditions import apart_from_seed, training_seed
+from cbns.analysis.conditions import apart_from_seed
 from cbns.domains.data.splits import Split
-from cbns.estimator import Method
+from cbns.estimator import Estimator
 from cbns.results import Result
 
 _Group = list[tuple[Path, Result]]
 
 
 def predict_in_groups(
-    models: Sequence[tuple[Path, Method]], split: Split, **options: Any
+    models: Sequence[tuple[Path, Estimator]], split: Split, **options: Any
 ) -> dict[str, list[Result]]:
     """Runs that differ only in their seed share a name."""
     for _, model in models:
@@ -44,7 +44,7 @@ def predict_in_groups(
 def _is_another_seed(result: Result, group: _Group) -> bool:
     ours, theirs = result._origin, [other._origin for _, other in group]
     alike = apart_from_seed(ours) == apart_from_seed(theirs[0])
-    return alike and training_seed(ours) not in map(training_seed, theirs)
+    return alike and ours.training_seed not in (other.training_seed for other in theirs)
 
 
 def _name(group: _Group, depth: int) -> str:
@@ -54,4 +54,4 @@ def _name(group: _Group, depth: int) -> str:
         return paths[0]
     pieces = zip(*(re.findall(r"\d+|[^\W\d_]+|.", path) for path in paths), strict=False)
     shared = "".join(alike[0] for alike in takewhile(lambda alike: len(set(alike)) == 1, pieces))
-    return re.sub(r"([\W_]|seed)*$", "", shared) or group[0][1]._origin.run.method
+    return re.sub(r"([\W_]|seed)*$", "", shared) or group[0][1]._origin.method

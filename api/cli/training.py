@@ -14,7 +14,6 @@ from click.core import ParameterSource
 import cbns
 from cbns.cli import options as shared
 from cbns.executors.errors import InputError
-from cbns.runs.record import claim_run, holds_run, read_record
 
 _PARTS = ("parser", "perception")
 _HELP = {
@@ -139,24 +138,23 @@ def train(
     weights. Under torchrun, the processes share the work.
     """
     from cbns.inference.layer_choices import per_layer
+    from cbns.runs.record import holds_run, read_record
 
     out = out.expanduser()
     kind, source = getattr(cbns, shared.METHODS[method]), click.get_current_context().get_parameter_source
     given = {name: value for name, value in options.items() if source(name) is not ParameterSource.DEFAULT}
     given = _by_layer(given)
-    making, fitting = signature(kind).parameters, signature(kind.fit).parameters
+    making, fitting = signature(kind).parameters, kind.fit_arguments()
     _require_options(method, given)
     if "parts" in given:
         given["parts"] = _parts(given["parts"])
     if "stage" in given:
-        from cbns.methods.prob_nmn import goes_on
-
-        resume = resume or goes_on(given["stage"])
+        resume = resume or kind._stage_named(given["stage"]) != kind.stage_names[0]
     if resume and holds_run(out):
-        stored = read_record(out).arguments()
+        stored = read_record(out).arguments(kind.config_class)
         for name in ("prior", "guide"):
             if isinstance(given.get(name), dict):
-                given[name] = per_layer(name, stored.get(name)) | given[name]
+                given[name] = per_layer(kind.layer_names, name, stored.get(name)) | given[name]
         if "parts" in given and "parts" in stored:
             given["parts"] = stored["parts"].changed(given["parts"])
         given = stored | given
@@ -178,7 +176,7 @@ def train(
             click.echo(f"The work so far is in {out}. Go on with --resume{stage}.", err=True)
         raise
     facts = (model.supervision, model.calibration, f"Saved the run in {out}.")
-    if not model._processes.rank:
+    if os.environ.get("RANK", "0") == "0":
         click.echo("\n".join(str(fact) for fact in facts if fact))
 
 
@@ -230,7 +228,7 @@ def sweep(
 def _require_options(method: str, names: Iterable[str]) -> None:
     kind = getattr(cbns, shared.METHODS[method])
     for name in names:
-        if name not in signature(kind).parameters and name not in signature(kind.fit).parameters:
+        if name not in signature(kind).parameters and name not in kind.fit_arguments():
             flag = "part" if name == "parts" else name.replace("_", "-")
             raise InputError(f"--{flag} is not an option of the method {method}")
 
@@ -261,11 +259,14 @@ def refit(
     **options: Any,
 ) -> None:
     """Keep RUN's feature networks, and fit its random layers again under another prior or guide."""
+    from cbns.runs.files import sole_writer
+    from cbns.runs.record import claim_run
 
     model = shared.open_run(run, device)
-    claim_run(out.expanduser(), force)
-    model = model.refit(cbns.load(data, questions=questions, domain=domain)[split], **_by_layer(options))
-    model.save(out, force=force)
+    with sole_writer(out := out.expanduser()):
+        claim_run(out, force)
+        model = model.refit(cbns.load(data, questions=questions, domain=domain)[split], **_by_layer(options))
+        model._write(out)
     click.echo(f"{model.layers().T.to_string(float_format='{:.3g}'.format)}\nSaved the run in {out}.")
 
 

@@ -1,263 +1,58 @@
-"""What CBNS and its symbolic baselines share: the model, the guide and their stages of training."""
+"""CBNS (Bao et al. 2023), and its presets: the concept learner and the symbolic baselines."""
 
 import logging
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import torch
-from msgspec.structs import replace
-from torch import Tensor, nn
+from msgspec import structs
 
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import Split
 from cbns.domains.data.vocabulary import Vocabulary
-from cbns.estimator import Folder, Method
+from cbns.estimator import Estimator
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.guides.model_guides import RandomLayers
-from cbns.inference.config import FitOptions, SymbolicOptions, require_known, require_same
-from cbns.inference.elbo import Baseline, ScoreFunctionELBO, negative_elbo
+from cbns.inference.config import CBNSConfig, FitOptions, require_known
 from cbns.inference.layer_choices import GuideChoice, PriorChoice
 from cbns.inference.predictive.cbns import CBNSPredictive
 from cbns.inference.predictive.paper_scores import EVEN_SHARE
-from cbns.inference.predictive.whole_batch import whole_batch
-from cbns.inference.stages.answers import reinforce_loss
-from cbns.inference.stages.cbns import ANSWERS, CURRICULUM, PARSER, PERCEPTION, CBNSData
+from cbns.inference.predictive.posterior import PosteriorPredictive
+from cbns.inference.stages.cbns import (
+    ANSWERS,
+    CURRICULUM,
+    answer_stage,
+    parser_stage,
+    perception_stage,
+    usual_answer_steps,
+)
+from cbns.inference.stages.cbns_data import CBNSData
 from cbns.inference.stages.recipes import PRESETS, Preset
 from cbns.inference.stages.share_tuning import tune_share
-from cbns.inference.svi import Learner, Stage
+from cbns.inference.svi import Stage
+from cbns.methods.networks import UserNetworks
 from cbns.models.cbns import CBNSModel
-from cbns.models.parsers.parser import PaperParser, Parser
+from cbns.models.parser_losses import composed, question_terms
+from cbns.models.parsers.parser import AttentionParser, PaperParser
 from cbns.models.parsers.reconstructors import StateReconstructor
-from cbns.models.parsers.transducer import Sizes
+from cbns.models.parsers.transducer import SequenceNetwork, Sizes
+from cbns.models.parsers.user_parser import ParserFactory, UserParser
 from cbns.models.parts import LEAST_RIVAL, PAPER, Parts
-from cbns.models.perception.backbones import load_backbone
-from cbns.models.perception.scenes import Perception
-from cbns.runs.record import Run, StageProgress, Training
+from cbns.models.perception.scenes import SceneNetwork
+from cbns.models.perception.user_networks import PerceptionChoice, UserSlots
+from cbns.models.program_model import PARSER, PERCEPTION, PROGRAM_LAYERS
+from cbns.requirements import require_domain
 
 if TYPE_CHECKING:
     import pandas as pd
 
-_PUBLISHED = Sizes(embedding=300, encoder=256, decoder=512, head=512, encoder_layers=2, dropout=0)
-# The baseline, and the programs that are drawn for each question.
-_REINFORCE: dict[Preset, tuple[Baseline, int]] = {
-    "default": ("leave-one-out", 4),
-    "paper": ("moving-average", 1),
-}
-
-_log = logging.getLogger("cbns")
-
-
-class SymbolicMethod(Method):
-    _presets: ClassVar[dict[Preset, Parts]]
-    _reads_labels: ClassVar[bool] = True  # of attributes and relations
-    _own: SymbolicOptions
-
-    def __init__(
-        self,
-        domain: Domain,
-        *,
-        preset: Preset = "default",
-        parts: Mapping[str, Any] | Parts | None = None,
-        prior: PriorChoice = None,
-        guide: GuideChoice = None,
-        kl_weight: float = 1.0,
-        backbone: str | None = None,
-        device: str | torch.device | None = None,
-    ) -> None:
-        """`parts` changes the `preset`'s, as in `parts={"agreement": False, "beam": 5}`.
-
-        `prior` and `guide` are for one random layer in the parser and one in perception. A dictionary with
-        the keys "parser" and "perception" gives each its own. `kl_weight` multiplies their KL; below 0.001,
-        the fit counts as a point estimate. `backbone` names a ResNet-18 to start perception from, such as
-        "timm/resnet18.a1_in1k". `device` is by default the GPU, if there is one.
-        """
-        super().__init__(domain, prior, guide, kl_weight, backbone, device)
-        require_known("preset", preset, PRESETS)
-        self._own, self._parts_given = (
-            SymbolicOptions(preset, self._presets[preset].changed(parts)),
-            bool(parts),
-        )
-        self._augments = self.parts.augmentation
-
-    @property
-    def parts(self) -> Parts:
-        return self._own.parts
-
-    def batch(self, split: Split, *, observe: bool = True, gold_scenes: bool = False) -> Batch:
-        """The argument of `model` and `guide`. Use `observe=True` for `SVI`, and False for `Predictive`.
-
-        A model that has not been fitted takes its vocabulary from the first split that it is given.
-        """
-        self._build_for(split)
-        return whole_batch(self._predictive(), split, observe, gold_scenes, self._reads_labels).to(
-            self.device
-        )
-
-    def fit(
-        self,
-        split: Split,
-        *,
-        programs: int | None = None,
-        seed: int = 0,
-        parser_steps: int | None = None,
-        perception_steps: int | None = None,
-        joint_steps: int | None = None,
-        calibration_images: int | None = None,
-        out: Folder | None = None,
-        resume: bool = False,
-        force: bool = False,
-        distributed: bool = False,
-    ) -> Self:
-        """Train from the start: the parser on `programs` of the split's programs, then perception, and then
-        for `joint_steps` the parser on programs and answers together.
-
-        With `out`, the run is saved there as training goes. `resume` goes on from that run, or without
-        `out` from where this model was interrupted, and ends with the weights of an unbroken fit.
-        `calibration_images` are kept out of training, and given to `calibrate` at the end.
-        With `distributed`, the processes that torchrun started share the work. Each makes the same call.
-        """
-        self._check(split)
-        options = FitOptions(programs, seed, parser_steps, perception_steps, joint_steps, calibration_images)
-        folder = self._open(options, out, resume, force, distributed)
-        split, reserved = self._reserve(split, options)
-        data = self._training_data(split, options)
-        self._begin(data, options, folder, resume)
-        if joint_steps and ANSWERS not in data.stages:
-            _log.warning(f"joint_steps has no effect, as no answer teaches this {self.name}'s parser.")
-        for name in data.stages:
-            self._run_stage(name, data, options, folder)
-        assert self._training is not None
-        if not self._training.finished:
-            predictive = self._predictive(seed=options.seed)
-            predictive.model.parser.vocabulary.unlearned = data.unlearned_words(predictive)
-            if data.supervision.perception:
-                self._perception_share = tune_share(predictive, reserved or split)
-                self._familiarity = data.familiarity()
-            self._training = replace(self._training, finished=True)
-            self._keep(folder)
-        self._calibrate_after_fit(reserved, folder)
-        return self
-
-    def select_programs(self, split: Split, *, count: int | None = None, seed: int = 0) -> "pd.DataFrame":
-        """Algorithm 1. For each question: its best program, the scores, and whether it is selected."""
-        from cbns.analysis.program_tables import selection_table
-
-        return selection_table(self._parser_for(split, seed), split, count)
-
-    def suggest(self, split: Split, *, count: int = 10, seed: int = 0) -> "pd.DataFrame":
-        """The questions that would teach the parser most if they were given a program next."""
-        from cbns.analysis.program_tables import suggestion_table
-
-        predictive, taught = self._parser_for(split, seed), set()
-        if self._training:
-            reserve = self._training.options.calibration_images
-            fitted = split if not reserve or reserve >= len({q.image for q in split}) else None
-            given, fitted = (
-                self._training.supervision,
-                fitted or self._reserve(split, self._training.options)[0],
-            )
-            if len(fitted) == given.questions:
-                taught = {fitted[row].words for row in given.program_rows if fitted[row].read_program}
-        return suggestion_table(predictive, split, count, taught)
-
-    def _parser_for(self, split: Split, seed: int) -> CBNSPredictive:
-        self._check(split)
-        self._require_finished()
-        return self._predictive(seed=seed)
-
-    def _run_stage(self, name: str, data: CBNSData, options: FitOptions, folder: Path | None) -> None:
-        training, predictive = self._training, self._predictive(seed=options.seed)
-        assert training is not None
-        begun = training.random_layers.get(f"{name}.weight") or training.stages.get(name)
-        if training.finished or (begun and begun.steps_done == begun.steps):
-            return
-        if name == ANSWERS:
-            before = training.random_layers["parser.weight"].steps
-            if not (
-                steps := begun.steps
-                if begun
-                else options.joint_steps or data.usual_answer_steps(predictive, before)
-            ):
-                return
-            stage = data.answer_stage(steps, predictive, _REINFORCE[self._own.preset][1], before)
-        else:
-            stage = data.stage(
-                name, options.parser_steps if name == PARSER else options.perception_steps, predictive
-            )
-            self._training = replace(training, supervision=data.supervision)
-            self._fitted = data.fitted_data()
-        self._train(self._learner(stage), stage, begun.steps_done if begun else 0, folder, False)
-
-    def _learner(self, stage: Stage) -> Learner:
-        model, guide = self._model_and_guide()
-        loss = partial(negative_elbo, model, guide)
-        if stage.name in (CURRICULUM, PERCEPTION):
-            return Learner(model.perception, guide.layer("perception"), loss)
-
-        def rewarded(batch: Batch) -> Tensor:
-            objective = cast(ScoreFunctionELBO, self._networks["objective"])
-            return loss(batch.pairs) + reinforce_loss(model, guide, objective, batch, stage.examples)
-
-        networks = nn.ModuleList(network for network in (model.parser, model.reconstructor) if network)
-        reinforced = stage.name == ANSWERS and self.parts.answer_loss == "reinforce"
-        return Learner(networks, guide.layer("parser"), rewarded if reinforced else loss)
-
-    def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:
-        domain, backbone, parts, paper = (
-            self.domain,
-            self._options.backbone,
-            self.parts,
-            self._own.preset == "paper",
-        )
-        sizes = _PUBLISHED if parts.published_size else Sizes()
-        perception = Perception(domain, resnet=bool(backbone), from_answers=not self._reads_labels)
-        parser = (PaperParser if paper else Parser)(domain, vocabulary, sizes, parts.grammar)
-        model = CBNSModel(domain, parser, perception, self._layers.densities, self._options.kl_weight, parts)
-        networks = {"model": model, "guide": self._guide_for(model, RandomLayers, checked=stored is not None)}
-        # Built last, so that one seed starts the parser alike with and without it.
-        model.reconstructor = StateReconstructor(len(vocabulary), sizes) if parts.reconstructor else None
-        if backbone and stored is None:
-            load_backbone(backbone, perception)
-        if parts.answer_loss == "reinforce":
-            networks["objective"] = ScoreFunctionELBO(*_REINFORCE[self._own.preset], length_normalised=False)
-        return networks
-
-    def _take_up(self, folder: Path, run: Run, unused: set[str]) -> None:
-        """A run of an earlier format keeps the parts that were then the default."""
-        stored = run.symbolic or SymbolicOptions()
-        if stored == SymbolicOptions() and not self._parts_given:
-            self._own = replace(self._own, parts=stored.parts)
-        require_same(folder, stored, self._own, ["parts"])
-        require_same(folder, stored.parts, self.parts)
-
-    def _training_data(self, split: Split, options: FitOptions) -> CBNSData:
-        return CBNSData(split, options.programs, options.seed, self.parts, self._reads_labels)
-
-    def _predictive(self, draws: int = 100, seed: int = 0) -> CBNSPredictive:
-        share = EVEN_SHARE if self._perception_share is None else self._perception_share
-        own = (*self._model_and_guide(), int(draws), int(seed), share, self._familiarity)
-        return CBNSPredictive(
-            *own, imaginary_draws=self.parts.imaginary_draws, least_p_valid=self.parts.least_p_valid
-        )
-
-    def _require_ready(self, split: Split | None, gold_scenes: bool) -> None:
-        self._require_finished()
-        if gold_scenes and split and not split.scenes:
-            raise InputError(f"{split.source}: the split has no scenes, so --gold-scenes cannot be used")
-        if not gold_scenes and self.supervision and self.supervision.perception is None:
-            raise InputError(f"{self._origin} was trained without images, so it needs --gold-scenes")
-
-    def _note(self, training: Training, stage: Stage, done: int) -> Training:
-        if stage.name in (PARSER, PERCEPTION):
-            return self._note_layer(training, stage.name, stage.examples, stage.steps, done)
-        return replace(training, stages=training.stages | {stage.name: StageProgress(stage.steps, done)})
-
-
 SHIPPED = Path(__file__).parents[1] / "shipped"
-_PLAIN = replace(
+_PUBLISHED = Sizes(embedding=300, encoder=256, decoder=512, head=512, encoder_layers=2, dropout=0)
+_PLAIN = structs.replace(
     PAPER,
     reconstructor=0.0,
     agreement=0.0,
@@ -269,58 +64,306 @@ _PLAIN = replace(
     concept_confidence=False,
 )
 
+_log = logging.getLogger("cbns")
 
-class CBNS(SymbolicMethod):
-    """Confidence-based neural-symbolic question answering. Perception takes scene labels if there are any."""
+
+class CBNS(Estimator):
+    """Confidence-based neural-symbolic question answering. Perception takes scene labels if there are any.
+
+    Args:
+        domain: What the questions are about, such as `data.domain`.
+        preset: `"default"` suits two cores. `"paper"` follows the method's paper, at its published size.
+        parts: Changes to the preset's parts, as in `{"agreement": False, "beam": 5}`.
+        prior: Of one random layer in the parser and one in perception, by default log-uniform. A dictionary
+            with the keys `"parser"` and `"perception"` gives each its own.
+        guide: Of those layers, likewise, by default variational dropout.
+        kl_weight: Multiplies their KL. Below 0.001, the fit counts as a point estimate.
+        backbone: A ResNet-18 to start perception from, such as `"timm/resnet18.a1_in1k"`.
+        parser: A `Parser` of your own.
+        perception: A `Perception` of your own.
+        device: By default the GPU, if there is one.
+
+    Example:
+        ```python
+        data = cbns.generate("shapes")
+        model = cbns.CBNS(data.domain, prior="normal:scale=1", guide="mean-field")
+        model.fit(data["train"], programs=42).predict(data["val"])
+        ```
+    """
 
     name = "cbns"
-    _random_by_default = True
-    _presets = {"default": Parts(answer_loss="all"), "paper": PAPER}  # noqa: RUF012
+    layer_names = PROGRAM_LAYERS
+    config_class = CBNSConfig
+    config: CBNSConfig
+    _more_fit_arguments: ClassVar = {"parser_steps", "joint_steps"}
+    _presets: ClassVar[dict[Preset, Parts]] = {"default": Parts(answer_loss="all"), "paper": PAPER}
+    _reads_labels: ClassVar[bool] = True  # of attributes and relations
+
+    def __init__(
+        self,
+        domain: Domain,
+        *,
+        preset: Preset = "default",
+        parts: Mapping[str, Any] | Parts | None = None,
+        prior: PriorChoice = None,
+        guide: GuideChoice = None,
+        kl_weight: float = 1.0,
+        backbone: str | None = None,
+        parser: ParserFactory | None = None,
+        perception: PerceptionChoice | None = None,
+        device: str | torch.device | None = None,
+    ) -> None:
+        require_domain(type(self), domain)
+        require_known("preset", preset, PRESETS)
+        chosen, self._parts_given = self._presets[preset].changed(parts), bool(parts)
+        if parser is not None and (chosen.reconstructor or chosen.agreement):
+            raise InputError(
+                "Eq. 4 and 5 read the states of the built-in parsers; with your own, "
+                "give parts={'reconstructor': False, 'agreement': False}"
+            )
+        self._user = UserNetworks.tried(domain, parser, perception, UserSlots, backbone)
+        super().__init__(
+            domain,
+            prior=prior,
+            guide=guide,
+            kl_weight=kl_weight,
+            backbone=backbone,
+            device=device,
+            preset=preset,
+            parts=chosen,
+            **self._user.names,
+        )
 
     @classmethod
     def pretrained(cls, *, device: str | torch.device | None = None) -> Self:
-        """The shipped model, for CLEVR's images and for those of `generate("clevr")`."""
+        """The shipped model, for CLEVR's images and for those of `generate("clevr")`.
+
+        Args:
+            device: By default the GPU, if there is one.
+
+        Example:
+            ```python
+            cbns.CBNS.pretrained().ask("docs/scene.png", "How many cubes are there?")
+            ```
+        """
         model = cls.load(SHIPPED, device=device)
-        model._origin = "the shipped model"
+        model._source = "the shipped model"
         return model
 
+    @property
+    def parts(self) -> Parts:
+        """Which parts of the paper are on, and their weights."""
+        return self.config.parts
 
-class CBNSCL(SymbolicMethod):
-    """CBNS with the concept learner, which is given objects' centres and answers, and no other label."""
+    def select_programs(self, split: Split, *, count: int | None = None, seed: int = 0) -> "pd.DataFrame":
+        """Algorithm 1. For each question: its best program, the scores, and whether it is selected.
+
+        Args:
+            split: The questions to parse.
+            count: The most to select. By default, the share that the part `selection` gives.
+            seed: Of the weights' draws.
+
+        Example:
+            ```python
+            table = model.select_programs(data["train"], count=100)
+            table[table.selected].program
+            ```
+        """
+        from cbns.analysis.program_tables import selection_table
+
+        return selection_table(self._parser_for(split, seed), split, count)
+
+    def suggest(self, split: Split, *, count: int = 10, seed: int = 0) -> "pd.DataFrame":
+        """The questions that would teach the parser most if they were given a program next.
+
+        Args:
+            split: The questions to choose from. The table's index is their row in it.
+            count: How many to suggest.
+            seed: Of the weights' draws.
+
+        Example:
+            ```python
+            model.suggest(data["train"], count=20)
+            ```
+        """
+        from cbns.analysis.program_tables import suggestion_table
+
+        predictive, taught = self._parser_for(split, seed), set()
+        if training := self._state.training:
+            reserved = training.options.calibration_images or 0
+            fitted = (
+                split if reserved >= len({q.image for q in split}) else training.options.reserve(split)[0]
+            )
+            if len(fitted) == training.supervision.questions:
+                taught = {
+                    fitted[row].words for row in training.supervision.program_rows if fitted[row].read_program
+                }
+        return suggestion_table(predictive, split, count, taught)
+
+    def build(self, vocabulary: Vocabulary) -> CBNSModel:
+        domain, parts = self.domain, self.parts
+        sizes = _PUBLISHED if parts.published_size else Sizes()
+        perception = SceneNetwork(
+            domain, bool(self.config.backbone), not self._reads_labels, self._user.perception
+        )
+        if self._user.parser:
+            parser: SequenceNetwork = UserParser(self._user.parser, domain, vocabulary, parts.grammar)
+        else:
+            parser = (PaperParser if self.config.preset == "paper" else AttentionParser)(
+                domain, vocabulary, sizes, parts.grammar
+            )
+        model = CBNSModel(parser, perception, vocabulary, parts)
+        if parts.reconstructor:
+            with torch.random.fork_rng([]):  # so that one seed starts the guide alike with and without it
+                model.reconstructor = StateReconstructor(len(vocabulary), sizes)
+        if parts.answer_loss == "reinforce":
+            model.register_buffer("average_reward", torch.zeros(()))
+        return model
+
+    def stages(self, model: CBNSModel, guide: RandomLayers, data: CBNSData) -> Iterator[Stage]:
+        """A stage that is done is not made again, since a later one may have changed the parser that it reads."""
+        options, predictive = data.options, partial(self._predictive, seed=data.options.seed)
+        if options.joint_steps and not data.for_parser:
+            _log.warning(f"joint_steps has no effect, as no answer teaches this {self.name}'s parser.")
+        if not self._state.is_done(PARSER):
+            yield parser_stage(model, guide, data)
+        seeing = [CURRICULUM] * (self.parts.curriculum and not data.scenes) + [PERCEPTION]
+        for name in seeing if data.supervision.perception else ():
+            if not self._state.is_done(name):
+                stage = perception_stage(predictive(), data, curriculum=name == CURRICULUM)
+                self._state = replace(
+                    self._state.with_training(supervision=data.supervision), fitted=data.fitted_data()
+                )
+                yield stage
+        if data.for_parser and not self._state.is_done(ANSWERS):
+            begun, before = self._state.stages.get(ANSWERS), self._state.stages[PARSER].steps
+            if (
+                steps := begun.steps
+                if begun
+                else options.joint_steps or usual_answer_steps(predictive(), data, before)
+            ):
+                yield answer_stage(predictive(), data, self.config.preset, steps, before)
+
+    def _whole_model(self) -> Callable[[Batch], object]:
+        return partial(composed, self._model_and_guide()[0], question_terms(self.parts))
+
+    def _conclude(self, data: CBNSData, reserved: Split | None) -> None:
+        predictive = self._predictive(seed=data.options.seed)
+        predictive.model.vocabulary.unlearned = data.unlearned_words(predictive)
+        if data.supervision.perception:
+            share = tune_share(predictive, reserved or data.split)
+            self._state = replace(self._state, perception_share=share, novelty=data.novelty_detector())
+
+    def _training_data(self, split: Split, options: FitOptions) -> CBNSData:
+        return CBNSData(split, self.domain, options, self.parts, self._reads_labels)
+
+    def _predictive(self, draws: int = 100, seed: int = 0) -> CBNSPredictive:
+        state, parts = self._state, self.parts
+        return CBNSPredictive(
+            *self._model_and_guide(),
+            int(draws),
+            int(seed),
+            perception_share=EVEN_SHARE if state.perception_share is None else state.perception_share,
+            novelty=state.novelty,
+            imaginary_draws=parts.imaginary_draws,
+            least_p_valid=parts.least_p_valid,
+        )
+
+    def _aids(self) -> dict[str, str | None]:
+        located = self.supervision and self.supervision.perception in (
+            "scene labels",
+            "positions and answers",
+        )
+        augmented = ["questions"] * self.parts.augmentation + ["images"] * bool(located)
+        return {
+            "augmentation": " and ".join(augmented) or None,
+            "decoding constraints": "typed grammar" if self.parts.grammar else None,
+            "programs run by": "symbolic executor",
+        }
+
+    def _adopt(self, stored: CBNSConfig) -> None:
+        """A run of an earlier format keeps the parts that were then the default."""
+        if (stored.preset, stored.parts) == ("default", Parts()) and not self._parts_given:
+            self.config = structs.replace(self.config, parts=stored.parts)
+
+    def _require_scenes(self, split: Split) -> None:
+        if not split.scenes:
+            raise InputError(f"{split.source}: the split has no scenes, so --gold-scenes cannot be used")
+
+    def _ready_for(self, split: Split, draws: int, seed: int, gold_scenes: bool) -> PosteriorPredictive:
+        predictive = super()._ready_for(split, draws, seed, gold_scenes)
+        if not gold_scenes and self.supervision and self.supervision.perception is None:
+            raise InputError(f"{self._source} was trained without images, so it needs --gold-scenes")
+        return predictive
+
+    def _parser_for(self, split: Split, seed: int) -> CBNSPredictive:
+        self._check(split)
+        self._require_usable()
+        return self._predictive(seed=seed)
+
+
+class CBNSCL(CBNS):
+    """`CBNS` with the concept learner, which is given objects' centres and answers, and no other label.
+
+    Example:
+        ```python
+        model = cbns.CBNSCL(data.domain).fit(data["train"], programs=630)
+        ```
+    """
 
     name = "cbns-cl"
-    _random_by_default, _reads_labels = True, False
-    _presets = {  # noqa: RUF012
+    _reads_labels = False
+    _presets: ClassVar = {
         "default": Parts(answer_loss="all", agreement=0.01, selection=0.95, least_rival=LEAST_RIVAL),
         "paper": PAPER,
     }
 
 
-class MLE(SymbolicMethod):
-    """Point weights, and a parser that learns from the labelled programs alone."""
+class MLE(CBNS):
+    """`CBNS` with point weights, and a parser that learns from the labelled programs alone.
+
+    Example:
+        ```python
+        model = cbns.MLE(data.domain).fit(data["train"], programs=42)
+        ```
+    """
 
     name = "mle"
-    _random_by_default = False
-    _presets = {"default": Parts(), "paper": _PLAIN}  # noqa: RUF012
+    random_by_default = False
+    _presets: ClassVar = {"default": Parts(), "paper": _PLAIN}
 
 
-class NSVQA(SymbolicMethod):
-    """Yi et al. (2018): `MLE`, and then REINFORCE on the answers."""
+class NSVQA(CBNS):
+    """Yi et al. (2018): `MLE`, and then REINFORCE on the answers. It takes the arguments of `CBNS`.
+
+    Example:
+        ```python
+        model = cbns.NSVQA(data.domain).fit(data["train"], programs=42)
+        ```
+    """
 
     name = "ns-vqa"
-    _random_by_default = False
-    _presets = {  # noqa: RUF012
+    random_by_default = False
+    _presets: ClassVar = {
         "default": Parts(answer_loss="reinforce"),
-        "paper": replace(_PLAIN, answer_loss="reinforce"),
+        "paper": structs.replace(_PLAIN, answer_loss="reinforce"),
     }
 
 
-class NSCL(SymbolicMethod):
-    """Mao et al. (2019): `NSVQA`'s parser and a concept learner with point weights, easy questions first."""
+class NSCL(CBNS):
+    """Mao et al. (2019): `NSVQA`'s parser and a concept learner with point weights, easy questions first.
+
+    It takes the arguments of `CBNS`.
+
+    Example:
+        ```python
+        model = cbns.NSCL(data.domain).fit(data["train"], programs=42)
+        ```
+    """
 
     name = "ns-cl"
-    _random_by_default, _reads_labels = False, False
-    _presets = {  # noqa: RUF012
+    random_by_default, _reads_labels = False, False
+    _presets: ClassVar = {
         "default": Parts(answer_loss="reinforce", curriculum=True),
-        "paper": replace(_PLAIN, answer_loss="reinforce", curriculum=True),
+        "paper": structs.replace(_PLAIN, answer_loss="reinforce", curriculum=True),
     }

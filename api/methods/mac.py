@@ -1,45 +1,52 @@
-"""MAC (Hudson and Manning 2018), and the two forms of it that give a Dirichlet over answers."""
+"""MAC (Hudson and Manning 2018), and the two presets of it that give a Dirichlet over answers."""
 
-import logging
-from collections.abc import Mapping
-from functools import partial
-from typing import Any, ClassVar, NoReturn, Self
+from collections.abc import Iterator
+from typing import Any, ClassVar, NoReturn
 
 import torch
-from msgspec.structs import replace
-from torch import Tensor, nn
 
-from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import Split
 from cbns.domains.data.vocabulary import Vocabulary
-from cbns.estimator import Folder, Method
+from cbns.estimator import Estimator
 from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError
 from cbns.guides.model_guides import RandomLayers
-from cbns.inference.config import FitOptions, MACOptions, require_known
-from cbns.inference.elbo import negative_elbo
-from cbns.inference.predictive.mac import MACPredictive
-from cbns.inference.predictive.whole_batch import modular_batch
-from cbns.inference.stages.mac import STAGE, MACData, mac_recipe
+from cbns.inference.config import MACConfig, require_known
+from cbns.inference.stages.data import TrainingData
+from cbns.inference.stages.mac import mac_recipe, reasoning_stage
 from cbns.inference.stages.recipes import PRESETS, Preset
-from cbns.inference.svi import Learner, Stage
-from cbns.models.mac import MACModel, Output
+from cbns.inference.svi import Stage
+from cbns.models.mac import MAC_LAYERS, MACModel, Output
 from cbns.models.modules.mac_cell import QuestionReader, Reasoner
-from cbns.models.perception.backbones import image_features
-from cbns.runs.record import MethodName, StageProgress, Training
+from cbns.models.perception.feature_maps import image_features
+from cbns.requirements import backbone_name, require_domain
 
 _PUBLISHED_VIEW = (224, 224)
 
-_log = logging.getLogger("cbns")
 
+class MAC(Estimator):
+    """A recurrent cell that attends to the words and to the image. It has point weights and no programs.
 
-class MAC(Method):
-    """A recurrent cell that attends to the words and to the image. It has point weights and no programs."""
+    It trains in one stage, of `perception_steps`.
 
-    name: ClassVar[MethodName] = "mac"
+    Args:
+        domain: What the questions are about, such as `data.domain`.
+        preset: `"default"` suits two cores. `"paper"` is the published size.
+        backbone: In a free layout, a pretrained ResNet, which stays frozen.
+        device: By default the GPU, if there is one.
+
+    Example:
+        ```python
+        model = cbns.MAC(data.domain).fit(data["train"], perception_steps=1500)
+        ```
+    """
+
+    name = "mac"
+    layer_names = MAC_LAYERS
+    random_by_default = False
+    config_class = MACConfig
+    config: MACConfig
     _output: ClassVar[Output] = "softmax"
-    _random_by_default = False
-    _own: MACOptions
 
     def __init__(
         self,
@@ -49,87 +56,53 @@ class MAC(Method):
         backbone: str | None = None,
         device: str | torch.device | None = None,
     ) -> None:
-        super().__init__(domain, None, None, 1.0, backbone, device)
+        require_domain(type(self), domain)
         require_known("preset", preset, PRESETS)
-        self._own = MACOptions(preset)
         if not isinstance(domain.layout, Grid):
-            self._options = replace(
-                self._options, backbone=self._options.backbone or mac_recipe(domain, preset).backbone
-            )
-        elif backbone:
+            backbone = backbone_name(backbone) or mac_recipe(domain, preset).backbone
+        elif backbone_name(backbone):
             raise InputError("MAC on a grid reads its cells, and takes no backbone")
-
-    @classmethod
-    def load(cls, path: Folder, *, device: str | torch.device | None = None) -> Self:  # type: ignore[override]
-        return cls._load(path, device)
-
-    def batch(self, split: Split, *, observe: bool = True) -> Batch:
-        """The argument of `model` and `guide`. Use `observe=True` for `SVI`, and False for `Predictive`."""
-        self._build_for(split)
-        return modular_batch(self._predictive(), split, observe, programs=False).to(self.device)
-
-    def fit(
-        self,
-        split: Split,
-        *,
-        programs: int | None = None,
-        seed: int = 0,
-        perception_steps: int | None = None,
-        calibration_images: int | None = None,
-        out: Folder | None = None,
-        resume: bool = False,
-        force: bool = False,
-        distributed: bool = False,
-    ) -> Self:
-        """Train from the start, in one stage of `perception_steps`. It reads none of the `programs`."""
-        self._check(split)
-        if programs is not None:
-            _log.warning("MAC learns from answers alone, and reads no program.")
-        options = FitOptions(None, seed, None, perception_steps, None, calibration_images)
-        folder = self._open(options, out, resume, force, distributed)
-        split, reserved = self._reserve(split, options)
-        data = self._training_data(split, options)
-        self._begin(data, options, folder, resume)
-        assert self._training is not None
-        if not self._training.finished:
-            model, guide = self._model_and_guide()
-            stage = data.stage(self._own.preset, options.perception_steps, self._output == "prior-network")
-            begun = self._training.stages.get(STAGE)
-            learner = Learner(model, guide, partial(negative_elbo, model, guide))
-            self._train(learner, stage, begun.steps_done if begun else 0, folder, True)
-        self._calibrate_after_fit(reserved, folder)
-        return self
+        super().__init__(domain, backbone=backbone, device=device, preset=preset)
 
     def refit(self, split: Split, **options: Any) -> NoReturn:  # type: ignore[override]
-        raise InputError(f"{self._origin}: {self.name} has no random layers to refit")
+        """MAC has no random layers, so this is refused."""
+        raise InputError(f"{self._source}: {self.name} has no random layers to refit")
 
-    def _compose(self, vocabulary: Vocabulary, stored: Mapping[str, Tensor] | None) -> dict[str, nn.Module]:
-        domain, paper = self.domain, self._own.preset == "paper"
-        sizes, view = mac_recipe(domain, self._own.preset).sizes, _PUBLISHED_VIEW if paper else None
-        features = image_features(domain.layout, self._options.backbone, stored, sizes.state, view)
+    def build(self, vocabulary: Vocabulary) -> MACModel:
+        domain, paper = self.domain, self.config.preset == "paper"
+        sizes, view = mac_recipe(domain, self.config.preset).sizes, _PUBLISHED_VIEW if paper else None
+        features = image_features(domain.layout, bool(self.config.backbone), sizes.state, view)
         reader, reasoner = QuestionReader(vocabulary, sizes), Reasoner(features, len(domain.answers), sizes)
-        model = MACModel(domain, reader, reasoner, self._output, paper)
-        return {"model": model, "guide": self._guide_for(model, RandomLayers, checked=True)}
+        return MACModel(domain, reader, reasoner, self._output, paper)
 
-    def _training_data(self, split: Split, options: FitOptions) -> MACData:
-        return MACData(split, options.seed)
+    def stages(self, model: MACModel, guide: RandomLayers, data: TrainingData) -> Iterator[Stage]:
+        yield reasoning_stage(model, guide, data, self.config.preset)
 
-    def _predictive(self, draws: int = 100, seed: int = 0) -> MACPredictive:
-        return MACPredictive(*self._model_and_guide(), int(draws), int(seed))
-
-    def _note(self, training: Training, stage: Stage, done: int) -> Training:
-        return replace(training, stages={stage.name: StageProgress(stage.steps, done)})
+    def _aids(self) -> dict[str, str | None]:
+        return {"augmentation": None, "decoding constraints": None}
 
 
 class MACPU(MAC):
-    """MAC as a prior network (Malinin and Gales 2018), which the CBNS paper calls predictive uncertainty."""
+    """`MAC` as a prior network (Malinin and Gales 2018), which the CBNS paper calls predictive uncertainty.
+
+    Example:
+        ```python
+        model = cbns.MACPU(data.domain).fit(data["train"])
+        ```
+    """
 
     name = "mac-pu"
     _output = "prior-network"
 
 
 class MACEDL(MAC):
-    """MAC with the evidential loss (Sensoy et al. 2018)."""
+    """`MAC` with the evidential loss (Sensoy et al. 2018).
+
+    Example:
+        ```python
+        model = cbns.MACEDL(data.domain).fit(data["train"])
+        ```
+    """
 
     name = "mac-edl"
     _output = "evidence"

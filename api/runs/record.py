@@ -1,47 +1,29 @@
-"""A run on disk: `run.json`, and the safetensors file that it names.
+"""A run on disk: the record `run.json`, and the weights that it names."""
 
-The weights are written first, under a name taken from their contents, and `run.json` is then replaced in one
-step. So a folder always holds a whole run, whenever its writer is stopped.
-"""
-
-import hashlib
 import math
 import os
-import re
+from collections.abc import Mapping
 from importlib.metadata import version
 from itertools import chain
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Any
 
 import msgspec
 import numpy as np
-import safetensors.torch
 from msgspec.structs import asdict, replace
-from safetensors import SafetensorError
 from torch import Tensor
 
 from cbns.domains.data.files import read_json
 from cbns.executors.domain import Domain
-from cbns.executors.errors import InputError, naming_the_file
-from cbns.inference.config import (
-    Custom,
-    FitOptions,
-    MACOptions,
-    ModelOptions,
-    ModularOptions,
-    SymbolicOptions,
-)
+from cbns.executors.errors import InputError, located
+from cbns.inference.config import Config, Custom, FitOptions
 from cbns.inference.predictive.calibration import CalibrationRecord
-from cbns.inference.stages.data import Supervision
+from cbns.inference.stages.supervision import Supervision
+from cbns.runs.files import TensorFile, ordered, read_tensors, write_pair
+from cbns.runs.migrate import FORMAT, migrate, migrate_weights
 
-FORMAT = 5  # a record of an earlier format is one of this with some fields left out
 RECORD = "run.json"
 _MOST_ROWS = 100_000_000
-_WEIGHTS = r"weights-[0-9a-f]{16}\.safetensors"
-
-MethodName = Literal[
-    "cbns", "cbns-cl", "mle", "ns-vqa", "ns-cl", "prob-nmn", "nmn", "mac", "mac-pu", "mac-edl"
-]
 
 
 class RandomLayer(msgspec.Struct, frozen=True):
@@ -56,13 +38,17 @@ class StageProgress(msgspec.Struct, frozen=True):
     steps: int
     steps_done: int
 
+    @property
+    def done(self) -> bool:
+        return self.steps_done == self.steps
+
 
 class Training(msgspec.Struct, frozen=True):
     options: FitOptions
     supervision: Supervision
     random_layers: dict[str, RandomLayer] = {}  # by site
     finished: bool = False
-    stages: dict[str, StageProgress] = {}  # but for CBNS's two that are each one random layer's
+    stages: dict[str, StageProgress] = {}  # those that have begun, in order
 
 
 class RefittedLayer(msgspec.Struct, frozen=True):
@@ -73,7 +59,7 @@ class RefittedLayer(msgspec.Struct, frozen=True):
 class Refit(msgspec.Struct, frozen=True):
     """The random layers were replaced after `training`, with all other weights frozen."""
 
-    fitted_with: ModelOptions  # as those other weights were
+    fitted_with: Config  # as those other weights were
     seed: int
     examples: int | None  # the most that perception was allowed
     layers: dict[str, RefittedLayer]  # by site; none if the weights were only fixed at their means
@@ -85,31 +71,35 @@ class Refit(msgspec.Struct, frozen=True):
 
 
 class Run(msgspec.Struct, frozen=True, kw_only=True):
-    format: int = FORMAT
-    method: MethodName = "cbns"
+    format: int = FORMAT  # that it was written in
+    method: str
     domain: Domain
-    # The weights follow the order of the attributes and relations, which a JSON editor need not keep.
     domain_order: tuple[str, ...] = ()
-    options: ModelOptions
-    modular: ModularOptions | None = None
-    symbolic: SymbolicOptions | None = None
-    mac: MACOptions | None = None
+    options: Config  # what every method has
+    settings: dict[str, Any]  # the rest of this method's config
+    layers: tuple[str, ...]  # the names of the random ones
     vocabulary: tuple[str, ...]
     unlearned_words: tuple[str, ...] = ()
     training: Training | None  # None if the weights were not fitted by `fit`
     # The supervision's program_rows as (first, past the last), which a file has in their place if shorter.
     program_ranges: tuple[tuple[int, int], ...] = ()
-    own_priors: dict[str, float] = {}  # by part, the fingerprint of a user's own
+    own_priors: dict[str, float] = {}  # by layer, the fingerprint of a user's own
     refit: Refit | None = None
     calibration: CalibrationRecord | None = None
     perception_share: float | None = None  # Eq. 14's alpha, if it was tuned
     libraries: dict[str, str] = {}
-    weights: Annotated[str, msgspec.Meta(pattern=f"^{_WEIGHTS}$")] | None = None
+    weights: TensorFile | None = None
 
-    @property
-    def own_options(self) -> ModularOptions | SymbolicOptions | MACOptions:
-        """Those of its kind of method."""
-        return self.modular or self.mac or self.symbolic or SymbolicOptions()
+    def config(self, kind: type[Config]) -> Any:
+        try:
+            return msgspec.convert(msgspec.to_builtins(self.options) | self.settings, kind, strict=False)
+        except msgspec.ValidationError as error:
+            raise InputError(f"the options are not those of the method {self.method} ({error})") from None
+
+    def arguments(self, kind: type[Config]) -> dict[str, Any]:
+        """Of the constructor and of `fit`, but for the user's own code."""
+        stored = asdict(self.config(kind)) | (asdict(self.training.options) if self.training else {})
+        return {name: value for name, value in stored.items() if not isinstance(value, Custom)}
 
     def is_point(self, part: str) -> bool:
         """Whether the layer's weights are no posterior, as they have no noise or their KL no weight."""
@@ -120,16 +110,6 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
         """A run of format 1 or 2 has no fingerprints to go by."""
         pairs = ((ours, others[part]) for part, ours in self.own_priors.items() if part in others)
         return all(math.isclose(*pair, rel_tol=1e-4, abs_tol=1e-5) for pair in pairs)
-
-    def arguments(self) -> dict[str, Any]:
-        """Of the constructor and of `fit`, but for the user's own code."""
-        groups = (self.options, self.own_options, self.training and self.training.options)
-        stored = {name: value for group in groups if group for name, value in asdict(group).items()}
-        return {name: value for name, value in stored.items() if not isinstance(value, Custom)}
-
-
-class _Header(msgspec.Struct):
-    format: int
 
 
 def holds_run(folder: Path) -> bool:
@@ -148,19 +128,11 @@ def claim_run(folder: Path, force: bool) -> None:
         raise InputError(f"{folder}: Permission denied")
 
 
-def write_run(folder: Path, run: Run, tensors: dict[str, Tensor]) -> None:
-    content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+def write_run(folder: Path, run: Run, tensors: Mapping[str, Tensor]) -> None:
     libraries = {name: version(name) for name in ("cbns", "torch", "pyro-ppl", "numpy")}
-    name = _weights_name(content)
     order = (*run.domain.attributes, *run.domain.relations)
-    run = _with_ranges(run)
-    record = msgspec.json.encode(replace(run, domain_order=order, weights=name, libraries=libraries))
-    folder.mkdir(parents=True, exist_ok=True)
-    _write_whole(folder / name, content)
-    _write_whole(folder / RECORD, msgspec.json.format(record) + b"\n")
-    for path in folder.iterdir():
-        if path.name != name and re.fullmatch(_WEIGHTS, path.name):
-            path.unlink()
+    run = replace(_with_ranges(run), format=FORMAT, domain_order=order, libraries=libraries)
+    write_pair(folder / RECORD, "weights", tensors, lambda name: replace(run, weights=name))
 
 
 def read_record(folder: Path) -> Run:
@@ -169,32 +141,23 @@ def read_record(folder: Path) -> Run:
         raise InputError(
             f"{folder}: {f'not a run, as it has no {RECORD}' if folder.exists() else 'no such run'}"
         )
-    if (found := read_json(path, _Header).format) > FORMAT:
-        raise InputError(f"{path}: format {found} is newer than this release reads ({FORMAT}); upgrade cbns")
-    run = read_json(path, Run)
-    kind = ModularOptions if "nmn" in run.method else MACOptions if "mac" in run.method else SymbolicOptions
-    if not isinstance(run.own_options, kind):
-        raise InputError(f"{path}: the options are not those of the method {run.method}")
-    fields: dict[str, dict] = {"attributes": run.domain.attributes, "relations": run.domain.relations}
-    ordered = {
-        field: {n: names[n] for n in run.domain_order if n in names} for field, names in fields.items()
-    }
-    if ordered != fields:
-        raise InputError(f"{path}: domain_order does not list the domain's attributes and relations")
-    return _with_rows(path, replace(run, domain=replace(run.domain, **ordered)))
+    fields = read_json(path, dict[str, Any])
+    with located(path):
+        run = as_run(fields)
+        run = replace(run, domain=ordered(run.domain, run.domain_order))
+    return _with_rows(path, run)
+
+
+def as_run(fields: dict[str, Any]) -> Run:
+    """From a record of any format."""
+    try:
+        return msgspec.convert(migrate(fields), Run, strict=False)
+    except msgspec.ValidationError as error:
+        raise InputError(str(error)) from None
 
 
 def read_weights(folder: Path, run: Run) -> dict[str, Tensor]:
-    path = folder / str(run.weights)
-    try:
-        content = path.read_bytes()
-        if _weights_name(content) != run.weights:
-            raise InputError(f"{path}: the weights are damaged")
-        return safetensors.torch.load(content)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from None
-    except SafetensorError:
-        raise InputError(f"{path}: not a safetensors file") from None
+    return migrate_weights(run.format, run.method, read_tensors(folder / str(run.weights)))
 
 
 def _with_ranges(run: Run) -> Run:
@@ -216,19 +179,3 @@ def _with_rows(path: Path, run: Run) -> Run:
     rows = tuple(chain.from_iterable(range(*ends) for ends in run.program_ranges))
     training = replace(run.training, supervision=replace(given, program_rows=rows))
     return replace(run, training=training, program_ranges=())
-
-
-def _weights_name(content: bytes) -> str:
-    return f"weights-{hashlib.sha256(content).hexdigest()[:16]}.safetensors"
-
-
-def _write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(".partial")
-    try:
-        with naming_the_file(path), partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)

@@ -1,6 +1,6 @@
 """What a Pyro model is called with: questions, images and whatever is observed of them, as tensors."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -59,13 +59,26 @@ class Beams(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class Batch:
-    """A model draws what is `None`, and leaves out a part whose input is missing.
+    """The argument of a Pyro model. It draws what is `None`, and leaves out a part whose input is missing.
 
-    `objects` are labels if there are `images`, and are otherwise the scenes themselves.
+    `objects` are labels if there are `images`, and are otherwise the scenes themselves. Only the attributes
+    below are public.
+
+    Attributes:
+        words: `(questions, words)`, as ids of the vocabulary. 0 pads a short question.
+        answers: `(questions,)`, as positions in `domain.answers`. None in prediction.
+        images: `(images, 3, height, width)`, from 0 to 255.
+        image_of: `(questions,)`, each question's row in `images`.
+
+    Example:
+        ```python
+        batch = model.batch(data["val"][:8])
+        print(batch.words.shape, batch.images.shape)
+        ```
     """
 
     words: Int[Tensor, "questions words"] | None = None
-    programs: Int[Tensor, "questions steps"] | None = None
+    programs: Int[Tensor, "... questions steps"] | None = None
     labelled: Bool[Tensor, "questions"] | None = None  # which programs teach the parser; by default, all
     answers: Int[Tensor, "questions"] | None = None  # into `Domain.answers`, or UNLABELLED
     image_of: Int[Tensor, "questions"] | None = None
@@ -74,12 +87,11 @@ class Batch:
     asked_about: Bool[Tensor, "images slots"] | None = None  # the objects that augmentation did not add
     searched: int | None = None  # only so many labelled images, the first, teach the detector
     pairs: "Batch | None" = None  # for Prob-NMN: more questions, whose programs are observed
+    answered: "Batch | None" = None  # for NS-VQA: more questions, whose programs are rewarded by answers
     beams: Beams | None = None  # for CBNS: more questions, whose programs are summed out
     # For cropped or mirrored images: the scale and the shift that take a point back to the whole image.
     view: Float[Tensor, "images 2 2"] | None = None
-    # By part, weights that were drawn beforehand. The priors and the guides are then passed over.
-    weights: Mapping[str, Float[Tensor, "*draws outputs inputs"]] | None = None
-    features: Any = None  # in a refit: what the frozen network before the random layer made of this batch
+    features: Any = None  # what the networks before the random layer made of it, if that is used many times
     # The sizes of the data that this is a minibatch of, which scale the likelihood.
     total_questions: float | None = None
     total_images: float | None = None
@@ -87,7 +99,7 @@ class Batch:
 
     @property
     def questions(self) -> int:
-        return next((len(rows) for rows in (self.words, self.programs) if rows is not None), 0)
+        return next((rows.shape[-2] for rows in (self.words, self.programs) if rows is not None), 0)
 
     @property
     def scenes(self) -> int:

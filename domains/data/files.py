@@ -68,4 +68,4 @@ def as_domain(domain: Domain | str | os.PathLike[str]) -> Domain:
 
 
 def write_domain(domain: Domain, path: Path) -> None:
-    path.write_bytes(msgspec.json.format(msgspec.json.encode(domain)))
+    path.write_bytes(msgspec.json.format(msgspec.json.encode(domain.as_data())))

@@ -6,6 +6,7 @@ import numpy as np
 
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
+from cbns.executors.operations import require_runnable
 from cbns.executors.programs import Program, Token
 
 _EXTRA_STEPS = 2  # over the shortest program that ends in the same operation
@@ -34,6 +35,7 @@ class ProgramSampler:
     """An operation's first input is as short as it can be, and its last takes the spare steps."""
 
     def __init__(self, domain: Domain) -> None:
+        require_runnable(domain)
         self.domain = domain
         self.shortest: dict[str, float] = defaultdict(lambda: float("inf"))
         for _ in domain.operations:
@@ -72,6 +74,7 @@ def _pick(rng: np.random.Generator, tokens: list[Token]) -> Token:
 def wording(domain: Domain, program: Program) -> str:
     """The last attribute's values are nouns, and the others are adjectives."""
     nouns = list(domain.attributes.values())[-1]
+    forms = _WORDING | {declared.name: declared.wording for declared in domain.declared}
     texts: list[str] = []
     predicates: list[str] = []  # "is a circle red", not "is a circle a red shape"
     for token, inputs in zip(program, program.inputs(), strict=True):
@@ -82,7 +85,7 @@ def wording(domain: Domain, program: Program) -> str:
         if token.operation == "is":
             parts[1] = predicates[inputs[1]]
         texts.append(
-            _WORDING[token.operation].format(*parts, argument=argument, phrase=phrase, predicate=predicate)
+            forms[token.operation].format(*parts, argument=argument, phrase=phrase, predicate=predicate)
         )
         predicates.append(predicate if token.operation == "find" else texts[-1])
     return texts[-1]

@@ -1,16 +1,19 @@
 """The reasons for a module network's answers: where each step attends, and what each answer step says."""
 
+from collections.abc import Mapping
+
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 from torch.nn.functional import avg_pool2d, max_pool2d
 
-from cbns.executors.bitmask import Sites
 from cbns.executors.domain import END, Grid
 from cbns.executors.programs import OBJECT, SET
 from cbns.inference.predictive.prediction import INVALID, SeenObject, Step
 from cbns.inference.predictive.reasons import Reasons
 from cbns.models.modules.network import ModuleNetwork
+
+Sites = Mapping[str, Tensor]  # values by site name
 
 
 def attention_reasons(

@@ -1,10 +1,12 @@
 """Cuts a split into batches of bounded size, each with the images or gold scenes that it asks about."""
 
 import hashlib
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
+from typing import Self
 
 import torch
 from tqdm.auto import tqdm
@@ -12,11 +14,12 @@ from tqdm.auto import tqdm
 from cbns.domains.data.batch import Batch, Objects
 from cbns.domains.data.images import Picture
 from cbns.domains.data.splits import Question, SceneLabels, Split
+from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 
 SHARD = 1200  # questions
-_BATCH_PIXELS = 2_500_000
+_BATCH_PIXELS, _WHOLE_BATCH_PIXELS = 2_500_000, 40_000_000
 _BATCH_ROWS = 1024  # with those that cannot be answered
 
 
@@ -28,6 +31,13 @@ class QuestionBatch:
     pictures: dict[str, Picture] = field(default_factory=dict)
     scenes: dict[str, SceneLabels] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, split: Split, gold_scenes: bool) -> Self:
+        asked = cls()
+        for question in split:
+            asked.add(split, question, gold_scenes)
+        return asked
 
     @property
     def usable(self) -> list[Question]:
@@ -46,17 +56,25 @@ class QuestionBatch:
         except InputError as error:
             self.faults[name] = str(error)
 
-    def batch(self, domain: Domain) -> Batch:
-        """The usable questions' images or scenes. Their words and programs are for the caller to add."""
+    def batch(self, domain: Domain, vocabulary: Vocabulary) -> Batch:
+        """Of the usable questions, with nothing observed."""
         rows = {name: row for row, name in enumerate(self.pictures or self.scenes)}
-        image_of = torch.tensor([rows[question.image] for question in self.usable])
+        batch = Batch(
+            words=vocabulary.encode([question.words for question in self.usable]),
+            image_of=torch.tensor([rows[question.image] for question in self.usable]),
+        )
         if self.scenes:
-            return Batch(image_of=image_of, objects=Objects.of(domain, list(self.scenes.values())))
-        return Batch(image_of=image_of, images=torch.stack([p.pixels for p in self.pictures.values()]))
+            return replace(batch, objects=Objects.of(domain, list(self.scenes.values())))
+        return replace(batch, images=torch.stack([p.pixels for p in self.pictures.values()]))
 
     @cached_property
     def fingerprints(self) -> list[bytes]:
         return [hashlib.sha256(p.pixels.numpy().tobytes()).digest() for p in self.pictures.values()]
+
+
+def most_images(domain: Domain) -> int:
+    """In a batch that holds a whole split."""
+    return _WHOLE_BATCH_PIXELS // math.prod(domain.layout.image_size)
 
 
 def shards(split: Split) -> Iterator[Split]:
@@ -74,29 +92,29 @@ def progress_bar(title: str, split: Split) -> tqdm:
 def in_batches(split: Split, gold_scenes: bool, size: int) -> Iterator[QuestionBatch]:
     """Each has at most `size` usable questions. Neighbours about one image stay together, if they fit."""
     width, height = split.domain.layout.image_size
-    evidence, usable = QuestionBatch(), 0
+    asked, usable = QuestionBatch(), 0
     for image, group in groupby(split, lambda question: question.image):
         questions = list(group)
-        no_room = image not in evidence.pictures and len(evidence.pictures) * width * height > _BATCH_PIXELS
+        no_room = image not in asked.pictures and len(asked.pictures) * width * height > _BATCH_PIXELS
         if no_room or (usable and usable + len(questions) > size >= len(questions)):
-            yield evidence
-            evidence, usable = QuestionBatch(), 0
+            yield asked
+            asked, usable = QuestionBatch(), 0
         for question in questions:
-            if usable == size or len(evidence.questions) == _BATCH_ROWS:
-                yield evidence
-                evidence, usable = QuestionBatch(), 0
-            evidence.add(split, question, gold_scenes)
-            usable += image not in evidence.faults
-    if evidence.questions:
-        yield evidence
+            if usable == size or len(asked.questions) == _BATCH_ROWS:
+                yield asked
+                asked, usable = QuestionBatch(), 0
+            asked.add(split, question, gold_scenes)
+            usable += image not in asked.faults
+    if asked.questions:
+        yield asked
 
 
 def usable_rows(split: Split, gold_scenes: bool) -> list[int]:
     """Those that have an image, or a gold scene. Refuses a split that has none."""
     faults = [
-        evidence.faults.get(question.image)
-        for evidence in in_batches(split, gold_scenes, _BATCH_ROWS)
-        for question in evidence.questions
+        asked.faults.get(question.image)
+        for asked in in_batches(split, gold_scenes, _BATCH_ROWS)
+        for question in asked.questions
     ]
     if all(faults):
         raise InputError(f"none of the {len(split):,} questions could be used. The first: {faults[0]}")

@@ -3,20 +3,22 @@
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 
 import msgspec
 import numpy as np
 import torch
 from jaxtyping import Float, Int
-from pyro import poutine
 from torch import Tensor
 
 from cbns.domains.data.batch import Batch
-from cbns.domains.data.splits import Question
+from cbns.domains.data.splits import Question, Split
 from cbns.domains.data.text import Words
-from cbns.executors.bitmask import DrawnRuns, Sites, scene_at, site_values
+from cbns.executors.bitmask import DrawnRuns
 from cbns.executors.domain import Domain, Grid
+from cbns.executors.errors import InputError
+from cbns.executors.interpreter import Execution
+from cbns.executors.scenes import Scene
 from cbns.inference.predictive import paper_scores
 from cbns.inference.predictive.batches import QuestionBatch
 from cbns.inference.predictive.novelty import NoveltyDetector
@@ -29,18 +31,16 @@ from cbns.inference.predictive.paper_decision import (
     ranked_beams,
     rescored,
 )
-from cbns.inference.predictive.posterior import (
-    DRAWS_AT_ONCE,
-    MOST_UNEXPRESSED,
-    PosteriorPredictive,
-    Programs,
-    Weights,
-    cell_centres,
-)
+from cbns.inference.predictive.posterior import MOST_UNEXPRESSED
 from cbns.inference.predictive.prediction import PaperScores, Prediction, answer_counts
+from cbns.inference.predictive.programs import ProgramPredictive, Programs, Weights, cell_centres
 from cbns.inference.predictive.reasons import Reasons, typical_draws
+from cbns.inference.predictive.traces import PosteriorTrace
+from cbns.inference.predictive.whole_batch import answer_batch, batch_with_labels
 from cbns.inference.randomness import seeded
+from cbns.models.bayesian import weight_site
 from cbns.models.cbns import CBNSModel
+from cbns.models.program_model import PROGRAM_LAYERS
 
 PAPER_DRAWS = 16  # the paper's M
 _PICK_ONE = ("outermost", "nearest", "farthest", "central")
@@ -49,9 +49,9 @@ _DIGITS = 5  # any more would show the rounding errors that depend on a question
 
 
 @dataclass(frozen=True)
-class CBNSPredictive(PosteriorPredictive[CBNSModel]):
+class CBNSPredictive(ProgramPredictive[CBNSModel]):
     perception_share: float = paper_scores.EVEN_SHARE
-    familiarity: NoveltyDetector | None = None
+    novelty: NoveltyDetector | None = None
     _paper_weights: dict[str, Draws] = field(default_factory=dict, init=False, repr=False)
     _misfit = "the question does not fit the image"
 
@@ -73,35 +73,26 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
             return ScoredScenes(batch.objects, torch.ones_like(batch.objects.attributes, dtype=torch.float64))
         return likeliest_scenes(self.model, self.paper_weights("perception"), batch.features)
 
-    @torch.no_grad()
-    def seen(self, batch: Batch) -> Batch:
-        """With its images' slots, so that the convolutions run only once."""
-        return batch if batch.images is None else replace(batch, features=self.model.perception.slots(batch))
+    def drawn(self, asked: QuestionBatch, batch: Batch, chunk: int = 0) -> tuple[DrawnRuns, PosteriorTrace]:
+        """One chunk of the draws, with the bit-mask executor in the model, and what that executor did."""
+        runs = []
 
-    @torch.no_grad()
-    def drawn(self, evidence: QuestionBatch, batch: Batch, chunk: int = 0) -> tuple[DrawnRuns, Sites]:
-        """One chunk of the model's draws of programs and scenes, and the scenes' sites."""
-        domain, words, image_of, weights = self.model.domain, batch.words, batch.image_of, self.weights(chunk)
-        assert words is not None and image_of is not None
-        asked, batch = (
-            [question.words for question in evidence.usable],
-            replace(batch, words=None, weights=weights),
-        )
-        row_of = {own: row for row, own in enumerate(asked)}  # each distinct question is parsed once
-        place_of = {own: place for place, own in enumerate(row_of)}
-        with (
-            self._draws(batch),
-            self._noise({"questions": list(row_of), "images": evidence.fingerprints}, chunk),
-        ):
-            programs = self._sites(Batch(words=words[list(row_of.values())], weights=weights))["program"]
-            sites = self._sites(batch) if batch.objects is None else None
-        sites = sites or self._sites(Batch(objects=batch.objects))  # a gold scene is the same in every draw
-        return DrawnRuns.of(
-            domain, programs[:, [place_of[own] for own in asked]], scene_at(domain, sites), image_of
-        ), sites
+        def on_bit_masks(domain: Domain, programs: Tensor, scene: Scene, image_of: Tensor) -> Execution:
+            runs.append(
+                DrawnRuns.of(domain, programs.expand(self._size(chunk), len(image_of), -1), scene, image_of)
+            )
+            return runs[0].execution(domain)
 
-    def _sites(self, batch: Batch) -> Sites:
-        return site_values(poutine.trace(self.model).get_trace(batch))
+        trace = self.trace(asked, batch, chunk, executor=on_bit_masks)
+        return runs[0], trace
+
+    def whole_batch(self, split: Split, observe: bool, gold_scenes: bool, programs: bool) -> Batch:
+        if not observe:
+            return answer_batch(self.model, split, False, gold_scenes)
+        if not programs:
+            raise InputError("CBNS's guide draws no program, so a batch that observes answers needs programs")
+        reads_labels = not self.model.perception.from_answers
+        return batch_with_labels(self.model, split, gold_scenes, reads_labels, self._programs_alone)
 
     @torch.no_grad()
     def outcomes(self, batch: Batch, programs: Programs, weights: Weights) -> Float[Tensor, "... outcomes"]:
@@ -113,16 +104,24 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         objects = sites["scene.exists"]["value"].sum(-1)[..., batch.image_of].long()
         return sites["answer"]["value"], objects.expand(programs.shape[:-1])
 
-    def _answered(self, evidence: QuestionBatch) -> list[Prediction]:
-        domain, questions, batch = self.model.domain, evidence.usable, self.seen(self._batch(evidence))
+    def summarize(self, asked: QuestionBatch, batch: Batch) -> list[Prediction]:
+        domain, questions, batch = self.model.domain, asked.usable, self.seen(batch)
         assert batch.image_of is not None and batch.words is not None
-        first, sites = self.drawn(evidence, batch)
-        centres, invalid = self._slot_centres(evidence, batch, sites), len(domain.answers)
-        runs = (self.drawn(evidence, batch, chunk)[0] if chunk else first for chunk in self.chunks)
-        guesses, failed, lost = torch.cat([_outcomes(domain, own) for own in runs], 1)
+        first, trace = self.drawn(asked, batch)
+        centres, invalid, conditioned = (
+            self._slot_centres(asked, batch, trace),
+            len(domain.answers),
+            trace.conditioned,
+        )
+        self._paper_weights.update(
+            (layer, weight.reshape(-1, *weight.shape[-2:])[:PAPER_DRAWS])
+            for layer in PROGRAM_LAYERS
+            if (weight := conditioned.get(weight_site(layer))) is not None
+        )
+        chunks = (self.drawn(asked, batch, chunk) if chunk else (first, trace) for chunk in self.chunks)
+        answers, guesses, failed, lost = torch.cat([_outcomes(domain, *chunk) for chunk in chunks], 1)
         shares = lost.sum(0).cpu().numpy() / self.draws
         unexpressed = np.maximum(shares, _ask_for_differences(domain, questions)).tolist()
-        answers = guesses.masked_fill(failed > 0, invalid)
 
         draws = answers.T.cpu().numpy().astype(np.min_scalar_type(invalid))
         counts = np.stack([answer_counts(row, invalid) for row in draws])
@@ -135,18 +134,19 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         eligible = answers == torch.from_numpy(to_show).to(self.device)
 
         reasons: dict[int, Reasons] = {}
-        chunk_of = (eligible.byte().argmax(0) // DRAWS_AT_ONCE).tolist()
+        chunk_of = (eligible.byte().argmax(0) // self.draws_at_once).tolist()
         for chunk in sorted(set(chunk_of)):
-            drawn = self.drawn(evidence, batch, chunk)[0] if chunk else first
-            typical = typical_draws(domain, drawn, eligible.split(DRAWS_AT_ONCE)[chunk], centres)
-            reasons |= {row: typical[row] for row, own in enumerate(chunk_of) if own == chunk}
+            drawn = self.drawn(asked, batch, chunk)[0] if chunk else first
+            typical = typical_draws(domain, drawn, eligible.split(self.draws_at_once)[chunk], centres)
+            reasons |= {row: typical[row] for row, shown_in in enumerate(chunk_of) if shown_in == chunk}
 
         scenes = self.scored_scenes(batch)
         strange = self._strange(batch, scenes)
-        if not self.model.parts.voting:
+        # The paper's decision has no site for a program or a scene, so it would ignore a handler's.
+        if not self.model.parts.voting and set(conditioned) <= set(map(weight_site, PROGRAM_LAYERS)):
             beams = self.beams([question.words for question in questions])
             best, decided = decide(domain, beams, scenes.objects, first, centres)
-            reasons |= {row: own for row, own in enumerate(decided) if to_show[row] != invalid or own.failed}
+            reasons |= {row: why for row, why in enumerate(decided) if to_show[row] != invalid or why.failed}
         shown = domain.encode(reasons[row].program for row in range(len(questions))).to(self.device)
         programs = rescored(self.model, self.paper_weights("parser"), batch.words, shown)
         return [
@@ -166,9 +166,9 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
     def _strange(self, batch: Batch, scenes: ScoredScenes) -> list[str | None]:
         """For each question, how its image is unlike those that were learned from."""
         assert batch.image_of is not None
-        if self.familiarity is None or batch.images is None:
+        if self.novelty is None or batch.images is None:
             return [None] * len(batch.image_of)
-        by_image = self.familiarity.doubts(batch.images, scenes.objects.exists)
+        by_image = self.novelty.doubts(batch.images, scenes.objects.exists)
         return [by_image[image] for image in batch.image_of.tolist()]
 
     def _with_paper_scores(
@@ -178,7 +178,8 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         domain, program = self.model.domain, round(program, _DIGITS)
         objects = {
             thing.slot: {
-                a: round(own, _DIGITS) for a, own in zip(domain.attributes, slots[thing.slot], strict=True)
+                a: round(score, _DIGITS)
+                for a, score in zip(domain.attributes, slots[thing.slot], strict=True)
             }
             for thing in reasons.objects
         }
@@ -201,7 +202,7 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         return msgspec.structs.replace(prediction, paper_score=score, paper_scores=parts)
 
     def _slot_centres(
-        self, evidence: QuestionBatch, batch: Batch, sites: Sites
+        self, asked: QuestionBatch, batch: Batch, trace: PosteriorTrace
     ) -> Float[Tensor, "images slots 2"]:
         if batch.objects is not None:
             return batch.objects.centres
@@ -209,23 +210,25 @@ class CBNSPredictive(PosteriorPredictive[CBNSModel]):
         if isinstance(layout, Grid):
             seen = cell_centres((layout.rows, layout.columns), layout.image_size)
         else:
-            seen = sites["scene.centre"].mean(0).cpu()
-        return self._centres(evidence, seen).to(self.device)
+            seen = trace["scene.centre"].mean(0).cpu()
+        return self._centres(asked, seen).to(self.device)
 
 
 def _ask_for_differences(domain: Domain, questions: Sequence[Question]) -> list[bool]:
     """No operation subtracts, and a parser is apt to read "how many more A than B" as the sum."""
     admits_gaps = "unexpressed" in domain.operations
-    return [admits_gaps and bool(_DIFFERENCE.search(" ".join(own.words))) for own in questions]
+    return [admits_gaps and bool(_DIFFERENCE.search(" ".join(q.words))) for q in questions]
 
 
-def _outcomes(domain: Domain, runs: DrawnRuns) -> Int[Tensor, "3 draws questions"]:
-    """Each draw's answer or guess, the step at which it failed, and whether its program is unexpressed."""
+def _outcomes(domain: Domain, runs: DrawnRuns, trace: PosteriorTrace) -> Int[Tensor, "4 draws questions"]:
+    """Each draw's answer, its guess, the step at which it failed, and whether its program is unexpressed."""
     tokens = [None, *(token.operation for token in domain.tokens)]
     marks, picks, tallies = (
-        runs.programs.new_tensor([own in some for own in tokens])[runs.programs]
+        runs.programs.new_tensor([name in some for name in tokens])[runs.programs]
         for some in (("unexpressed",), _PICK_ONE, ("count", "exist"))
     )
     # "How many are on the left?" is not the count of the leftmost, which is 1 in any image.
     lost = marks.amax(-1) | (picks * tallies.roll(-1, -1)).amax(-1)
-    return torch.stack([runs.result, runs.invalid_at, lost.int()[runs.program_of]])
+    return torch.stack(
+        [trace["answer"], trace["result"].argmax(-1), trace["invalid_at"], lost.long()[runs.program_of]]
+    )

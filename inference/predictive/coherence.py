@@ -12,7 +12,7 @@ from cbns.domains.data.batch import Batch
 from cbns.domains.data.images import Picture
 from cbns.executors.programs import Program
 from cbns.inference.predictive.posterior import DRAWS_AT_ONCE
-from cbns.inference.predictive.prob_nmn import ModularPredictive
+from cbns.inference.predictive.prob_nmn import ProbNMNPredictive
 from cbns.inference.randomness import seeded
 from cbns.inference.scoring.coding import reconstruct
 from cbns.models.parsers.program_priors import OwnProgramPrior
@@ -53,7 +53,7 @@ class Sensitivity(dict[str, Coherence]):
 
 @torch.no_grad()
 def sample_programs(
-    predictive: ModularPredictive, picture: Picture, answers: Sequence[str], top: int
+    predictive: ProbNMNPredictive, picture: Picture, answers: Sequence[str], top: int
 ) -> Sensitivity:
     model, device, draws = predictive.model, predictive.device, predictive.draws
     domain, prior = model.domain, model.program_prior()

@@ -10,7 +10,7 @@ from torch import Tensor
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import Split
 from cbns.executors.interpreter import distinct_rows
-from cbns.inference.predictive.posterior import PosteriorPredictive
+from cbns.inference.predictive.programs import ProgramPredictive
 from cbns.inference.randomness import seeded
 
 PROGRAMS = 8  # drawn under each draw of the weights
@@ -21,12 +21,12 @@ Outcomes = Float[Tensor, "programs draws questions outcomes"]
 
 
 def log_likelihood(
-    predictive: PosteriorPredictive, split: Split, gold_scenes: bool
+    predictive: ProgramPredictive, split: Split, gold_scenes: bool
 ) -> Float[np.ndarray, "draws questions"]:
     """log p(answer | question, image, weights). Every question must be usable, and have a known answer."""
     columns = []
-    for evidence, batch in predictive.batches(split, gold_scenes, PROGRAMS, "likelihood"):
-        answers = torch.tensor([split.domain.answers.index(q.answer or "") for q in evidence.usable])
+    for asked, batch in predictive.batches(split, gold_scenes, PROGRAMS, "likelihood"):
+        answers = torch.tensor([split.domain.answers.index(q.answer or "") for q in asked.usable])
         chunks = [
             predictive.outcomes(batch, programs, weights)
             .mean(0)
@@ -38,7 +38,7 @@ def log_likelihood(
 
 
 def uncertainty(
-    predictive: PosteriorPredictive, split: Split, gold_scenes: bool
+    predictive: ProgramPredictive, split: Split, gold_scenes: bool
 ) -> Float[np.ndarray, "questions sources"]:
     """The chance that two draws disagree, shared among `SOURCES`. Every question must be usable."""
     rows = []
@@ -78,7 +78,7 @@ def _between_others(first: Tensor, second: Tensor) -> Tensor:
 
 
 def _programs(
-    predictive: PosteriorPredictive, batch: Batch
+    predictive: ProgramPredictive, batch: Batch
 ) -> Iterator[tuple[Int[Tensor, "programs draws questions steps"], Float[Tensor, "draws 1 outputs inputs"]]]:
     """For each chunk of the draws, with perception's weights."""
     assert batch.words is not None

@@ -70,7 +70,7 @@ def rescored(
 
 
 def _beams(model: CBNSModel, weights: Draws, questions: Sequence[Words]) -> Iterator[list[Candidate]]:
-    parts, words = model.parts, model.parser.vocabulary.encode(questions).to(weights.device)
+    parts, words = model.parts, model.vocabulary.encode(questions).to(weights.device)
     searched = weights if parts.averaging else weights.mean(0, keepdim=True)
     programs, scores = beam_search(model.parser, words, searched, parts.beam, mean_logits=True)
     found = scores.isfinite()

@@ -1,6 +1,6 @@
-"""What is said about one question."""
+"""What is said about one question, and how counts of drawn answers become its confidence."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import msgspec
@@ -8,9 +8,11 @@ import numpy as np
 from jaxtyping import Float, Int
 
 from cbns.executors.domain import Domain
+from cbns.executors.errors import InputError
 from cbns.models.parts import IMAGINARY_DRAWS, LOW_P_VALID
 
 INVALID = "invalid"
+LEAST_STATED = 1e-6  # of another system's probabilities, so that its log score is finite
 
 
 class Step(NamedTuple):
@@ -65,6 +67,24 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
         fields["paper_scores"] = self.paper_scores and self.paper_scores._asdict()
         return fields | {name: [row._asdict() for row in fields[name]] for name in ("steps", "objects")}
 
+    @classmethod
+    def from_dict(cls, fields: Mapping[str, Any], draws: Int[np.ndarray, "draws"] | None) -> "Prediction":
+        """The reverse of `to_dict`."""
+
+        def rows(named: Any, kind: Any) -> Any:
+            return [named[name] for name in kind._fields]
+
+        try:
+            tuples = {
+                name: [rows(row, kind) for row in fields[name]]
+                for name, kind in (("steps", Step), ("objects", SeenObject))
+            }
+            scores = fields["paper_scores"] and rows(fields["paper_scores"], PaperScores)
+            prediction = msgspec.convert({**fields, **tuples, "paper_scores": scores, "draws": None}, cls)
+        except (KeyError, TypeError, msgspec.ValidationError) as error:
+            raise InputError(f"a prediction is malformed ({error})") from None
+        return msgspec.structs.replace(prediction, draws=draws)
+
     def __repr__(self) -> str:
         doubt = f", abstains: {self.reason}" if self.abstain else ""
         return f"<Prediction {self.answer!r} with confidence {self.confidence:.3f}{doubt}>"
@@ -101,8 +121,9 @@ def probability_of(answer: str, prediction: Prediction, answers: int) -> float:
     """An answer that was never drawn, or is outside the domain, has that of the least likely one."""
     if answer in prediction.probabilities:
         return prediction.probabilities[answer]
-    assert prediction.draws is not None
     left = (1 - sum(prediction.probabilities.values())) / max(answers - len(prediction.probabilities), 1)
+    if prediction.draws is None:
+        return max(left, LEAST_STATED)
     usual = float(answer_probabilities(answer_counts(prediction.draws, answers)).min())
     return left if 0 < left < 0.999 * usual and len(prediction.probabilities) < answers else usual
 

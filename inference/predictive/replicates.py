@@ -13,8 +13,8 @@ from cbns.domains.data.splits import Split
 from cbns.executors.domain import END
 from cbns.executors.errors import InputError
 from cbns.inference.predictive.posterior import PosteriorPredictive
+from cbns.inference.predictive.programs import with_programs
 from cbns.inference.randomness import seeded
-from cbns.models.bayesian import PARTS
 from cbns.models.priors import LogUniform, Prior, Weight, WeightPrior, flat_prior, is_improper, look_at
 from cbns.models.prob_nmn import ProbNMNModel
 
@@ -36,6 +36,7 @@ def replicate(
 
     `predict` shares its noise between equal questions, which would make a statistic over many vary too much.
     """
+    predictive = with_programs(predictive)
     model, device = predictive.model, predictive.device
     if from_prior:
         predictive = predictive.drawing_from(prior_weights(predictive, gold_scenes))
@@ -64,7 +65,7 @@ def prior_weights(
     predictive: PosteriorPredictive, gold_scenes: bool
 ) -> Callable[[str, int], Float[Tensor, "draws outputs inputs"]]:
     """Refuses a prior that cannot be sampled, unless its layer has no part in the prior predictive."""
-    model, drawn = predictive.model, set(PARTS[: 1 if gold_scenes else None])
+    model, drawn = predictive.model, set(predictive.layers(gold_scenes))
     if _has_program_prior(predictive):  # it needs no parser, and point weights are parameters of its modules
         drawn = set() if model.priors["perception"] is flat_prior else {"perception"}
     for part in sorted(drawn):

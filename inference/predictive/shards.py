@@ -8,13 +8,12 @@ from joblib import Parallel, delayed
 
 from cbns.domains.data.images import GivenImages
 from cbns.domains.data.splits import Split
-from cbns.estimator import StoredModel
 from cbns.inference.predictive.batches import progress_bar, shards
 from cbns.inference.predictive.prediction import Prediction
 
 
 def predict_in_shards(
-    model: StoredModel, split: Split, draws: int, seed: int, gold_scenes: bool, jobs: int
+    model: Any, split: Split, draws: int, seed: int, gold_scenes: bool, jobs: int
 ) -> Iterator[Prediction]:
     work = (
         delayed(_predict)(model, _light(shard, gold_scenes), draws, seed, gold_scenes)

@@ -11,8 +11,8 @@ from cbns.domains.data.splits import Split
 from cbns.domains.data.text import Words
 from cbns.executors.programs import Program
 from cbns.inference.predictive.beam_search import beam_search
-from cbns.inference.predictive.posterior import BEAM_WIDTH
-from cbns.inference.predictive.prob_nmn import ModularPredictive
+from cbns.inference.predictive.prob_nmn import ProbNMNPredictive
+from cbns.inference.predictive.programs import BEAM_WIDTH
 from cbns.inference.scoring import metrics
 from cbns.models.parsers.reconstructors import as_source
 from cbns.models.prob_nmn import ProbNMNModel
@@ -46,12 +46,12 @@ def reconstruct(model: ProbNMNModel, programs: Sequence[Program]) -> list[Words]
         some = distinct[start : start + _AT_ONCE]
         source = as_source(model.domain.encode(some).to(network.weight.device))
         best = beam_search(network, source, network.weight[None], BEAM_WIDTH)[0][:, 0]
-        found |= dict(zip(some, map(model.parser.vocabulary.decode, best.tolist()), strict=True))
+        found |= dict(zip(some, map(model.vocabulary.decode, best.tolist()), strict=True))
     return [found[program] for program in programs]
 
 
 @torch.no_grad()
-def coding_scores(predictive: ModularPredictive, split: Split) -> Coding:
+def coding_scores(predictive: ProbNMNPredictive, split: Split) -> Coding:
     asked = [question.words for question in split]
     parsed = [beam[0][0] for beam in predictive.parse(asked)]
     clusters = metrics.clusters_of(split.domain, split)

@@ -5,6 +5,7 @@ Questions about one image are not independent, so every interval takes the quest
 
 from collections.abc import Hashable, Iterable, Iterator
 from statistics import NormalDist
+from typing import Self
 
 import msgspec
 import numpy as np
@@ -112,3 +113,28 @@ def percentile_interval(value: float, resampled: Iterable[float], count: int) ->
 
 def _bootstrap(score: Score, clusters: Clusters) -> Estimate:
     return percentile_interval(score.value, map(score.weighted, resampled_clusters(clusters)), len(clusters))
+
+
+class Number(float):
+    """A score that is a `float`, and also has an `Estimate`'s `value`, `low`, `high` and `count`."""
+
+    def __new__(cls, estimate: Estimate) -> Self:
+        return super().__new__(cls, estimate.value)
+
+    def __init__(self, estimate: Estimate) -> None:
+        self._estimate = estimate
+        self.value, self.low, self.high, self.count = msgspec.structs.astuple(estimate)
+
+    def __getnewargs__(self) -> tuple[Estimate]:  # type: ignore[override]
+        return (self._estimate,)
+
+    def __eq__(self, other: object) -> bool:
+        return self._estimate == other if isinstance(other, Estimate) else super().__eq__(other)
+
+    __hash__ = float.__hash__
+
+    def __repr__(self) -> str:
+        return repr(self._estimate)
+
+    def __str__(self) -> str:
+        return str(self.value)

@@ -63,11 +63,11 @@ def _seen(
 ) -> Iterator[tuple[str, Tensor, Tensor, Tensor]]:
     """Each image's name, and its objects' values, centres and scores."""
     labelled = replace(split, questions=[question for question in split if question.image in names])
-    for evidence in in_batches(labelled, gold_scenes=False, size=len(labelled)):
+    for asked in in_batches(labelled, gold_scenes=False, size=len(labelled)):
         objects, scores = predictive.scored_scenes(
-            predictive.seen(evidence.batch(split.domain).to(predictive.device))
+            predictive.seen(asked.batch(split.domain, predictive.model.vocabulary).to(predictive.device))
         )
-        for row, name in enumerate(evidence.pictures):
+        for row, name in enumerate(asked.pictures):
             values, centres, steady = (
                 column[row, objects.exists[row]].cpu()
                 for column in (objects.attributes, objects.centres, scores)

@@ -21,7 +21,7 @@ class Suggestion(NamedTuple):
 
 def suggestions(predictive: CBNSPredictive, questions: Sequence[Words], count: int) -> list[Suggestion]:
     """Each form of program gets places in proportion to its summed doubt, and fills them with its worst."""
-    vocabulary, forms = predictive.model.parser.vocabulary, defaultdict[Hashable, list[Suggestion]](list)
+    vocabulary, forms = predictive.model.vocabulary, defaultdict[Hashable, list[Suggestion]](list)
     for words, [(program, probability)] in zip(questions, predictive.parse(questions, 1), strict=True):
         unknown = vocabulary.unresolved(words)
         doubt = 1.0 if unknown or not program.well_typed else max(1 - probability, 0)

@@ -1,30 +1,24 @@
 """The parser learns from questions that have only an answer: by a sum over the beam, or by REINFORCE."""
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import pyro
 import torch
-from jaxtyping import Bool, Float, Int
-from pyro import poutine
-from torch import Tensor, nn
+from jaxtyping import Float, Int
+from torch import Tensor
 
 from cbns.domains.data.batch import Batch, Beams, Objects
 from cbns.domains.data.splits import Question
 from cbns.domains.data.vocabulary import PAD
-from cbns.executors.domain import Domain
-from cbns.executors.interpreter import execute
 from cbns.guides.model_guides import RandomLayers
-from cbns.inference.elbo import ScoreFunctionELBO
 from cbns.inference.predictive.beam_search import beam_search
 from cbns.inference.predictive.cbns import CBNSPredictive
 from cbns.inference.stages.minibatches import random_rows
 from cbns.models.cbns import CBNSModel
-from cbns.models.parsers.sequences import SequenceDistribution
-from cbns.models.perception.scenes import given_scene
+from cbns.models.parser_losses import gives_answer
+from cbns.models.parsers.sequences import without_dropout
 
 _WIDTH = 8  # of the beam
 _MOST_SEARCHED = 12  # questions in a step
@@ -45,7 +39,7 @@ class AnsweredQuestions:
         ]
         rows = [self.scene_of[question.image] for question in asked]
         return Batch(
-            words=model.parser.vocabulary.encode([question.words for question in asked]),
+            words=model.vocabulary.encode([question.words for question in asked]),
             answers=torch.tensor([model.domain.answers.index(question.answer or "") for question in asked]),
             objects=Objects(*(field[rows] for field in self.scenes)),
         )
@@ -90,49 +84,7 @@ def _searched(
 ) -> tuple[Int[Tensor, "questions width steps"], Float[Tensor, "questions width"]]:
     """Candidates, and log p(program, answer | question, scene)."""
     assert asked.words is not None
-    with _without_dropout(model.parser):
+    with without_dropout(model.parser):
         programs, scores = beam_search(model.parser, asked.words, weight, width)
     right = gives_answer(model.domain, programs.transpose(0, 1), asked).T
     return programs, scores.masked_fill(~right, -torch.inf)
-
-
-def reinforce_loss(
-    model: CBNSModel, guide: RandomLayers, objective: ScoreFunctionELBO, asked: Batch, total: int
-) -> Tensor:
-    """Minus the expected reward of `total` questions, which is 1 for a right answer (Yi et al. 2018)."""
-    assert asked.words is not None
-    with poutine.block():
-        programs = SequenceDistribution(model.parser, asked.words, guide.draw_weight("parser"))
-
-    def policy(batch: Batch) -> Tensor:
-        with model.plate("questions", batch.questions, None), poutine.mask(mask=False):
-            return pyro.sample("program", programs)
-
-    def reward(batch: Batch) -> None:
-        with model.plate("questions", batch.questions, None):
-            with poutine.mask(mask=False):
-                program = pyro.sample("program", programs)
-            pyro.factor("reward", gives_answer(model.domain, program, batch).float())
-
-    # Dropout would differ between drawing a program and scoring it.
-    with _without_dropout(model.parser):
-        return objective(reward, policy, asked) * total / asked.questions
-
-
-def gives_answer(
-    domain: Domain, programs: Int[Tensor, "... questions steps"], asked: Batch
-) -> Bool[Tensor, "... questions"]:
-    assert asked.objects is not None
-    with poutine.block():
-        walk = execute(domain, programs, given_scene(domain, asked.objects))
-    return (walk.invalid_at == 0) & (walk.result.argmax(-1) == asked.answers)
-
-
-@contextmanager
-def _without_dropout(network: nn.Module) -> Iterator[None]:
-    training = network.training
-    try:
-        network.eval()
-        yield
-    finally:
-        network.train(training)

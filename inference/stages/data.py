@@ -1,80 +1,58 @@
 """Decides what a split can teach: which programs the parser gets, and what perception learns from."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Literal
 
-import msgspec
+import numpy as np
+import torch
 from jaxtyping import Int
 from torch import Tensor
 
 from cbns.domains.augment.lexicon import Pair
-from cbns.domains.data.splits import Question, SceneLabels, Split
+from cbns.domains.data.batch import Batch
+from cbns.domains.data.splits import Question, SceneLabels, Split, rows_by_image
 from cbns.domains.data.text import Words
 from cbns.domains.data.usable import UsableImages
 from cbns.domains.data.vocabulary import Vocabulary
+from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
-from cbns.inference.predictive.posterior import PosteriorPredictive
+from cbns.inference.config import FitOptions
+from cbns.inference.predictive.programs import ProgramPredictive
 from cbns.inference.randomness import seed_of
 from cbns.inference.stages.fitted_data import FittedData
-from cbns.inference.stages.supervision import choose_programs
+from cbns.inference.stages.minibatches import random_rows
+from cbns.inference.stages.supervision import Supervision, choose_programs
 
 _SURE_PARSE = 0.9  # perception learns from a question without a program if the parser is this sure of it
 
 _log = logging.getLogger("cbns")
 
 
-class Supervision(msgspec.Struct, frozen=True):
-    """Everything that training was given."""
-
-    questions: int
-    program_rows: tuple[int, ...]  # of the questions whose programs were learned from
-    perception: Literal["scene labels", "answers", "positions and answers"] | None
-    images: int
-    questions_without_image: int
-    questions_unused: int  # by perception, for want of an image, labels, an answer or a sure parse
-    fingerprint: str
-    unaligned_programs: int = 0  # read by an empirical program prior, without their questions
-    # As given, before any was left out for want of a sure parse. Formats 1 and 2 do not say.
-    answers: int | None = None
-    labelled_images: int | None = None
-    selected_programs: int | None = None  # by Algorithm 1, among the distinct questions without a label
-    parser_answers: int = 0  # the questions whose answers the parser could learn from
-    parser_scenes: Literal["given", "perceived"] | None = None  # on which it checked those answers
-
-    @property
-    def programs(self) -> int:
-        return len(self.program_rows)
-
-    def __repr__(self) -> str:
-        seen = f"{self.perception} on {self.images:,} images" if self.perception else "nothing"
-        sentences = [f"The parser learned from {self.programs:,} programs, and perception from {seen}."]
-        if not self.programs:
-            sentences = [f"It learned from {seen}, and from no program."]
-        if self.selected_programs is not None:
-            sentences.append(f"Algorithm 1 selected {self.selected_programs:,} more programs for perception.")
-        if self.parser_answers:
-            sentences.append(
-                f"The parser also had the answers to {self.parser_answers:,} questions, "
-                f"on {self.parser_scenes} scenes."
-            )
-        if self.questions_unused:
-            sentences.append(
-                f"Perception could not use {self.questions_unused:,} of {self.questions:,} questions, of "
-                f"which {self.questions_without_image:,} have a missing or broken image."
-            )
-        if self.unaligned_programs:
-            sentences.append(
-                f"As extra supervision, the program prior read {self.unaligned_programs:,} programs."
-            )
-        return " ".join(sentences)
-
-
 class TrainingData:
-    def __init__(self, split: Split, programs: int | None, seed: int) -> None:
-        self.split, self.domain = split, split.domain
-        rows = self._program_rows(programs, seed)
+    """What `fit` hands to a method's `stages`. Only what is named here is public.
+
+    Attributes:
+        split: The questions to learn from, without those that are kept for calibration.
+        answered: Those of them that have a usable image and an answer of the domain.
+        vocabulary: The words that the model was built for.
+        options: The arguments of `fit`. A method of one stage takes its steps from `perception_steps`.
+
+    Example:
+        ```python
+        def stages(self, model, guide, data):
+            steps = data.options.perception_steps or 300
+            yield cbns.Stage(steps=steps, batches=data.answer_batches(64), examples=len(data.answered), ...)
+        ```
+    """
+
+    augmented = False  # whether the labelled questions are reworded
+
+    def __init__(self, split: Split, domain: Domain, options: FitOptions) -> None:
+        self.split, self.domain, self.options = split, domain, options
+        rows = self._program_rows(options.programs, options.seed)
         self.pairs = [Pair(split[row].words, program) for row in rows if (program := split[row].program)]
         self.vocabulary = Vocabulary(word for pair in self.pairs for word in pair.words)
         self.images = UsableImages(split)
@@ -112,9 +90,44 @@ class TrainingData:
         )
         self._warn()
 
-    def parsed(
-        self, predictive: PosteriorPredictive
-    ) -> tuple[list[Question], Int[Tensor, "questions steps"]]:
+    def answer_batches(self, questions: int, per_image: int = 1) -> Callable[[np.random.Generator], Batch]:
+        """Random minibatches of words, images and answers, for `Stage.batches`.
+
+        Args:
+            questions: The most in one batch.
+            per_image: The most about one image, which then share its features.
+
+        Example:
+            ```python
+            batch = data.answer_batches(64)(np.random.default_rng(0))
+            ```
+        """
+        return partial(self.answer_batch, rows_by_image(self.answered), questions, per_image, 1)
+
+    def answer_batch(
+        self,
+        groups: Sequence[Sequence[int]],
+        questions: int,
+        per_image: int,
+        repeats: int,
+        rng: np.random.Generator,
+    ) -> Batch:
+        """`groups` are the rows of `answered`, by image. Each question comes `repeats` times in a row."""
+        chosen = [groups[row] for row in random_rows(rng, len(groups), max(questions // per_image, 1))]
+        asked = [
+            (image, self.answered[group[row]])
+            for image, group in enumerate(chosen)
+            for row in np.repeat(random_rows(rng, len(group), per_image), repeats)
+        ]
+        return Batch(
+            words=self.vocabulary.encode([question.words for _, question in asked]),
+            answers=torch.tensor([self.domain.answers.index(question.answer or "") for _, question in asked]),
+            images=torch.stack([self.images.pixels(self.answered[group[0]].image) for group in chosen]),
+            image_of=torch.tensor([image for image, _ in asked]),
+            total_questions=len(self.answered),
+        )
+
+    def parsed(self, predictive: ProgramPredictive) -> tuple[list[Question], Int[Tensor, "questions steps"]]:
         """The answered questions whose programs are labelled or surely parsed, and those programs."""
         if self._parsed is None:
             programs = dict(self.pairs)
@@ -133,7 +146,7 @@ class TrainingData:
         return self._parsed
 
     def _pseudo_labels(
-        self, predictive: PosteriorPredictive, questions: Sequence[Words]
+        self, predictive: ProgramPredictive, questions: Sequence[Words]
     ) -> dict[Words, Program]:
         return {
             words: beam[0][0]
@@ -163,3 +176,20 @@ class TrainingData:
                 "so only the parser can learn from them. "
                 f"The first: {next(iter(self.images.faults.values()))}"
             )
+
+
+class AnswerData(TrainingData):
+    """Images, questions and answers. Never programs or scenes."""
+
+    def __init__(self, split: Split, domain: Domain, options: FitOptions, method: str) -> None:
+        super().__init__(split, domain, options)
+        if not self.answered:
+            raise InputError(f"{split.source}: {method} needs questions with an image and an answer")
+        self.vocabulary = Vocabulary(word for question in self.answered for word in question.words)
+
+    def _program_rows(self, programs: int | None, seed: int) -> list[int]:
+        return []
+
+    def _warn(self) -> None:
+        if self.answered:
+            super()._warn()

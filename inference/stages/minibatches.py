@@ -1,6 +1,6 @@
-"""What each part of CBNS is trained on, and for how long."""
+"""The minibatches that CBNS learns from, in a fit and in a refit."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,7 +17,6 @@ from cbns.domains.data.splits import Question, SceneLabels, rows_by_image
 from cbns.domains.data.usable import UsableImages
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Domain, Grid
-from cbns.inference.svi import Stage
 from cbns.models.parts import Parts
 
 _PAIRS, CROPS = 32, 8  # in a batch
@@ -26,9 +25,10 @@ _WHOLE_IMAGES, _PER_IMAGE = 7, 40
 _SEARCHED = 3  # of those images; finding objects is learned sooner than their concepts
 
 
-def parser_stage(
-    domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], steps: int | None, parts: Parts
-) -> Stage:
+Batches = Callable[[np.random.Generator], Batch]
+
+
+def pair_batches(domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], parts: Parts) -> Batches:
     augment = QuestionAugmenter(domain, pairs) if parts.augmentation else lambda pair, rng: pair
     size = _PUBLISHED_PAIRS if parts.published_size else _PAIRS
 
@@ -40,11 +40,7 @@ def parser_stage(
             words=vocabulary.encode(words), programs=domain.encode(programs), total_questions=len(pairs)
         )
 
-    if parts.published_size:
-        return Stage("parser", steps or 20_000, len(pairs), batch, 7e-4, weight_decay=0, kernel_rate=None)
-    return Stage(
-        "parser", steps or usual_parser_steps(pairs), len(pairs), batch, learning_rate=5e-3, weight_decay=0.05
-    )
+    return batch
 
 
 def usual_parser_steps(pairs: Sequence[Pair]) -> int:
@@ -52,17 +48,16 @@ def usual_parser_steps(pairs: Sequence[Pair]) -> int:
     return min(round(150 * np.mean([len(pair.program) for pair in pairs])), 200 + 20 * len(pairs))
 
 
-def labelled_perception_stage(
-    domain: Domain, images: UsableImages, scenes: Mapping[str, SceneLabels], steps: int | None, rough: bool
-) -> Stage:
+def labelled_batches(
+    domain: Domain, images: UsableImages, scenes: Mapping[str, SceneLabels], rough: bool
+) -> Batches:
     names, occlude = list(scenes), Occluder(images.pixels, scenes)
 
     def batch(rng: np.random.Generator) -> Batch:
         some = [names[row] for row in random_rows(rng, len(names), CROPS)]
         return replace(labelled_batch(domain, occlude, some, rng, rough), total_images=len(names))
 
-    usual = min(2200, 200 + 15 * len(names))
-    return Stage("perception", steps or usual, len(names), batch, learning_rate=6e-3, weight_decay=0.1)
+    return batch
 
 
 def labelled_batch(
@@ -72,14 +67,13 @@ def labelled_batch(
     return random_crops(pixels, Objects.of(domain, labels), rng, rough=rough)
 
 
-def located_perception_stage(
+def located_batches(
     domain: Domain,
     images: UsableImages,
     positions: Mapping[str, SceneLabels],
     questions: Sequence[Question],
     programs: Int[Tensor, "questions steps"],
-    steps: int | None,
-) -> Stage:
+) -> Batches:
     """Eq. 11, beside the detector's own likelihood of the objects' centres."""
     groups, occlude = rows_by_image(questions), Occluder(images.pixels, positions)
 
@@ -89,8 +83,7 @@ def located_perception_stage(
         asked = located_batch(domain, occlude, questions, programs, rows, rng)
         return replace(asked, total_questions=len(questions), total_images=len(groups))
 
-    usual = min(1200, 200 + 10 * len(groups))
-    return Stage("perception", steps or usual, len(questions), batch, learning_rate=6e-3, weight_decay=0.1)
+    return batch
 
 
 def located_batch(
@@ -117,13 +110,12 @@ def located_batch(
     )
 
 
-def answered_perception_stage(
+def answered_batches(
     domain: Domain,
     images: UsableImages,
     questions: Sequence[Question],
     programs: Int[Tensor, "questions steps"],
-    steps: int | None,
-) -> Stage:
+) -> Batches:
     size = 64 if isinstance(domain.layout, Grid) else 4
 
     def batch(rng: np.random.Generator) -> Batch:
@@ -131,7 +123,7 @@ def answered_perception_stage(
         asked = answered_batch(domain, images, questions, programs, rows)
         return replace(asked, total_questions=len(questions))
 
-    return Stage("perception", steps or 600, len(questions), batch, learning_rate=4e-3, weight_decay=0.05)
+    return batch
 
 
 def answered_batch(

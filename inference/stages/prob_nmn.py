@@ -1,30 +1,38 @@
-"""What Prob-NMN and the NMN learn from at each stage: questions, a few programs and answers. Never scenes."""
+"""The stages of Prob-NMN and the NMN, which learn from questions, a few programs and answers. Never scenes.
+
+Below, R = log p(x|z) + beta (log p(z) - log q(z|x)), and S stands for the labelled pairs' terms.
+"""
 
 import logging
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
+from typing import Any
 
 import msgspec
 import numpy as np
 import torch
 from pyro import poutine
-from torch import Tensor, nn
+from torch import nn
 
 from cbns.domains.augment.questions import QuestionAugmenter
 from cbns.domains.data.batch import Batch
-from cbns.domains.data.splits import Question, Split, rows_by_image
+from cbns.domains.data.splits import Split, rows_by_image
 from cbns.domains.data.vocabulary import PAD, UNKNOWN, Vocabulary
+from cbns.executors.domain import Domain
 from cbns.executors.grammar import Grammar
 from cbns.guides.model_guides import ProbNMNGuide
+from cbns.inference.config import FitOptions, ProbNMNConfig
+from cbns.inference.elbo import ScoreFunctionELBO, elbo_for
 from cbns.inference.randomness import seed_of
 from cbns.inference.stages.data import TrainingData
 from cbns.inference.stages.minibatches import random_rows, usual_parser_steps
-from cbns.inference.stages.recipes import Recipe, Schedule
+from cbns.inference.stages.recipes import Schedule, recipe_for
 from cbns.inference.stages.supervision import choose_programs
-from cbns.inference.svi import Learner, Stage
+from cbns.inference.svi import Stage
 from cbns.models.parsers.transducer import WORD_DROPOUT
 from cbns.models.prob_nmn import ProbNMNModel
+from cbns.models.program_model import PARSER, PERCEPTION
 
 PRIOR, CODING, MODULES, JOINT = "program-prior", "question-coding", "module-training", "joint-training"
 STAGES = (CODING, MODULES, JOINT)
@@ -35,15 +43,14 @@ _log = logging.getLogger("cbns")
 
 
 class ProbNMNData(TrainingData):
-    def __init__(
-        self, split: Split, programs: int | None, seed: int, recipe: Recipe, samples: int, empirical: bool
-    ) -> None:
-        super().__init__(split, programs, seed)
-        self.recipe, self.samples = recipe, samples
-        labelled = {pair.words for pair in self.pairs}
+    def __init__(self, split: Split, domain: Domain, options: FitOptions, config: ProbNMNConfig) -> None:
+        super().__init__(split, domain, options)
+        self.config, self.recipe = config, recipe_for(domain, config.preset)
+        self.augmented = self.recipe.aided
+        labelled, empirical = {pair.words for pair in self.pairs}, config.program_prior == "empirical"
         self.unlabelled = [words for words in dict.fromkeys(q.words for q in split) if words not in labelled]
         self.vocabulary = Vocabulary(word for words in (*labelled, *self.unlabelled) for word in words)
-        rows = choose_programs(split, None, seed) if empirical else []
+        rows = choose_programs(split, None, options.seed) if empirical else []
         self.unaligned = self.domain.encode(program for row in rows if (program := split[row].program))
         contents = (self.supervision.fingerprint, self.unlabelled, self.unaligned.numpy().tobytes())
         self.supervision = msgspec.structs.replace(
@@ -52,57 +59,7 @@ class ProbNMNData(TrainingData):
         if empirical:
             _log.warning(f"The empirical prior reads all {len(rows):,} programs, which is extra supervision.")
 
-    def prior_stage(self) -> Stage:
-        schedule, grammar = self.recipe.prior_fit, Grammar(self.domain)
-
-        def batch(rng: np.random.Generator) -> Batch:
-            if not len(self.unaligned):
-                return Batch(programs=grammar.simulate(schedule.questions))
-            return Batch(programs=self.unaligned[rng.integers(len(self.unaligned), size=schedule.questions)])
-
-        # Real programs have more to learn in them than the grammar has.
-        steps = (schedule.steps or 0) * (4 if len(self.unaligned) else 1)
-        return self._stage(PRIOR, schedule, steps, schedule.questions, batch)
-
-    def coding_stage(self, steps: int | None, with_unlabelled: bool) -> Stage:
-        schedule, total = self.recipe.coding, len(self.unlabelled)
-
-        def batch(rng: np.random.Generator) -> Batch:
-            pairs = self._pairs(rng, schedule, total)
-            if not (with_unlabelled and total):
-                return Batch(pairs=pairs)
-            rows = np.repeat(random_rows(rng, total, schedule.questions), self.samples)
-            words = self.vocabulary.encode([self.unlabelled[row] for row in rows])
-            return Batch(words=words, total_questions=total, pairs=pairs)
-
-        return self._stage(CODING, schedule, steps, len(self.pairs) + total, batch)
-
-    def module_stage(self, steps: int | None) -> Stage:
-        schedule = self.recipe.modules
-        return self._stage(MODULES, schedule, steps, len(self.answered), partial(self._asked, schedule, 1))
-
-    def joint_stage(self, steps: int | None, with_pairs: bool) -> Stage:
-        schedule, total = self.recipe.joint, len(self.answered)
-
-        def batch(rng: np.random.Generator) -> Batch:
-            pairs = self._pairs(rng, schedule, total) if with_pairs else None
-            return replace(self._asked(schedule, self.samples, rng), pairs=pairs)
-
-        return self._stage(JOINT, schedule, steps, total, batch)
-
-    def _stage(
-        self,
-        name: str,
-        schedule: Schedule,
-        steps: int | None,
-        examples: int,
-        batch: Callable[[np.random.Generator], Batch],
-    ) -> Stage:
-        steps = steps or schedule.steps or usual_parser_steps(self.pairs)
-        optimiser = (_WEIGHT_DECAY, _KERNEL_GAIN * schedule.learning_rate) if self.recipe.aided else (0, None)
-        return Stage(name, steps, examples, batch, schedule.learning_rate, *optimiser)
-
-    def _pairs(self, rng: np.random.Generator, schedule: Schedule, others: int) -> Batch:
+    def pair_batch(self, rng: np.random.Generator, schedule: Schedule, others: int) -> Batch:
         total = max(len(self.pairs), others * self.recipe.balanced)
         pairs = [self.pairs[row] for row in random_rows(rng, len(self.pairs), schedule.pairs)]
         if self.recipe.aided:
@@ -114,53 +71,127 @@ class ProbNMNData(TrainingData):
             words=words, programs=self.domain.encode(p.program for p in pairs), total_questions=total
         )
 
-    def _asked(self, schedule: Schedule, samples: int, rng: np.random.Generator) -> Batch:
-        groups = self._by_image
-        chosen = [
-            groups[row] for row in random_rows(rng, len(groups), schedule.questions // schedule.per_image)
-        ]
-        asked = [
-            (image, group[row])
-            for image, group in enumerate(chosen)
-            for row in np.repeat(random_rows(rng, len(group), schedule.per_image), samples)
-        ]
-        return Batch(
-            words=self.vocabulary.encode([question.words for _, question in asked]),
-            answers=torch.tensor([self.domain.answers.index(question.answer or "") for _, question in asked]),
-            images=torch.stack([self.images.pixels(group[0].image) for group in chosen]),
-            image_of=torch.tensor([image for image, _ in asked]),
-            total_questions=len(self.answered),
-        )
-
     @cached_property
     def _augment(self) -> QuestionAugmenter:
         return QuestionAugmenter(self.domain, self.pairs)
 
-    @cached_property
-    def _by_image(self) -> Sequence[Sequence[Question]]:
-        return [[self.answered[row] for row in rows] for rows in rows_by_image(self.answered)]
+
+def prior_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> Stage:
+    """log p(z), on programs from the grammar or on all of the data's."""
+    schedule, grammar, real = data.recipe.prior_fit, Grammar(data.domain), data.unaligned
+
+    def batches(rng: np.random.Generator) -> Batch:
+        if not len(real):
+            return Batch(programs=grammar.simulate(schedule.questions))
+        return Batch(programs=real[rng.integers(len(real), size=schedule.questions)])
+
+    # Real programs have more to learn in them than the grammar has.
+    steps = (schedule.steps or 0) * (4 if len(real) else 1)
+    return Stage(
+        name=PRIOR,
+        model=model.programs_alone,
+        guide=guide,
+        loss=elbo_for(guide),
+        batches=batches,
+        examples=schedule.questions,
+        network=model.program_prior,
+        posterior=nn.Module(),
+        **_pace(data, schedule, steps),
+    )
 
 
-def learner_for(stage: str, model: ProbNMNModel, guide: ProbNMNGuide, objective: nn.Module) -> Learner:
-    """With R = log p(x|z) + beta (log p(z) - log q(z|x)), and S for the labelled pairs' terms."""
-    # The prior is frozen, so at an observed program its term is a constant.
-    loss = partial(objective, poutine.block(model, hide=["labelled.program"]), guide)
-    coders = [network for network in (model.parser, model.reconstructor) if network]
+def coding_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> Stage:
+    """E_q[R] + S. With no reconstructor, a question without a program teaches nothing."""
+    schedule, total = data.recipe.coding, len(data.unlabelled)
 
-    def prior_loss(batch: Batch) -> Tensor:
-        return -model.program_prior().log_prob(batch.programs).sum()
+    def batches(rng: np.random.Generator) -> Batch:
+        pairs = data.pair_batch(rng, schedule, total)
+        if not (model.reconstructor and total):
+            return Batch(pairs=pairs)
+        rows = np.repeat(random_rows(rng, total, schedule.questions), data.config.samples)
+        words = data.vocabulary.encode([data.unlabelled[row] for row in rows])
+        return Batch(words=words, total_questions=total, pairs=pairs)
 
-    def answer_loss(batch: Batch) -> Tensor:
-        with torch.no_grad():
-            programs = guide(Batch(words=batch.words))["program"]
-        given = replace(batch, words=None, programs=programs)
-        with poutine.scale(scale=1 / model.terms.answer):  # gamma belongs to joint training
-            return objective(poutine.block(model, hide=["program"]), guide, given)
+    return Stage(
+        name=CODING,
+        model=_under_frozen_prior(model),
+        guide=guide,
+        loss=_score_function(model, data.config),
+        batches=batches,
+        examples=len(data.pairs) + total,
+        network=nn.ModuleList(_coders(model)),
+        posterior=guide.layer(PARSER),
+        layers={PARSER: len(data.pairs)} if data.config.guide else {},
+        **_pace(data, schedule, data.options.parser_steps),
+    )
 
-    if stage == PRIOR:
-        return Learner(model.program_prior, nn.Module(), prior_loss)
-    if stage == CODING:  # E_q[R] + S
-        return Learner(nn.ModuleList(coders), guide.layer("parser"), loss)
-    if stage == MODULES:  # E_q[log p(a|z,i)]
-        return Learner(model.perception, guide.layer("perception"), answer_loss)
-    return Learner(nn.ModuleList([*coders, model.perception]), guide, loss)  # E_q[R + gamma log p(a|z,i)] + S
+
+def module_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> Stage:
+    """E_q[log p(a|z,i)]. The parser is fixed, so its programs come with the batch."""
+    schedule, without_gamma = data.recipe.modules, 1 / model.terms.answer  # gamma belongs to joint training
+    answers = data.answer_batches(schedule.questions, schedule.per_image)
+
+    @torch.no_grad()
+    def batches(rng: np.random.Generator) -> Batch:
+        asked = answers(rng).to(model.device)
+        return replace(asked, words=None, programs=guide(Batch(words=asked.words))["program"])
+
+    return Stage(
+        name=MODULES,
+        model=poutine.scale(model.given_programs, without_gamma),
+        guide=poutine.scale(guide, without_gamma),
+        loss=elbo_for(guide, PERCEPTION),
+        batches=batches,
+        examples=len(data.answered),
+        network=model.perception,
+        posterior=guide.layer(PERCEPTION),
+        layers={PERCEPTION: len(data.answered)} if data.config.guide else {},
+        **_pace(data, schedule, data.options.perception_steps),
+    )
+
+
+def joint_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> Stage:
+    """E_q[R + gamma log p(a|z,i)] + S."""
+    schedule, total, groups = data.recipe.joint, len(data.answered), rows_by_image(data.answered)
+    # The published NMN forgets its labelled pairs here. Ours is stronger for keeping them.
+    with_pairs = model.reconstructor is not None or data.recipe.aided
+
+    def batches(rng: np.random.Generator) -> Batch:
+        pairs = data.pair_batch(rng, schedule, total) if with_pairs else None
+        asked = data.answer_batch(groups, schedule.questions, schedule.per_image, data.config.samples, rng)
+        return replace(asked, pairs=pairs)
+
+    return Stage(
+        name=JOINT,
+        model=_under_frozen_prior(model),
+        guide=guide,
+        loss=_score_function(model, data.config),
+        batches=batches,
+        examples=total,
+        network=nn.ModuleList([*_coders(model), model.perception]),
+        **_pace(data, schedule, data.options.joint_steps),
+    )
+
+
+def _pace(data: ProbNMNData, schedule: Schedule, steps: int | None) -> dict[str, Any]:
+    aided = data.recipe.aided
+    return {
+        "steps": steps or schedule.steps or usual_parser_steps(data.pairs),
+        "learning_rate": schedule.learning_rate,
+        "weight_decay": _WEIGHT_DECAY if aided else 0,
+        "kernel_rate": _KERNEL_GAIN * schedule.learning_rate if aided else None,
+    }
+
+
+def _under_frozen_prior(model: ProbNMNModel) -> Callable[[Batch], object]:
+    """At an observed program the prior's term is then a constant, which need not be computed."""
+    return poutine.block(model, hide=["labelled.program"])
+
+
+def _score_function(model: ProbNMNModel, config: ProbNMNConfig) -> ScoreFunctionELBO:
+    average = model.get_buffer("average_reward")
+    return ScoreFunctionELBO(config.baseline, config.samples, config.length_normalised, average)
+
+
+def _coders(model: ProbNMNModel) -> list[nn.Module]:
+    return [network for network in (model.parser, model.reconstructor) if network]

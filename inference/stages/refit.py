@@ -12,7 +12,7 @@ from cbns.domains.augment.questions import QuestionAugmenter
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Grid
-from cbns.inference.predictive.posterior import PosteriorPredictive
+from cbns.inference.predictive.programs import ProgramPredictive
 from cbns.inference.randomness import seed_of, seeded
 from cbns.inference.refit import LayerData
 from cbns.inference.stages.data import TrainingData
@@ -37,7 +37,7 @@ def parser_data(data: TrainingData, vocabulary: Vocabulary, augmented: bool, see
 
 
 def perception_data(
-    data: TrainingData, predictive: PosteriorPredictive, examples: int | None, seed: int
+    data: TrainingData, predictive: ProgramPredictive, examples: int | None, seed: int
 ) -> LayerData:
     """Labelled scenes if the fit had them, and otherwise answers. `examples` takes so many at random."""
     domain, images, rng = data.domain, data.images, np.random.default_rng(seed_of(seed, "refit rows"))

@@ -43,7 +43,7 @@ def _consensus(model: CBNSModel, words: Words, beam: Sequence[Candidate]) -> Cho
     valid = [candidate for candidate in beam if candidate.program.well_typed]
     if not valid:
         return Choice(beam[0], ILL_TYPED)
-    if model.parser.vocabulary.unresolved(words):
+    if model.vocabulary.unresolved(words):
         return Choice(valid[0], UNKNOWN_WORD)
     rivals = [valid[0], *(rival for rival in valid[1:] if rival.probability >= model.parts.least_rival)]
     # An agreement loss that was never trained would rank at random.

@@ -7,12 +7,13 @@ import numpy as np
 from cbns.domains.data.splits import Split, rows_by_image
 from cbns.inference.predictive.cbns import CBNSPredictive
 from cbns.inference.predictive.paper_scores import EVEN_SHARE, tuned_share
+from cbns.models.program_model import PROGRAM_LAYERS
 
 _IMAGES, _QUESTIONS, _DRAWS = 128, 1500, 8
 
 
 def tune_share(predictive: CBNSPredictive, split: Split) -> float:
-    if predictive.guide.points >= {"parser", "perception"}:  # every score is 1
+    if predictive.guide.points >= set(PROGRAM_LAYERS):  # every score is 1
         return EVEN_SHARE
     split = split[[question.answer is not None and question.image in split.images for question in split]]
     groups = rows_by_image(split)

@@ -1,9 +1,11 @@
-"""Chooses which questions' programs training may read."""
+"""Chooses which questions' programs training may read, and records all that it was given."""
 
 from collections import defaultdict
 from collections.abc import Hashable
 from itertools import chain, zip_longest
+from typing import Literal
 
+import msgspec
 import numpy as np
 
 from cbns.domains.data.splits import Question, Split
@@ -56,3 +58,49 @@ def _kinds(domain: Domain) -> dict[str, str]:
         first, *rest = split_words(name) or ("",)
         kinds |= dict.fromkeys(rest, "") | {first: f"<{kind}>"}
     return kinds
+
+
+class Supervision(msgspec.Struct, frozen=True):
+    """Everything that training was given."""
+
+    questions: int
+    program_rows: tuple[int, ...]  # of the questions whose programs were learned from
+    perception: Literal["scene labels", "answers", "positions and answers"] | None
+    images: int
+    questions_without_image: int
+    questions_unused: int  # by perception, for want of an image, labels, an answer or a sure parse
+    fingerprint: str
+    unaligned_programs: int = 0  # read by an empirical program prior, without their questions
+    # As given, before any was left out for want of a sure parse. Formats 1 and 2 do not say.
+    answers: int | None = None
+    labelled_images: int | None = None
+    selected_programs: int | None = None  # by Algorithm 1, among the distinct questions without a label
+    parser_answers: int = 0  # the questions whose answers the parser could learn from
+    parser_scenes: Literal["given", "perceived"] | None = None  # on which it checked those answers
+
+    @property
+    def programs(self) -> int:
+        return len(self.program_rows)
+
+    def __repr__(self) -> str:
+        seen = f"{self.perception} on {self.images:,} images" if self.perception else "nothing"
+        sentences = [f"The parser learned from {self.programs:,} programs, and perception from {seen}."]
+        if not self.programs:
+            sentences = [f"It learned from {seen}, and from no program."]
+        if self.selected_programs is not None:
+            sentences.append(f"Algorithm 1 selected {self.selected_programs:,} more programs for perception.")
+        if self.parser_answers:
+            sentences.append(
+                f"The parser also had the answers to {self.parser_answers:,} questions, "
+                f"on {self.parser_scenes} scenes."
+            )
+        if self.questions_unused:
+            sentences.append(
+                f"Perception could not use {self.questions_unused:,} of {self.questions:,} questions, of "
+                f"which {self.questions_without_image:,} have a missing or broken image."
+            )
+        if self.unaligned_programs:
+            sentences.append(
+                f"As extra supervision, the program prior read {self.unaligned_programs:,} programs."
+            )
+        return " ".join(sentences)

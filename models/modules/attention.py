@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot
 
 from cbns.executors.domain import Domain, Grid
-from cbns.executors.operations import FIRST_COUNT, AnswerOperations, Call, Operation, Value
+from cbns.executors.operations import FIRST_COUNT, AnswerOperations, Call, Rule, Value
 from cbns.executors.scenes import values_by_attribute
 from cbns.models.modules.banks import BANKS, ModuleKind, under_every_argument
 
@@ -53,9 +53,7 @@ class AttentionModules(nn.Module):
         self.elsewhere = kernel()
         self.sharpness = nn.Parameter(torch.zeros(3))  # of `exist`, and of `count` at none and for each more
 
-    def table(
-        self, maps: Float[Tensor, "maps rows columns channels"], map_of: Tensor
-    ) -> dict[str, Operation]:
+    def table(self, maps: Float[Tensor, "maps rows columns channels"], map_of: Tensor) -> dict[str, Rule]:
         return _Table(self, maps.flatten(1, 2), map_of).by_name()
 
     def answers(self, values: Float[Tensor, "... width"]) -> Float[Tensor, "... answers"]:
@@ -85,7 +83,7 @@ class _Table(AnswerOperations):
         self.modules, self.maps, self.map_of = modules, maps, map_of
         self.cells, self.width = modules.cells, modules.width
 
-    def by_name(self) -> dict[str, Operation]:
+    def by_name(self) -> dict[str, Rule]:
         return super().by_name() | {
             "scene": self.scene,
             "find": self.find,

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from cbns.executors.domain import Domain
-from cbns.executors.operations import Call, Operation, Value
+from cbns.executors.operations import Call, Rule, Value
 from cbns.executors.programs import OBJECT, SET, SIGNATURES
 from cbns.models.modules.banks import BANKS, Bank, ModuleKind, under_own_argument
 
@@ -54,9 +54,7 @@ class TbdModules(nn.Module):
             nn.Linear(_CLASSIFIER, len(domain.answers)),
         )
 
-    def table(
-        self, maps: Float[Tensor, "maps rows columns channels"], map_of: Tensor
-    ) -> dict[str, Operation]:
+    def table(self, maps: Float[Tensor, "maps rows columns channels"], map_of: Tensor) -> dict[str, Rule]:
         return _Table(self, maps.permute(0, 3, 1, 2), map_of).by_name()
 
     def answers(self, values: Float[Tensor, "... width"]) -> Float[Tensor, "... answers"]:
@@ -67,7 +65,7 @@ class _Table:
     def __init__(self, modules: TbdModules, maps: Tensor, map_of: Int[Tensor, "rows"]) -> None:
         self.modules, self.maps, self.map_of = modules, maps, map_of
 
-    def by_name(self) -> dict[str, Operation]:
+    def by_name(self) -> dict[str, Rule]:
         attending = ("filter", "relate", "shift", "count", "exist", "query")
         comparing = ("equal", "equal_integer", "less_than", "greater_than")
         return {

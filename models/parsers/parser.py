@@ -7,18 +7,16 @@ from cbns.models.parsers.paper_transducer import PaperTransducer
 from cbns.models.parsers.transducer import Sizes, Transducer
 
 
-class Parser(Transducer):
+class AttentionParser(Transducer):
     def __init__(
         self, domain: Domain, vocabulary: Vocabulary, sizes: Sizes | None = None, typed: bool = True
     ) -> None:
         super().__init__(len(vocabulary), program_grammar(domain, typed), sizes or Sizes())
-        self.vocabulary = vocabulary
 
 
 class PaperParser(PaperTransducer):
     def __init__(self, domain: Domain, vocabulary: Vocabulary, sizes: Sizes, typed: bool) -> None:
         super().__init__(len(vocabulary), program_grammar(domain, typed), sizes)
-        self.vocabulary = vocabulary
 
 
 def program_grammar(domain: Domain, typed: bool) -> Automaton:

@@ -1,6 +1,8 @@
 """What a transducer writes, as one Pyro distribution over whole sequences of tokens."""
 
 import copy
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple, Self
 
 import pyro.distributions as dist
@@ -8,7 +10,7 @@ import torch
 from jaxtyping import Bool, Float, Int
 from pyro.distributions import constraints
 from pyro.distributions.util import broadcast_shape
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from cbns.executors.domain import END
@@ -61,21 +63,34 @@ class SequenceDistribution(OverSequences):
         network: SequenceNetwork,
         words: Int[Tensor, "... questions words"],
         weight: Float[Tensor, "*draws hidden inputs"],
+        dropout: bool = True,
     ) -> None:
-        self.network, self.words, self.weight = network, words, weight
-        self._observed: tuple[Tensor, Reading] | None = None
+        """Without `dropout`, the network has none even while it trains."""
+        self.network, self.words, self.weight, self.dropout = network, words, weight, dropout
+        self._readings: list[tuple[Tensor, Reading]] = []  # shared with the copies that plates make
         batch_shape = torch.Size(broadcast_shape((*weight.shape[:-3], 1), words.shape[:-1]))
         super().__init__(batch_shape, torch.Size([network.grammar.max_steps]), validate_args=False)
 
+    def of(self, words: Int[Tensor, "... questions words"], dropout: bool = True) -> "SequenceDistribution":
+        """For other questions, under the same weights."""
+        return SequenceDistribution(self.network, words, self.weight, dropout and self.dropout)
+
     def log_prob(self, value: Int[Tensor, "... questions steps"]) -> Float[Tensor, "... questions"]:
-        if self._observed and self._observed[0] is value and self._observed[1].shape == self.batch_shape:
-            return self.score(self._observed[1])
-        return self.score(self.read(value))
+        with self._mode():
+            return self.score(self._kept_reading(value) or self.read(value))
 
     def observing(self, value: Int[Tensor, "... questions steps"]) -> Reading:
         """As `read`. The reading is kept for `log_prob`, so that the network runs once for both."""
-        self._observed = value, self.read(value)
-        return self._observed[1]
+        if (reading := self._kept_reading(value)) is None:
+            self._readings.append((value, reading := self.read(value)))
+        return reading
+
+    def _kept_reading(self, value: Tensor) -> Reading | None:
+        kept = (one for read, one in self._readings if read is value and one.shape == self.batch_shape)
+        return next(kept, None)
+
+    def _mode(self) -> AbstractContextManager:
+        return without_dropout(self.network) if self.network.noisy and not self.dropout else nullcontext()
 
     def read(self, value: Int[Tensor, "... questions steps"]) -> Reading:
         """All of `log_prob` that does not depend on the random weight."""
@@ -107,7 +122,8 @@ class SequenceDistribution(OverSequences):
         return chosen.sum((-2, -1)).view(shape)
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Int[Tensor, "... questions steps"]:
-        return self.icdf(torch.rand(self.shape(torch.Size(sample_shape)), device=self.words.device))
+        with self._mode():
+            return self.icdf(torch.rand(self.shape(torch.Size(sample_shape)), device=self.words.device))
 
     @torch.no_grad()
     def icdf(self, value: Float[Tensor, "... questions steps"]) -> Int[Tensor, "... questions steps"]:
@@ -180,3 +196,13 @@ def pick_category(
     """The inverse distribution function. It never gives a category of probability 0."""
     cumulative = probs.cumsum(-1)
     return (cumulative < uniform.clamp(1e-7, 1)[..., None] * cumulative[..., -1:]).sum(-1)
+
+
+@contextmanager
+def without_dropout(network: nn.Module) -> Iterator[None]:
+    training = network.training
+    try:
+        network.eval()
+        yield
+    finally:
+        network.train(training)

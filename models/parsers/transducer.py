@@ -51,7 +51,7 @@ class SequenceNetwork(nn.Module, ABC):
         """cuDNN gives no gradient through an LSTM in evaluation mode, and these act alike in both."""
         super().train(mode)
         for module in self.modules():
-            if isinstance(module, nn.LSTM):
+            if isinstance(module, nn.RNNBase) and not module.dropout:
                 module.train()
         return self
 

@@ -1,5 +1,9 @@
 """The image features that neural modules work on. Each network says its `channels` and its map's `size`."""
 
+from collections import OrderedDict
+from collections.abc import Collection
+from typing import Any
+
 import torch
 from jaxtyping import Float, UInt8
 from torch import Tensor, nn
@@ -67,13 +71,33 @@ class LearnedFeatures(nn.Module):
 
 
 class BackboneFeatures(nn.Module):
-    """A frozen ResNet up to its third stage, and then a convolution that is learned."""
+    """A frozen ResNet up to its third stage, and then a convolution that is learned.
 
-    def __init__(self, resnet: nn.Module, outputs: int, channels: int, seen: tuple[int, int]) -> None:
+    The ResNet may have any depth, so both are made only once its weights are at hand.
+    """
+
+    def __init__(self, channels: int, seen: tuple[int, int]) -> None:
         super().__init__()
-        self.resnet, self.seen = resnet.requires_grad_(False).eval(), seen
-        self.channels, self.size = channels, _map_size(seen)
-        self.stem = convolution(outputs, channels)
+        self.channels, self.seen, self.size = channels, seen, _map_size(seen)
+        self.resnet, self.stem = nn.Sequential(), nn.Sequential()
+
+    def shape_for(self, weights: Collection[str]) -> None:
+        """From the names of a ResNet's weights, in torchvision's layout."""
+        from torchvision.models.resnet import BasicBlock, Bottleneck, ResNet  # slow to import
+
+        block = Bottleneck if "layer1.0.conv3.weight" in weights else BasicBlock
+        depths = [
+            len({key.split(".")[1] for key in weights if key.startswith(f"layer{n}.")}) for n in (1, 2, 3)
+        ]
+        stages = OrderedDict(list(ResNet(block, [*depths, 1]).named_children())[:7])
+        self.resnet = nn.Sequential(stages).requires_grad_(False).eval()
+        self.stem = convolution(256 * block.expansion, self.channels)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:  # type: ignore[override]
+        if not self.resnet:
+            start = f"{prefix}resnet."
+            self.shape_for([key.removeprefix(start) for key in state if key.startswith(start)])
+        super()._load_from_state_dict(state, prefix, *args)
 
     def train(self, mode: bool = True) -> "BackboneFeatures":
         super().train(mode)
@@ -113,3 +137,12 @@ def _jittered(pixels: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "
     padded = pad(pixels, [_CELL // 2] * 4, mode="replicate")
     moved = padded[..., top : top + pixels.shape[2], left : left + pixels.shape[3]]
     return moved * (1 + _BRIGHTNESS * (2 * torch.rand(len(pixels), 1, 1, 1, device=pixels.device) - 1))
+
+
+def image_features(
+    layout: Grid | Free, backbone: bool, channels: int, view: tuple[int, int] | None
+) -> CellFeatures | LearnedFeatures | BackboneFeatures:
+    """For a method with no objects. A `backbone` sees `view` pixels, and its map gets `channels`."""
+    if isinstance(layout, Grid):
+        return CellFeatures(layout)
+    return BackboneFeatures(channels, view or half_size(layout)) if backbone else LearnedFeatures(layout)

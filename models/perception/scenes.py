@@ -19,7 +19,8 @@ from cbns.executors.scenes import (
     one_hot_attributes,
 )
 from cbns.models.bayesian import RandomHead
-from cbns.models.perception.slots import FEATURES, VIEWS, DetectedSlots, GridSlots, Slots
+from cbns.models.perception.slots import VIEWS, DetectedSlots, GridSlots, Slots
+from cbns.models.perception.user_networks import PerceptionChoice, UserSlots
 
 EMBEDDING = 32
 _MARGIN, _TEMPERATURE = 0.5, 0.25  # the paper's gamma and tau
@@ -73,24 +74,34 @@ _RANDOM = 96
 _SHARPEST_CENTRE = 3.0  # pixels; any sharper, and the centres' likelihood drowns out the attributes'
 
 
-class Perception(nn.Module):
-    def __init__(self, domain: Domain, resnet: bool = False, from_answers: bool = False) -> None:
+class SceneNetwork(nn.Module):
+    def __init__(
+        self,
+        domain: Domain,
+        resnet: bool = False,
+        from_answers: bool = False,
+        network: PerceptionChoice | None = None,
+    ) -> None:
         """`from_answers` is the concept learner: it has cosine concepts, and reads only objects' centres."""
         super().__init__()
         self.domain, self.from_answers = domain, from_answers
         layout = domain.layout
-        self.slots = (
-            GridSlots(layout, resnet)
-            if isinstance(layout, Grid)
-            else DetectedSlots(layout, resnet, from_answers)
-        )
+        self.slots: UserSlots | GridSlots | DetectedSlots
+        if network is not None:
+            self.slots = UserSlots(network, domain)
+        else:
+            slots = (
+                GridSlots(layout, resnet)
+                if isinstance(layout, Grid)
+                else DetectedSlots(layout, resnet, from_answers)
+            )
+            self.slots = slots.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.placement = None if isinstance(layout, Grid) else Placement(domain)
         values = [len(names) for names in domain.attributes.values()]
         self.concepts = nn.ModuleList(CosineConcepts(n) if from_answers else nn.Identity() for n in values)
         widths = [EMBEDDING] * len(values) if from_answers else values
         self.outputs = [1, *widths, 0 if self.placement is None else 4]
-        self.head = RandomHead(FEATURES, _RANDOM, sum(self.outputs))
-        self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.head = RandomHead(self.slots.features, _RANDOM, sum(self.outputs))
 
     def read(
         self, slots: Slots, weight: Float[Tensor, "*draws hidden inputs"]

@@ -70,7 +70,7 @@ def foveated(
     return torch.cat(views).view(-1, 4, pixels, pixels)
 
 
-_EMPTY = -30.0  # the log odds of a slot that is not looked at
+EMPTY = -30.0  # the log odds of a slot that is not looked at
 _FAINTEST_PEAK = -5.0
 _SAME_OBJECT = 8.0  # a peak this many pixels from a labelled centre has found it
 _FALSE_PEAKS = 2  # shown with each labelled image
@@ -87,6 +87,8 @@ class Slots(NamedTuple):
 
 
 class GridSlots(nn.Module):
+    features = FEATURES
+
     def __init__(self, layout: Grid, resnet: bool) -> None:
         super().__init__()
         self.layout = layout
@@ -104,6 +106,8 @@ class GridSlots(nn.Module):
 
 class DetectedSlots(nn.Module):
     """Slots come in order of the detector's certainty, or else in the order of the labels."""
+
+    features = FEATURES
 
     def __init__(self, layout: Free, resnet: bool, several_views: bool) -> None:
         super().__init__()
@@ -126,7 +130,7 @@ class DetectedSlots(nn.Module):
             evidence, anchors, used = self._around_labels(heatmap, searched)
             if len(each) < batch.scenes:  # in the other images, the labelled objects are taken for granted
                 given = Objects(*(field[len(each) :] for field in labels)).with_empty_slots(_FALSE_PEAKS)
-                evidence = torch.cat([evidence, -_EMPTY * given.exists])
+                evidence = torch.cat([evidence, -EMPTY * given.exists])
                 anchors = torch.cat([anchors, _jittered(given.centres.nan_to_num())])
                 used = torch.cat([used, given.exists])
             labels = labels.with_empty_slots(_FALSE_PEAKS)
@@ -138,7 +142,7 @@ class DetectedSlots(nn.Module):
             seen = self.glimpses(glimpses)
             return seen.new_zeros(*used.shape, FEATURES).index_put((used,), seen)
 
-        slots = Slots(look(VIEWS[0]), torch.where(used, evidence, _EMPTY), anchors, labels)
+        slots = Slots(look(VIEWS[0]), torch.where(used, evidence, EMPTY), anchors, labels)
         if not (views and self.several_views) or labels is not None or batch.answers is not None:
             return slots
         return slots._replace(views=torch.stack([slots.features, *map(look, VIEWS[1:])], 1))

@@ -1,19 +1,19 @@
 """Kills, full disks, NaN, and input past the limits."""
 
 import json
-import resource
 import signal
 import subprocess
 import sys
-from contextlib import contextmanager
 from itertools import count
 
+import pyro
 import pytest
 import torch
+from full_disk import disk_with_room_for
 
 import cbns
 from cbns.cli import main
-from cbns.inference.elbo import negative_elbo
+from cbns.models.parser_losses import composed
 from cbns.runs.record import read_record
 
 STEPS = (
@@ -34,15 +34,15 @@ KILLED = """
 import os, signal, sys
 from cbns import cli
 from cbns.inference import svi as training
-from cbns.runs import record as runs
-training.CHECKPOINT_SECONDS, write, writes = 0, runs._write_whole, []
+from cbns.runs import files
+training.CHECKPOINT_SECONDS, write, writes = 0, files.write_whole, []
 def dying(path, content):
     writes.append(path)
     if len(writes) == 4:
         path.with_name(".partial").write_bytes(content[:100])
         os.kill(os.getpid(), signal.SIGKILL)
     write(path, content)
-runs._write_whole = dying
+files.write_whole = dying
 cli.main(sys.argv[1:])
 """
 
@@ -56,16 +56,6 @@ def small(tmp_path_factory):
     return root / "data", read_record(root / "run").weights
 
 
-@contextmanager
-def disk_with_room_for(size):
-    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
-    resource.setrlimit(resource.RLIMIT_FSIZE, (size, limits[1]))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
-
-
 def test_training_that_is_killed_and_then_meets_a_full_disk_ends_as_an_unbroken_run(
     small, cli, capsys, tmp_path
 ):
@@ -75,11 +65,11 @@ def test_training_that_is_killed_and_then_meets_a_full_disk_ends_as_an_unbroken_
         subprocess.run([sys.executable, "-c", KILLED, *train], capture_output=True).returncode
         == -signal.SIGKILL
     )
-    assert cbns.CBNS.load(run)._training.random_layers["parser.weight"].steps_done == 10
+    assert cbns.CBNS.load(run)._state.training.random_layers["parser.weight"].steps_done == 10
     with disk_with_room_for(500_000):
         assert main([*train, "--resume"]) == 2
     assert f"cbns: {run}" in capsys.readouterr().err
-    assert cbns.CBNS.load(run)._training.random_layers["parser.weight"].steps_done == 10
+    assert cbns.CBNS.load(run)._state.training.random_layers["parser.weight"].steps_done == 10
     cli(*train, "--resume")
     assert sorted(path.name for path in run.iterdir()) == ["run.json", unbroken]
 
@@ -88,19 +78,19 @@ def test_training_that_is_killed_and_then_meets_a_full_disk_ends_as_an_unbroken_
 def test_nan_stops_training_at_the_last_good_checkpoint(small, cli, capsys, monkeypatch, tmp_path, where):
     (data, unbroken), steps = small, count(1)
 
-    def spoiled(model, guide, batch):
-        if next(steps) != 24:
-            return negative_elbo(model, guide, batch)
-        bias = model.parser.head.bias
-        if where == "weights":
-            guide.parser.loc.data.fill_(torch.nan)
-        return negative_elbo(model, guide, batch) + (
-            (0 * bias.sum()).sqrt() if where == "gradient" else torch.nan
-        )
+    def spoiled(model, terms, batch):
+        spoil, bias = next(steps) == 24, model.parser.head.bias
+        if spoil and where == "weights":
+            bias.data.fill_(torch.nan)
+        composed(model, terms, batch)
+        if spoil and where != "weights":
+            pyro.factor(
+                "spoiled", (0 * bias.sum()).sqrt() if where == "gradient" else torch.tensor(torch.nan)
+            )
 
     train = list(map(str, ("train", "cbns", data, *STEPS, "--out", tmp_path)))
     with monkeypatch.context() as patch:
-        patch.setattr("cbns.methods.cbns.negative_elbo", spoiled)
+        patch.setattr("cbns.inference.stages.cbns.composed", spoiled)
         assert main(train) == 2
     assert (
         "not finite in step 24 of parser, so the run is kept as it was after step 20"

@@ -10,7 +10,6 @@ from PIL import Image
 
 import cbns
 from cbns import InputError
-from cbns.inference.predictive import posterior as posterior_predictive
 
 SHORT = {"programs": 12, "parser_steps": 10, "perception_steps": 10}
 
@@ -81,7 +80,7 @@ def test_two_models_never_touch_each_other_or_global_state(shapes):
 def test_an_answer_does_not_depend_on_its_neighbours(shapes, monkeypatch):
     model, val = cbns.CBNS(shapes.domain).fit(shapes["train"], **SHORT), shapes["val"][::32]
     together = model.predict(val, draws=250)
-    monkeypatch.setattr(posterior_predictive, "_RUNS_AT_ONCE", 600)
+    monkeypatch.setattr("cbns.inference.predictive.programs._RUNS_AT_ONCE", 600)
     apart = model.predict(val[::-1], draws=250)[::-1]
     np.testing.assert_allclose(apart.confidence, together.confidence, atol=0.005)
     assert len(together[0].draws) == 250

@@ -23,7 +23,7 @@ def unsure(shapes_run, shapes):
 
 @pytest.fixture(scope="module")
 def fitted_rows(unsure, shapes):
-    return shapes["train"][unsure._fitted.has_answer(shapes["train"])][:48]
+    return shapes["train"][unsure._state.fitted.has_answer(shapes["train"])][:48]
 
 
 def test_arviz_reads_the_file_and_runs_its_own_tools(unsure, shapes_model, fitted_rows, tmp_path):

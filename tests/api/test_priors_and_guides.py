@@ -50,7 +50,7 @@ def test_every_pair_trains_or_is_refused_with_the_reason(barely_fitted, few, pri
             cbns.CBNS(few.domain, prior=prior, guide=guide)
         return
     model = barely_fitted.refit(few, prior=prior, guide=guide, steps=2, examples=8)
-    assert np.isfinite(confidences(model, few)).all() and np.isfinite(model._refit.elbo)
+    assert np.isfinite(confidences(model, few)).all() and np.isfinite(model._state.refit.elbo)
     assert not pyro.get_param_store()
 
 
@@ -122,8 +122,8 @@ def test_a_users_own_code_reopens_in_a_fresh_process_and_is_never_replaced(few, 
         cbns.CBNS.load(tmp_path, prior=own_code.learned_scale, guide="mean-field")
     script = (
         "import sys, cbns, own_code\n"
-        "own = {'prior': own_code.learned_scale, 'guide': own_code.shared_noise}\n"
-        "model = cbns.CBNS.load(sys.argv[1], **own, device='cpu')\n"
+        "code = {'prior': own_code.learned_scale, 'guide': own_code.shared_noise}\n"
+        "model = cbns.CBNS.load(sys.argv[1], **code, device='cpu')\n"
         "print(model.predict(cbns.load(sys.argv[2])['train'][::32][:4], draws=5).confidence.tolist())"
     )
     printed = subprocess.check_output(
@@ -152,7 +152,7 @@ def test_a_bounded_prior_needs_a_guide_that_keeps_within_it(barely_fitted, few):
 @pytest.mark.parametrize("prior", ["log-uniform", "horseshoe", "student-t:df=1"])
 def test_messenger_guides_under_priors_without_a_mean(barely_fitted, few, prior):
     refit = partial(barely_fitted.refit, few, prior=prior, steps=2, examples=8)
-    assert np.isfinite(refit(guide="auto-normal-messenger")._refit.elbo)
+    assert np.isfinite(refit(guide="auto-normal-messenger")._state.refit.elbo)
     with pytest.raises(InputError, match="finite mean"):
         refit(guide="auto-hierarchical-normal-messenger")
 
@@ -223,7 +223,7 @@ def with_parameter(like):
         ({"prior": lambda like: dist.Normal(like, 1.0)}, "to_event"),
         ({"prior": with_parameter}, "never trained"),
         ({"guide": lambda initial: None}, "must give a distribution"),
-        ({"guide": lambda m: autoguide.AutoNormal(m)}, "if its argument is named model"),
+        ({"guide": lambda: None}, "a function of the initial weight, or of the layer's model"),
         ({"prior": lambda: None}, "a function of one argument"),
         (
             {"guide": lambda initial: dist.VonMises(pyro.param("a", initial), 9.0).to_event(2)},
@@ -247,8 +247,8 @@ def test_the_command_line_takes_them_by_name_and_by_layer(cli, refusal, shapes_f
     assert "known: log-uniform, normal" in refusal(*train, "--parser-prior", "spike")
     cli(*train, "--prior", "Laplace:scale=0.2", "--perception-prior", "normal", "--parser-guide", "low-rank")
     options = json.loads((tmp_path / "run" / "run.json").read_text())["options"]
-    assert options["prior"]["parser"] == {"name": "laplace", "scale": 0.2}
-    assert [options["guide"][part]["name"] for part in ("parser", "perception")] == [
+    assert options["prior"]["layers"]["parser"] == {"name": "laplace", "scale": 0.2}
+    assert [options["guide"]["layers"][part]["name"] for part in ("parser", "perception")] == [
         "low-rank",
         "variational-dropout",
     ]

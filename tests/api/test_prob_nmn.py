@@ -14,7 +14,7 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 import cbns
 from cbns import InputError
 from cbns.domains.data.batch import Batch
-from cbns.inference.predictive import posterior as posterior_predictive
+from cbns.inference.predictive import programs as parsing
 from cbns.inference.stages import recipes
 from cbns.runs.record import read_record
 
@@ -143,12 +143,12 @@ def test_the_empirical_prior_says_what_it_read(few, caplog):
     assert "extra supervision" in caplog.text and "extra supervision" in repr(given)
 
 
-@pytest.mark.parametrize("own", [ANY_TOKENS, only("is(find[red], find[blue])")])
-def test_ones_own_program_prior_trains_and_is_needed_again(few, tmp_path, schedule):
-    model = cbns.ProbNMN(few.domain, program_prior=schedule).fit(few, **SHORT, out=tmp_path)
+@pytest.mark.parametrize("program_prior", [ANY_TOKENS, only("is(find[red], find[blue])")])
+def test_ones_own_program_prior_trains_and_is_needed_again(few, tmp_path, program_prior):
+    model = cbns.ProbNMN(few.domain, program_prior=program_prior).fit(few, **SHORT, out=tmp_path)
     with pytest.raises(InputError, match="pass it as program_prior="):
         cbns.ProbNMN.load(tmp_path)
-    assert said(cbns.ProbNMN.load(tmp_path, program_prior=schedule).predict(few[:2])) == said(
+    assert said(cbns.ProbNMN.load(tmp_path, program_prior=program_prior).predict(few[:2])) == said(
         model.predict(few[:2])
     )
 
@@ -180,7 +180,7 @@ def test_the_paper_preset_runs_tbd_modules_on_a_frozen_backbone(clevr, tmp_path)
     save_file(
         source := ResNet(Bottleneck, [1, 1, 2, 1]).state_dict(), path := tmp_path / "resnet.safetensors"
     )
-    assert cbns.ProbNMN(clevr.domain, preset="paper")._options.backbone == "timm/resnet101.tv_in1k"
+    assert cbns.ProbNMN(clevr.domain, preset="paper").config.backbone == "timm/resnet101.tv_in1k"
     steps = dict.fromkeys(SHORT, 1)
     model = cbns.ProbNMN(clevr.domain, preset="paper", backbone=path).fit(clevr["train"][:6], **steps)
     model.save(tmp_path / "run")
@@ -252,8 +252,8 @@ def test_question_coding_is_trained_and_scored_without_images(cli, refusal, clev
 
 
 def test_a_very_unlikely_parse_is_still_a_parse(few, monkeypatch):
-    model, search = cbns.NMN(few.domain).fit(few, **SHORT), posterior_predictive.beam_search
-    monkeypatch.setattr(posterior_predictive, "beam_search", lambda *a: (search(*a)[0], search(*a)[1] - 200))
+    model, search = cbns.NMN(few.domain).fit(few, **SHORT), parsing.beam_search
+    monkeypatch.setattr(parsing, "beam_search", lambda *a: (search(*a)[0], search(*a)[1] - 200))
     assert len(model.parse(few[0].text)) == 3
 
 

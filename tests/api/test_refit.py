@@ -84,7 +84,7 @@ def test_a_refit_keeps_the_calibration_images_out_and_calibrates_again(shapes):
         train, parser_steps=2, perception_steps=2, calibration_images=20
     )
     new = model.refit(train, steps=2)
-    assert new.calibration.images == 20 and new._fitted.has_image(train).sum() == len(train) - 20
+    assert new.calibration.images == 20 and new._state.fitted.has_image(train).sum() == len(train) - 20
     assert model.with_mean_weights().calibration is None
 
 

@@ -20,7 +20,7 @@ from cbns.guides.model_guides import ProbNMNGuide
 from cbns.inference.elbo import ScoreFunctionELBO
 from cbns.models.modules.attention import AttentionModules
 from cbns.models.modules.network import ModuleNetwork
-from cbns.models.parsers.parser import Parser
+from cbns.models.parsers.parser import AttentionParser
 from cbns.models.parsers.program_priors import ProgramLSTM
 from cbns.models.parsers.reconstructors import Reconstructor, as_target
 from cbns.models.parsers.sequences import SequenceDistribution
@@ -28,6 +28,7 @@ from cbns.models.parsers.transducer import Sizes
 from cbns.models.perception.feature_maps import CellFeatures
 from cbns.models.priors import flat_prior
 from cbns.models.prob_nmn import ProbNMNModel, TermWeights
+from cbns.models.program_model import PROGRAM_LAYERS
 
 TINY = Domain("tiny", {"tone": ("dark",)}, {"up": (0, 1)}, ("find", "shift", "is"), Grid(2, 2, 4), 5)
 VOCABULARY = Vocabulary(["is", "dark", "pale", "above"])
@@ -44,8 +45,9 @@ def build(beta, prior=flat_prior, family=None):
     sizes = Sizes(4, 4, 4, 4, dropout=0)
     modules = ModuleNetwork(TINY, CellFeatures(TINY.layout), AttentionModules, "token")
     networks = ProgramLSTM(TINY, sizes, True), Reconstructor(TINY, VOCABULARY, sizes), modules
-    terms = TermWeights(beta, ALPHA, 1, GAMMA, 1)
-    model = ProbNMNModel(*networks, Parser(TINY, VOCABULARY, sizes), prior, terms)
+    terms = TermWeights(beta, ALPHA, 1, GAMMA)
+    model = ProbNMNModel(*networks, AttentionParser(TINY, VOCABULARY, sizes), VOCABULARY, terms)
+    model.with_priors(dict.fromkeys(PROGRAM_LAYERS, prior))
     with torch.no_grad():  # so that programs differ clearly in every term
         for parameter in model.parameters():
             parameter.mul_(2.5)
@@ -111,13 +113,21 @@ def test_the_mean_over_every_possible_draw_is_the_exact_value_and_gradient(
     q = SequenceDistribution(model.parser, WORDS, guide.parser.loc).log_prob(PROGRAMS[:, None]).exp().detach()
     for draw in map(list, itertools.product(range(len(PROGRAMS)), repeat=samples)):
         objective.average.fill_(-7 * TOTAL)
-        mean = mean - q[draw].prod() * objective(model, Drawing(PROGRAMS[draw])(guide), batch) / TOTAL
+        mean = (
+            mean
+            - q[draw].prod()
+            * objective.differentiable_loss(model, Drawing(PROGRAMS[draw])(guide), batch)
+            / TOTAL
+        )
     assert_agree(mean, enumerated(model, guide, beta, normalised), model, guide, 1e-3)
 
 
 def test_the_guides_own_draws_come_near_it():
     model, guide = build(1)
-    estimate = -ScoreFunctionELBO("leave-one-out", 4, False)(model, guide, repeated(8000)) / TOTAL
+    estimate = (
+        -ScoreFunctionELBO("leave-one-out", 4, False).differentiable_loss(model, guide, repeated(8000))
+        / TOTAL
+    )
     assert_agree(estimate, enumerated(model, guide, 1), model, guide, 0.05)
 
 
@@ -126,7 +136,7 @@ def test_stock_trace_elbo_has_the_same_value(beta):
     model, guide = build(beta)
     batch = repeated(50, pairs=PAIRS)
     torch.manual_seed(1)
-    ours = ScoreFunctionELBO("leave-one-out", 2, False)(model, guide, batch)
+    ours = ScoreFunctionELBO("leave-one-out", 2, False).differentiable_loss(model, guide, batch)
     torch.manual_seed(1)
     stock = Trace_ELBO().loss(model, guide, batch)
     assert ours.item() == pytest.approx(stock, rel=1e-5)
@@ -140,7 +150,7 @@ def test_more_samples_than_questions_still_count_each_question_once():
 
 def test_a_labelled_pair_adds_its_supervised_terms():
     model, guide = build(0.1)
-    loss = ScoreFunctionELBO("moving-average", 1, False)(model, guide, Batch(pairs=PAIRS))
+    loss = ScoreFunctionELBO("moving-average", 1, False).differentiable_loss(model, guide, Batch(pairs=PAIRS))
     log_q = SequenceDistribution(model.parser, PAIRS.words, guide.parser.loc).log_prob(PAIRS.programs)
     log_question = model.reconstructor(PAIRS.programs).log_prob(as_target(PAIRS.words))
     log_prior = model.program_prior().log_prob(PAIRS.programs)
@@ -152,7 +162,7 @@ def test_random_weights_add_their_analytic_kl_once():
     model, guide = build(0.1, prior, cbns.guides.VariationalDropout())
     objective = ScoreFunctionELBO("moving-average", 1, False)
     torch.manual_seed(1)
-    with_prior = objective(model, guide, Batch(pairs=PAIRS))
+    with_prior = objective.differentiable_loss(model, guide, Batch(pairs=PAIRS))
     torch.manual_seed(1)
     trace = poutine.trace(guide).get_trace(Batch(pairs=PAIRS))
     drawn = poutine.trace(poutine.replay(model, trace=trace)).get_trace(Batch(pairs=PAIRS))
@@ -179,5 +189,8 @@ def test_either_baseline_cuts_the_variance():
         ScoreFunctionELBO("leave-one-out", 4, False),
         ScoreFunctionELBO("moving-average", 1, False),
     ):
-        objective(model, guide, batch)
-        assert variance(lambda objective=objective: objective(model, guide, batch)) < plain / 2
+        objective.differentiable_loss(model, guide, batch)
+        assert (
+            variance(lambda objective=objective: objective.differentiable_loss(model, guide, batch))
+            < plain / 2
+        )

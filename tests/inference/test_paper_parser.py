@@ -1,6 +1,8 @@
 """The paper's parser, in a domain so small that all its programs can be listed."""
 
 import itertools
+from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -9,19 +11,22 @@ from pyro import poutine
 import cbns
 from cbns.domains.data.batch import Batch, Objects
 from cbns.domains.data.vocabulary import Vocabulary
-from cbns.guides.model_guides import RandomLayers
+from cbns.guides.model_guides import RandomLayers, policy_guide
 from cbns.inference.elbo import ScoreFunctionELBO
 from cbns.inference.predictive.beam_search import beam_search
 from cbns.inference.predictive.paper_decision import Candidate, ranked_beams
 from cbns.inference.stages import selection
-from cbns.inference.stages.answers import beams_for, reinforce_loss
+from cbns.inference.stages.answers import beams_for
 from cbns.models.cbns import CBNSModel
+from cbns.models.parser_losses import agreement, answer_likelihood, answer_reward, composed
 from cbns.models.parsers.parser import PaperParser
 from cbns.models.parsers.reconstructors import StateReconstructor
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.parsers.transducer import Sizes
 from cbns.models.parts import Parts
-from cbns.models.perception.scenes import Perception
+from cbns.models.perception.scenes import SceneNetwork
+from cbns.models.priors import flat_prior
+from cbns.models.program_model import PROGRAM_LAYERS
 
 DOMAIN = cbns.Domain("lamps", {"glow": ("dim", "lit")}, {}, ("find", "count", "exist"), cbns.Grid(1, 3), 2)
 PROGRAMS = [f"find[{value}].{end}" for value in ("dim", "lit") for end in ("count", "exist")]
@@ -32,12 +37,17 @@ SCENE = Objects(
 )
 
 
-def make(guide=None, **parts):
-    parser = PaperParser(DOMAIN, Vocabulary(QUESTION), SIZES, typed=True)
-    model = CBNSModel(
-        DOMAIN, parser, Perception(DOMAIN), cbns.priors.Normal(), 1.0, Parts().changed(parts)
-    ).eval()
-    return model, RandomLayers(model, guide or cbns.guides.Point()), parser.vocabulary.encode([QUESTION])
+def make(guide=None, prior=None, **parts):
+    vocabulary = Vocabulary(QUESTION)
+    parser = PaperParser(DOMAIN, vocabulary, SIZES, typed=True)
+    model = CBNSModel(parser, SceneNetwork(DOMAIN), vocabulary, Parts().changed(parts)).eval()
+    model.with_priors(dict.fromkeys(PROGRAM_LAYERS, prior or cbns.priors.Normal()))
+    return model, RandomLayers(model, guide or cbns.guides.Point()), vocabulary.encode([QUESTION])
+
+
+def site_of(term, name, model, guide, batch):
+    given = model.with_weights({"parser": guide.parser.loc})
+    return poutine.trace(composed).get_trace(given, [term], batch).nodes[name]
 
 
 def chances(model, words, weight):
@@ -100,8 +110,7 @@ def test_the_agreement_loss_is_the_distance_between_the_last_states():
     for token in (0, program[0, 0]):
         _, state = parser.decode(memory, state, torch.tensor([[token]]), None)
     top_layer = state[:, 8:16]
-    batch = Batch(words=words, programs=program, weights={"parser": guide.parser.loc})
-    site = poutine.trace(model).get_trace(batch).nodes["agreement"]
+    site = site_of(agreement, "agreement", model, guide, Batch(words=words, programs=program))
     torch.testing.assert_close(site["fn"].log_factor, -0.5 * (memory.summary - top_layer).square().sum(-1))
 
 
@@ -109,8 +118,8 @@ def test_the_agreement_loss_is_the_distance_between_the_last_states():
 def test_a_beam_that_holds_every_program_gives_the_exact_likelihood(answer, fitting):
     model, guide, words = make()
     beams = beams_for(model, guide, asked(words, answer), scale=2.0)
-    batch = Batch(words=words[:0], beams=beams, weights={"parser": guide.parser.loc})
-    found = poutine.trace(model).get_trace(batch).nodes["answer_loss"]["fn"].log_factor
+    batch = Batch(words=words[:0], beams=beams)
+    found = site_of(answer_likelihood, "answer_loss", model, guide, batch)["fn"].log_factor
     exact = 2 * chances(model, words, guide.parser.loc)[fitting].sum().log()
     torch.testing.assert_close(found, exact)
     torch.testing.assert_close(*(torch.autograd.grad(value, guide.parser.loc)[0] for value in (found, exact)))
@@ -122,9 +131,12 @@ def test_an_answer_that_no_candidate_gives_teaches_nothing():
 
 
 def test_reinforce_has_the_gradient_of_the_chance_of_a_right_answer():
-    model, guide, words = make()
+    model, guide, words = make(prior=flat_prior)
     bias, objective = model.parser.head.output.bias, ScoreFunctionELBO("leave-one-out", 4, False)
-    loss = reinforce_loss(model, guide, objective, asked(words, "2", 8000), total=1)
+    batch = Batch(words=words[:0], answered=replace(asked(words, "2", 8000), total_questions=1))
+    loss = objective.differentiable_loss(
+        partial(composed, model, [answer_reward]), partial(policy_guide, guide), batch
+    )
     exact = -chances(model, words, guide.parser.loc)[2]
     assert loss.item() == pytest.approx(exact.item(), abs=0.02)
     torch.testing.assert_close(

@@ -8,14 +8,14 @@ import pyro.distributions as dist
 import pytest
 import torch
 from pyro.infer.autoguide import AutoDiagonalNormal, AutoNormal
-from torch import nn
 
+import cbns
 from cbns import guides, priors
 from cbns.domains.data.batch import Batch
 from cbns.guides.model_guides import RandomLayers
-from cbns.inference.elbo import negative_elbo
+from cbns.inference.elbo import WeightELBO
 from cbns.inference.refit import FrozenLayer, LayerData, fit_guide, run_chains
-from cbns.models.bayesian import QuestionAnswering, RandomHead
+from cbns.models.bayesian import RandomHead
 
 OBSERVED = torch.tensor([1.0, 2.0, 1.5, 3.5])
 SCALE, KL_WEIGHT = 0.5, 0.25
@@ -23,15 +23,19 @@ PRECISION = 1 / SCALE**2 + len(OBSERVED) / KL_WEIGHT
 MEAN = OBSERVED.sum().item() / KL_WEIGHT / PRECISION
 
 
-class OneWeight(QuestionAnswering):
+class OneWeight(cbns.Model):
     def __init__(self, prior):
-        super().__init__(None, prior, {"parser": 1.0, "perception": 1.0})
-        self.parser, self.perception = (nn.ModuleDict({"head": RandomHead(1, 1, 1)}) for _ in range(2))
+        super().__init__(None, None)
+        self.parser = RandomHead(1, 1, 1)
+        self.with_priors({"parser": prior})
+
+
+negative_elbo = WeightELBO().differentiable_loss
 
 
 class GaussianLayer(FrozenLayer):
     def _with_features(self, number):
-        return Batch(programs=OBSERVED.view(2, 2)[number])
+        return Batch(programs=OBSERVED.view(2, 2, 1)[number])
 
     def _log_likelihood(self, batch, weight):
         return dist.Normal(weight[0], 1.0).log_prob(batch.programs).sum()
@@ -42,12 +46,12 @@ def layer(prior=None):
     return GaussianLayer(model, "parser", LayerData(4, [None, None], [2, 2]), KL_WEIGHT)
 
 
-def own_guide(initial):
+def users_guide(initial):
     scale = pyro.param("scale", torch.full_like(initial, 0.1), constraint=dist.constraints.positive)
     pyro.sample("weight", dist.Normal(pyro.param("loc", initial), scale).to_event(2))
 
 
-@pytest.mark.parametrize("family", [guides.MeanField(), guides.LowRank(1), AutoNormal, own_guide])
+@pytest.mark.parametrize("family", [guides.MeanField(), guides.LowRank(1), AutoNormal, users_guide])
 def test_a_guide_finds_the_tempered_posterior(family):
     frozen = layer()
     guide = RandomLayers(frozen.model, family)
@@ -88,7 +92,7 @@ def hierarchical(like):
     return dist.Normal(torch.zeros_like(like), scale[..., None, None]).to_event(2)
 
 
-@pytest.mark.parametrize("family", [guides.MeanField(0.3), AutoNormal, AutoDiagonalNormal, own_guide])
+@pytest.mark.parametrize("family", [guides.MeanField(0.3), AutoNormal, AutoDiagonalNormal, users_guide])
 def test_the_kl_of_a_hierarchical_prior_is_that_of_stock_trace_elbo(family):
     model = OneWeight(hierarchical)
     guide = RandomLayers(model, family)

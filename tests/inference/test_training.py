@@ -10,7 +10,8 @@ import cbns
 from cbns import InputError
 from cbns.domains.data.images import ImageArray
 from cbns.inference import optimizer as optimizers
-from cbns.inference.stages.cbns import CBNSData
+from cbns.inference.config import FitOptions
+from cbns.inference.stages.cbns import parser_stage
 from cbns.runs.record import read_record
 
 SHORT = {"programs": 12, "parser_steps": 6, "perception_steps": 6}
@@ -77,7 +78,8 @@ def test_a_fit_that_the_prior_cannot_touch_is_called_a_point_estimate(shapes, tm
 
 
 def test_the_likelihood_is_scaled_to_the_programs_before_augmentation(shapes_model, shapes):
-    batch = CBNSData(shapes["train"], 42, 0).stage("parser", None, None).batch(np.random.default_rng(0))
+    data = shapes_model._training_data(shapes["train"], FitOptions(programs=42))
+    batch = parser_stage(*shapes_model._model_and_guide(), data).batches(np.random.default_rng(0))
     nodes = poutine.trace(shapes_model.model).get_trace(batch).nodes
     assert (nodes["program"]["scale"] * batch.questions, nodes["parser.weight"]["scale"]) == (42, 1)
 

@@ -22,7 +22,7 @@ def kl(first, second):
     return beta(*first).expect(lambda p: beta.logpdf(p, *first) - beta.logpdf(p, *second))
 
 
-@pytest.mark.parametrize("own", [(1.0, 1.0), (2.5, 7.0), (30.0, 1.5)])
+@pytest.mark.parametrize("concentration", [(1.0, 1.0), (2.5, 7.0), (30.0, 1.5)])
 def test_each_loss_is_the_expectation_that_defines_it(concentration):
     expected = {
         losses.expected_squared_error: beta(*concentration).expect(lambda p: 2 * (1 - p) ** 2),

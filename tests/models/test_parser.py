@@ -6,7 +6,7 @@ import torch
 from cbns import Domain, Grid
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.inference.predictive.beam_search import beam_search
-from cbns.models.parsers.parser import Parser
+from cbns.models.parsers.parser import AttentionParser
 from cbns.models.parsers.sequences import SequenceDistribution
 
 TINY = Domain("tiny", {"tone": ("dark", "pale")}, {"up": (0, 1)}, ("find", "shift", "is"), Grid(2, 2), 4)
@@ -21,7 +21,7 @@ SEQUENCES = TINY.encode(
 
 @pytest.fixture
 def parser():
-    return Parser(TINY, VOCABULARY).eval().requires_grad_(False)
+    return AttentionParser(TINY, VOCABULARY).eval().requires_grad_(False)
 
 
 def probabilities(parser, weight, words=WORDS):

@@ -11,7 +11,7 @@ import torch
 
 import cbns
 from cbns.cli.options import METHODS
-from cbns.runs.record import FORMAT
+from cbns.runs.migrate import FORMAT
 
 QUESTIONS = ("Is a red shape above a circle?", "Is a square blue?")
 

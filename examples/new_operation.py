@@ -1,0 +1,20 @@
+"""An operation of one's own, declared once: for the generator, for training and for prediction."""
+
+import cbns
+
+
+@cbns.operation(inputs=["set"], output="set", wording="anything but {0}")
+def without(scene, members):
+    """Each number is 0 or 1 on a drawn scene, and a probability in learning from answers."""
+    return scene.exists * (1 - members)
+
+
+domain = cbns.SHAPES.with_operations(without)
+
+if __name__ == "__main__":
+    data = cbns.generate(domain, images=4096)
+    cbns.CBNS(domain).fit(data["train"], out="runs/new-operation", force=True)
+    model = cbns.CBNS.load("runs/new-operation", operations=[without])
+    print(model.parse("Is anything but a red shape above a circle?", width=1))
+    results = {"draws": model.predict(data["val"]), "means": model.with_mean_weights().predict(data["val"])}
+    print(cbns.compare(results))

@@ -1,0 +1,75 @@
+"""One pass of prediction: the guide is run, and replayed through the whole model to the answer."""
+
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from pyro import poutine
+from pyro.poutine.messenger import Messenger
+from torch import Tensor
+
+from cbns.domains.data.batch import Batch
+from cbns.inference.randomness import KeyedNoise
+
+
+@dataclass(frozen=True)
+class PosteriorTrace:
+    """The sample sites of one pass. Those of the weights and of the guide's programs are the guide's."""
+
+    sites: Mapping[str, dict[str, Any]]
+    count: int
+
+    def __getitem__(self, name: str) -> Tensor:
+        """With a first axis of draws, however a handler has shaped it. Not for the weights."""
+        site = self.sites[name]
+        return site["value"].expand(self.count, site["cond_indep_stack"][0].size, *site["fn"].event_shape)
+
+    @property
+    def conditioned(self) -> dict[str, Tensor]:
+        """The values that a user's handler has set, in a model that observes nothing else."""
+        return {
+            name: site["value"]
+            for name, site in self.sites.items()
+            if site["is_observed"] and not site["infer"].get("_deterministic")
+        }
+
+
+@torch.no_grad()
+def replayed(
+    model: Callable[[Batch], object],
+    guide: Callable[[Batch], object],
+    batch: Batch,
+    weights: Mapping[str, Tensor],
+    noise: KeyedNoise,
+) -> PosteriorTrace:
+    """`weights` are the guide's draws by site, made beforehand so that every batch meets the same ones.
+
+    A user's handler sees each site once: the weights, and then all that is in a plate. It sees no parameter
+    here, as it has met them all in `RandomLayers.under_handlers`.
+    """
+
+    def run(function: Callable, given: Mapping[str, Tensor], seen: Collection[str]) -> dict[str, Any]:
+        def hidden(site: Any) -> bool:
+            shown = site["name"] in weights or site["cond_indep_stack"]
+            return site["type"] != "sample" or site["name"] in seen or not shown
+
+        with poutine.block(hide_fn=hidden), poutine.trace() as record, noise, _Given(given):
+            function(batch)
+        return {name: site for name, site in record.trace.nodes.items() if site["type"] == "sample"}
+
+    guided = run(guide, weights, ())
+    modelled = run(model, {name: site["value"] for name, site in guided.items()}, guided)
+    return PosteriorTrace(modelled | guided, noise.draws)
+
+
+class _Given(Messenger):
+    """`poutine.replay` refuses a site that a user has conditioned."""
+
+    def __init__(self, values: Mapping[str, Tensor]) -> None:
+        super().__init__()
+        self.values = values
+
+    def _pyro_sample(self, msg: Any) -> None:
+        if msg["name"] in self.values:
+            msg["value"] = self.values[msg["name"]]
