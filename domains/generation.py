@@ -1,13 +1,14 @@
 """Makes data of our own: SHAPES, any other grid world, or a world like CLEVR's."""
 
 import os
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS
-from cbns.domains.data.files import require_empty
+from cbns.domains.data.folders import require_empty, staged
 from cbns.domains.data.splits import Dataset
 from cbns.domains.shapes.generator import DrawCell, grid_splits
 from cbns.domains.shapes.reader import SHAPES
@@ -52,10 +53,11 @@ def generate(
 
     rng, held_out = np.random.default_rng(seed), -(-images // _HELD_OUT_SHARE)
     sizes = {"train": images, "val": held_out, "test": held_out}
-    if rendered:
-        from cbns.domains.clevr.generator import rendered_splits
+    with staged(root) if root else nullcontext() as stage:
+        if rendered:
+            from cbns.domains.clevr.generator import rendered_splits
 
-        splits = rendered_splits(domain, sizes, shift, rng, root)
-    else:
-        splits = grid_splits(domain, sizes, draw_cell, rng, root)
+            splits = rendered_splits(domain, sizes, shift, rng, stage)
+        else:
+            splits = grid_splits(domain, sizes, draw_cell, rng, stage)
     return Dataset(domain, str(root or "the generator"), {n: partial(splits.__getitem__, n) for n in splits})

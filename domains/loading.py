@@ -1,16 +1,29 @@
 """Opens a data folder in whichever layout it has."""
 
+import logging
 import os
+import re
+from collections.abc import Iterable, Iterator
 from functools import partial
 from pathlib import Path
 
+from cbns.domains.clevr import layout
 from cbns.domains.clevr import reader as clevr
 from cbns.domains.data.files import DOMAIN_FILE, as_domain
-from cbns.domains.data.splits import Dataset
+from cbns.domains.data.splits import TRAIN, Dataset
 from cbns.domains.shapes import reader as shapes
-from cbns.domains.tables.reader import QUESTIONS, read_folder, table_file
+from cbns.domains.tables.reader import OBJECTS, QUESTIONS, read_folder, table_file
+from cbns.domains.tables.rows import JSON_FORMATS, QUESTION_FORMATS, QuestionRows
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
+
+# By their names, files of objects or scenes. A spreadsheet's lock starts with ~ or a dot.
+_LABELS = re.compile(
+    r"(?![.~]).*(object|scene)s?\b.*\.(csv|tsv|txt|xls.?|ods|numbers|(nd)?jsonl?|xml|h5|parquet|pkl|gz|zip)",
+    re.IGNORECASE,
+)
+
+_log = logging.getLogger("cbns")
 
 
 def load(
@@ -19,7 +32,7 @@ def load(
     questions: str | os.PathLike[str] | None = None,
     domain: Domain | str | os.PathLike[str] | None = None,
 ) -> Dataset:
-    """Open a folder in CLEVR's or SHAPES' layout, or with a `questions.csv`. A split is read when first used.
+    """Open a folder in CLEVR's or SHAPES' layout, or with a table of questions. Splits are read when used.
 
     `questions` is a file, such as CLEVR-Humans or CLOSURE, that replaces a split's questions and keeps its
     images and scenes. The domain is `domain` or the file that it names, else the folder's `domain.json`,
@@ -33,21 +46,56 @@ def load(
     domain = None if domain is None else as_domain(domain)
     given = None if questions is None else Path(questions).expanduser()
     table = table_file(root, QUESTIONS)
+    # A `questions.json` that has neither a domain nor objects beside it is CLEVR's generator's.
+    if not table and (table_file(root, OBJECTS) or (domain and not layout.loose_scenes(root))):
+        table = table_file(root, QUESTIONS, JSON_FORMATS)
     if stems := shapes.split_stems(root):
         if questions is not None:
             raise InputError(f"{root}: a question file of its own needs data in CLEVR's layout, or in tables")
         domain = domain or shapes.SHAPES
         readers = {name: partial(shapes.read_split, domain, root, stem) for name, stem in stems.items()}
-    elif names := clevr.split_names(root, given_questions=questions is not None and not table):
-        domain = domain or clevr.CLEVR
-        readers = {name: partial(clevr.read_split, domain, root, name, given) for name in names}
-    elif table:
+        _warn_of_unread(_label_files(root), [])
+        return Dataset(domain, str(root), readers)
+    splits = layout.named_splits(root, given is not None and not table, loose=not table)
+    if table and not splits:
         if domain is None:
             raise InputError(f"{root}: {table.name} needs a domain; add {DOMAIN_FILE}, or use --domain FILE")
-        return read_folder(domain, root, table, given)
-    else:
-        raise InputError(
-            f"{root}: no {QUESTIONS}.csv, and neither CLEVR's layout (questions/CLEVR_*_questions.json) "
-            f"nor SHAPES' (*{shapes.QUESTIONS})"
+        twins = (table_file(root, QUESTIONS, [suffix]) for suffix in QUESTION_FORMATS)
+        _warn_of_unread(
+            [*_label_files(root), *filter(None, twins)], [table, table_file(root, OBJECTS), given]
         )
-    return Dataset(domain, str(root), readers)
+        return read_folder(domain, root, table, given)
+    if unsplit := not splits:
+        splits = {TRAIN: _only_split(root, given)}
+    domain = domain or clevr.CLEVR
+    read = [path for files in splits.values() for path in (files.questions, files.scenes)]
+    _warn_of_unread(_label_files(root), [*read, given])
+    readers = {name: partial(clevr.read_split, domain, files, given) for name, files in splits.items()}
+    return Dataset(domain, str(root), readers, unsplit)
+
+
+def _only_split(root: Path, given: Path | None) -> layout.SplitFiles:
+    files = layout.unnamed_split(root)
+    if files.questions or (given and (files.scenes or files.images != root)):
+        return files
+    for path in sorted(
+        [*root.glob(f"[!.]*{QUESTIONS}.*"), *root.glob(f"{QUESTIONS}*.*"), *root.glob(f"{QUESTIONS}/[!.]*.*")]
+    )[:1]:
+        QuestionRows.read(path)  # names a format that is not read
+    raise InputError(
+        f"{root}: no {QUESTIONS}.csv, and neither CLEVR's layout (questions/CLEVR_*_questions.json) "
+        f"nor SHAPES' (*{shapes.QUESTIONS})"
+    )
+
+
+def _label_files(root: Path) -> Iterator[Path]:
+    return (path for path in sorted(root.iterdir()) if _LABELS.fullmatch(path.name.replace("_", " ")))
+
+
+def _warn_of_unread(present: Iterable[Path], read: Iterable[Path | None]) -> None:
+    used = [path for path in read if path]
+    places = {path.resolve() for path in used}
+    if unread := [path for path in present if path.resolve() not in places]:
+        instead = f"; it is read from {', '.join(path.name for path in used)}" if used else ""
+        names = ", ".join(path.name for path in unread)
+        _log.warning(f"{unread[0].parent}: the data leaves out {names}{instead}")

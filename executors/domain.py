@@ -11,7 +11,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from cbns.executors.errors import InputError, unknown
+from cbns.executors.errors import InputError, PastLimit, unknown
 from cbns.executors.programs import (
     BOOLEAN,
     EVERYDAY,
@@ -28,6 +28,9 @@ from cbns.executors.programs import (
 END = 0  # the id that follows a program's last token
 MAX_SLOTS = 100
 MAX_STEPS = 100
+MAX_SIDE = 4096  # of the images that perception sees, in pixels
+MAX_ATTRIBUTES, MAX_VALUES, MAX_RELATIONS = 100, 10_000, 100
+MAX_DIRECTION = 10_000
 # Type names, and the scene's own site names.
 _RESERVED = (SET, OBJECT, INTEGER, BOOLEAN, "exists", "centre", "position", "relations", "heatmap")
 _CLEVR_OPERATIONS = tuple(name for name in SIGNATURES if name not in ("find", "shift", "is", *EVERYDAY))
@@ -83,6 +86,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         self._validate()
 
     def _validate(self) -> None:
+        self._require_within_limits()
         for operation in self.operations:
             if operation not in SIGNATURES:
                 raise unknown("operation", operation, SIGNATURES)
@@ -94,7 +98,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
             if {"largest", "smallest", "larger", "smaller"} & set(everyday) and SIZE not in self.attributes:
                 raise InputError(f"to compare sizes, a domain needs the attribute {SIZE!r}, smallest first")
         for name, direction in self.relations.items():
-            if isinstance(self.layout, Free) and not 0 < math.hypot(*direction) < math.inf:
+            if isinstance(self.layout, Free) and math.hypot(*direction) < 1 / MAX_DIRECTION:
                 raise InputError(f"the relation {name!r} needs a direction, such as [-1, 0] for left")
         if not self.attributes or not all(self.attributes.values()):
             raise InputError("a domain needs at least one attribute, and each attribute a value")
@@ -105,10 +109,27 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         for name, uses in Counter([*names, *self.operations, "yes", "no", "true", "false"]).items():
             if uses > 1 or (name in self.attributes and name in _RESERVED):
                 raise InputError(f"the name {name!r} is reserved or used twice")
-        if not 1 <= self.layout.slots <= MAX_SLOTS or min(self.layout.image_size) < 1:
-            raise InputError(f"a layout has from 1 to {MAX_SLOTS} slots, and images of at least one pixel")
-        if not 1 <= self.max_steps <= MAX_STEPS:
-            raise InputError(f"max_steps must be from 1 to {MAX_STEPS}")
+
+    def _require_within_limits(self) -> None:
+        layout = self.layout
+        cells = msgspec.structs.asdict(layout) if isinstance(layout, Grid) else {}
+        ranges = [
+            *((f"the grid's {name}", number, 1, MAX_SIDE) for name, number in cells.items()),
+            ("the number of slots", layout.slots, 1, MAX_SLOTS),
+            *(("each side of image_size", side, 1, MAX_SIDE) for side in layout.image_size),
+            ("max_steps", self.max_steps, 1, MAX_STEPS),
+            ("the number of attributes", len(self.attributes), 0, MAX_ATTRIBUTES),
+            ("the number of values", len(self.values), 0, MAX_VALUES),
+            ("the number of relations", len(self.relations), 0, MAX_RELATIONS),
+            *(
+                (f"each number of the relation {name!r}", number, -MAX_DIRECTION, MAX_DIRECTION)
+                for name, direction in self.relations.items()
+                for number in direction
+            ),
+        ]
+        for name, number, least, most in ranges:
+            if not least <= number <= most:
+                raise PastLimit(f"{name} must be from {least:,} to the limit of {most:,}, not {number:,}")
 
     @cached_property
     def values(self) -> tuple[str, ...]:
@@ -160,7 +181,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         """The program with this printed form, or with these token texts in running order."""
         program = Program(map(self.token, postfix(source.casefold()) if isinstance(source, str) else source))
         if len(program) > self.max_steps:
-            raise InputError(f"the program has {len(program)} steps; the limit is {self.max_steps}")
+            raise PastLimit(f"the program has {len(program)} steps; the limit is {self.max_steps}")
         return program
 
     def encode(self, programs: Iterable[Program | str]) -> Int[Tensor, "programs steps"]:

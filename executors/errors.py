@@ -8,6 +8,10 @@ class InputError(ValueError):
     """A file, question or option cannot be used. The message is one line that names the cause."""
 
 
+class PastLimit(InputError):
+    """Input that is larger than a stated limit. It is refused, even where other faults are skipped."""
+
+
 def unknown(kind: str, name: object, known: Iterable[str]) -> InputError:
     return InputError(f"unknown {kind} {name!r} (known: {', '.join(known) or 'none'})")
 
@@ -18,7 +22,7 @@ def located(place: object) -> Iterator[None]:
     try:
         yield
     except InputError as error:
-        raise InputError(f"{place}: {error}") from None
+        raise type(error)(f"{place}: {error}") from None
 
 
 @contextmanager

@@ -80,9 +80,11 @@ def compare(methods: Mapping[str, Result | Sequence[Result]]) -> Comparison:
             f"none of the {labelled.sum():,} questions could be used by every run. The first: {fault}"
         )
     scored = {name: [result[rows] for result in runs] for name, runs in results.items()}
+    unusable_answers = [question.unusable_answer for question in split if question.unusable_answer]
     summary = views.Summary(
         split=split[rows],
-        without_answer=int((~labelled).sum()),
+        without_answer=int((~labelled).sum()) - len(unusable_answers),
+        unusable_answers=unusable_answers,
         unusable=int((labelled & ~usable).sum()),
         results=scored,
         rows=score_rows(scored, split[rows]),

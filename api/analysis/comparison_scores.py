@@ -17,6 +17,7 @@ from cbns.inference.scoring.weighted_scores import Correct, Score
 from cbns.results import Result
 
 BASELINES = ("majority", "question-only")
+FEWEST_CLUSTERS = 10  # resampling fewer gives intervals that are far too narrow, and one gives a point
 
 
 class Kind(NamedTuple):
@@ -46,6 +47,7 @@ class Row:
     """A method or a baseline. Counts are means over its runs."""
 
     seeds: int
+    clusters: int
     errors: float
     abstained: float
     brier_of_constant: float
@@ -53,7 +55,7 @@ class Row:
 
     @property
     def inconclusive(self) -> bool:
-        return self.errors < FEWEST_ERRORS
+        return self.errors < FEWEST_ERRORS or self.clusters < FEWEST_CLUSTERS
 
 
 class _Run(NamedTuple):
@@ -131,6 +133,7 @@ def _row(
         )
     return Row(
         seeds=len(runs),
+        clusters=int(clusters.max()) + 1,
         errors=float((~correct).sum(1).mean()),
         abstained=float(np.mean([run.abstained for run in runs])),
         brier_of_constant=float(correct.var(1).mean()),

@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from cbns.analysis.comparison_scores import BASELINES, KINDS, Row
+from cbns.analysis.comparison_scores import BASELINES, FEWEST_CLUSTERS, KINDS, Row
 from cbns.analysis.curves import curves_of, plot_curves
 from cbns.analysis.plots import Figure
+from cbns.domains.data.answers import some_of
 from cbns.domains.data.splits import Split
 from cbns.executors.domain import Grid
-from cbns.inference.scoring.metrics import FEWEST_ERRORS, Estimate, clusters_of
+from cbns.inference.scoring.metrics import FEWEST_ERRORS, Estimate
 from cbns.results import Result
 
 _WIDEST_CELL = 40
@@ -23,6 +24,7 @@ _WIDEST_CELL = 40
 class Summary:
     split: Split  # the questions that were scored
     without_answer: int
+    unusable_answers: list[str]
     unusable: int
     results: dict[str, list[Result]]  # of those questions
     rows: dict[str, Row]  # the methods, and then the baselines
@@ -101,26 +103,41 @@ def plot_scores(summary: Summary) -> Figure:
 
 
 def _headline(summary: Summary) -> str:
-    split = summary.split
-    clusters = "distinct questions" if isinstance(split.domain.layout, Grid) else "images"
+    split, clusters = summary.split, next(iter(summary.rows.values())).clusters
     return (
         f"Scored {len(split):,} {split.domain.name} questions. The 95% intervals resample seeds, "
-        f"and the {clusters_of(split.domain, split).max() + 1:,} {clusters}."
+        f"and the {clusters:,} {_clusters_are(split)}."
     )
 
 
+def _clusters_are(split: Split) -> str:
+    return "distinct questions" if isinstance(split.domain.layout, Grid) else "images"
+
+
 def _notes(summary: Summary) -> list[str]:
-    methods = [summary.rows[name] for name in summary.results]
-    notes = {
-        f"† Inconclusive: fewer than {FEWEST_ERRORS} errors lie behind it.": any(
-            r.inconclusive for r in methods
+    methods, (first, *others) = [summary.rows[name] for name in summary.results], summary.rows.values()
+    doubts = {
+        f"fewer than {FEWEST_ERRORS} errors lie behind it": any(r.errors < FEWEST_ERRORS for r in methods),
+        f"fewer than {FEWEST_CLUSTERS} {_clusters_are(summary.split)} lie behind it": (
+            first.clusters < FEWEST_CLUSTERS
         ),
+        "the difference is too small to show": any(
+            _vanishes(scored.difference, KINDS[key].form)
+            for row in others
+            for key, scored in row.scores.items()
+            if scored.difference
+        ),
+    }
+    unusable = summary.unusable_answers
+    notes = {
+        f"† Inconclusive: {', or '.join(filter(doubts.get, doubts))}.": any(doubts.values()),
         "An abstention is scored by its best guess.": any(row.abstained for row in methods),
         "With one seed, an interval leaves out the variation between fits.": any(
             r.seeds == 1 for r in methods
         ),
         f"Left out {summary.unusable:,} questions for which a run had no image or scene.": summary.unusable,
         f"Left out {summary.without_answer:,} questions that have no answer.": summary.without_answer,
+        f"Left out {len(unusable):,} questions whose answer is unusable: {some_of(unusable)}.": unusable,
         "None of these runs holds the baselines.": len(methods) == len(summary.rows),
     }
     return [note for note, applies in notes.items() if applies]
@@ -143,11 +160,21 @@ def _difference(row: Row, first: Row, key: str) -> Cell:
     if key not in row.scores or not (difference := row.scores[key].difference):
         return Cell()
     kind = KINDS[key]
-    inconclusive = kind.needs_errors and (row.inconclusive or first.inconclusive)
+    inconclusive = (
+        (kind.needs_errors and (row.inconclusive or first.inconclusive))
+        or row.clusters < FEWEST_CLUSTERS
+        or _vanishes(difference, kind.form)
+    )
     cell = _cell(difference, f"+z{kind.form}", inconclusive)
     if inconclusive or difference.low <= 0 <= difference.high:
         return cell
     return cell._replace(verdict="better" if (difference.value > 0) == kind.higher_is_better else "worse")
+
+
+def _vanishes(difference: Estimate, form: str) -> bool:
+    """Whether it leaves out 0 only in digits that are not shown."""
+    nearest = min(map(abs, (difference.low, difference.value, difference.high)))
+    return not difference.low <= 0 <= difference.high and f"{nearest:{form}}" == f"{0:{form}}"
 
 
 def _cell(estimate: Estimate, form: str, inconclusive: bool) -> Cell:

@@ -1,12 +1,13 @@
 """Scores a model's predictions against a split's answers, programs and scenes."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import msgspec
 import numpy as np
 
+from cbns.domains.data.answers import some_of
 from cbns.domains.data.splits import Question, Split
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
@@ -49,6 +50,9 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     auroc: Estimate | None
     inconclusive: bool  # too few errors lie behind the calibration error and the AUROC
     paper_aurocs: dict[str, Discrimination] = {}  # of CBNS's own scores: for answers, and for programs
+    unusable_answers: dict[str, int] = {}  # how often each answer was given that the domain lacks
+    skipped_programs: int = 0  # that the domain cannot read; their questions' answers are scored
+    first_skipped_program: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
         return msgspec.to_builtins(self)
@@ -73,6 +77,7 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
             f"{self.abstained:,} abstained. Intervals are 95%.",
             *([f"Could not use {self.unusable:,}. The first: {self.first_fault}"] if self.unusable else []),
             *([f"{self.without_answer:,} have no answer to score against."] if self.without_answer else []),
+            *self._left_out(),
             "",
             *(
                 table_line(name, estimate, "7.2%", f"of {estimate.count:,}")
@@ -89,6 +94,15 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
             ]
         return "\n".join(lines)
 
+    def _left_out(self) -> Iterator[str]:
+        if count := sum(self.unusable_answers.values()):
+            yield f"{count:,} have an unusable answer, and are not scored: {some_of(self.unusable_answers)}."
+        if self.skipped_programs:
+            yield (
+                f"Skipped {self.skipped_programs:,} programs that the domain cannot read. "
+                f"The first: {self.first_skipped_program}"
+            )
+
     def _paper_scores(self) -> dict[str, Discrimination]:
         """Those that have errors to find."""
         named = self.paper_aurocs | (self.objects.paper_aurocs if self.objects else {})
@@ -102,11 +116,13 @@ def evaluate(
     baselines: Baselines | None,
     recalibrated: Callable[[Prediction], Prediction],
 ) -> Evaluation:
+    split, skipped = split.with_readable_programs()
+    unusable_answers = Counter(q.unusable_answer for q in split if q.unusable_answer)
     answered = split[[row for row, question in enumerate(split) if question.answer is not None]]
     hint = "; --coding scores the programs alone" if isinstance(predictive, ModularPredictive) else ""
     if not answered:
-        raise InputError(f"{split.source}: the split has no answers to score against; use predict{hint}")
-    split.check_programs()
+        remedy = f"{some_of(unusable_answers)} cannot be used" if unusable_answers else "use predict"
+        raise InputError(f"{split.source}: the split has no answers to score against; {remedy}{hint}")
     columns: dict[str, list[Any]] = defaultdict(list)
     scored, first_fault = [], None
     for question, prediction in zip(answered, predictive.predict(answered, gold_scenes), strict=True):
@@ -137,7 +153,7 @@ def evaluate(
     return Evaluation(
         questions=len(split),
         scored=len(correct),
-        without_answer=len(split) - len(answered),
+        without_answer=len(split) - len(answered) - unusable_answers.total(),
         unusable=len(answered) - len(correct),
         first_fault=first_fault,
         abstained=int(scores["abstain"].sum()),
@@ -161,6 +177,9 @@ def evaluate(
         auroc=metrics.auroc(*judged),
         inconclusive=errors < FEWEST_ERRORS,
         paper_aurocs=_paper_aurocs(scores, cluster) if isinstance(predictive, CBNSPredictive) else {},
+        unusable_answers=dict(unusable_answers),
+        skipped_programs=len(skipped),
+        first_skipped_program=next(iter(skipped), None),
     )
 
 

@@ -18,11 +18,11 @@ from cbns.domains.clevr.reader import CLEVR, usual_name
 from cbns.domains.clevr.scenes import SceneRecord, scene_labels
 from cbns.domains.clevr.solids import Arrangement, Camera, colors_and_shapes, random_solid
 from cbns.domains.data.batch import Objects
-from cbns.domains.data.files import DOMAIN_FILE, write_domain
+from cbns.domains.data.files import DOMAIN_FILE, write_bytes, write_domain
 from cbns.domains.data.images import Picture, Size, as_pillow, read_image
 from cbns.domains.data.splits import Question, SceneLabels, Split
 from cbns.executors.domain import Domain
-from cbns.executors.errors import InputError, unknown
+from cbns.executors.errors import InputError, naming_the_file, unknown
 from cbns.executors.interpreter import execute
 from cbns.executors.programs import Program
 from cbns.executors.scenes import Scene, one_hot_attributes
@@ -71,7 +71,6 @@ def rendered_splits(
     if shift not in _SHIFTS:
         raise unknown("shift", shift, filter(None, _SHIFTS))
     if root and not domain.matches(CLEVR):
-        root.mkdir(parents=True, exist_ok=True)
         write_domain(domain, root / DOMAIN_FILE)
     return {
         name: _split(domain, name, size, _SHIFTS[shift][name != "train"], rng, root)
@@ -95,7 +94,8 @@ def _split(
         for family, text, program, answer in _questions(domain, writer, scenes[image], given):
             questions.append(Question(len(questions), text, image, answer, family, partial(Program, program)))
         if root:
-            as_pillow(render(arrangement)).save(root / "images" / name / image, compress_level=3)
+            with naming_the_file(path := root / "images" / name / image):
+                as_pillow(render(arrangement)).save(path, compress_level=3)
     if root:
         _write(root, name, arrangements, questions)
     return Split(domain, f"generated {name}", questions, RenderedImages(arrangements), scenes.copy)
@@ -164,4 +164,4 @@ def _write(
     }.items():
         (root / kind).mkdir(exist_ok=True)
         encoded = [msgspec.Raw(msgspec.json.encode(record)) for record in records]
-        (root / kind / f"CLEVR_{split}_{kind}.json").write_bytes(msgspec.json.encode({kind: encoded}))
+        write_bytes(root / kind / f"CLEVR_{split}_{kind}.json", msgspec.json.encode({kind: encoded}))

@@ -8,7 +8,7 @@ import msgspec
 
 from cbns.domains.data.text import as_name
 from cbns.executors.domain import Domain
-from cbns.executors.errors import InputError
+from cbns.executors.errors import InputError, PastLimit
 from cbns.executors.programs import Program
 
 
@@ -37,7 +37,7 @@ def running_order(nodes: Sequence[Node], max_steps: int) -> list[int]:
 
     def visit(number: int, depth: int) -> Iterator[int]:
         if depth > max_steps:
-            raise InputError(f"the program has more than the limit of {max_steps} steps")
+            raise PastLimit(f"the program has more than the limit of {max_steps} steps")
         for source in nodes[number].inputs:
             if not 0 <= source < number:
                 raise InputError(f"node {number} reads node {source}, which does not come before it")
@@ -48,7 +48,7 @@ def running_order(nodes: Sequence[Node], max_steps: int) -> list[int]:
     for number in visit(len(nodes) - 1, 1):
         order.append(number)
         if len(order) > max_steps:
-            raise InputError(f"the program has more than the limit of {max_steps} steps")
+            raise PastLimit(f"the program has more than the limit of {max_steps} steps")
     return order
 
 

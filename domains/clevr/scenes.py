@@ -8,10 +8,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from cbns.domains.data.files import read_json
+from cbns.domains.data.files import as_json, parse_records, read_bytes
 from cbns.domains.data.splits import SceneLabels, value_index
 from cbns.executors.domain import Domain
-from cbns.executors.errors import InputError
+from cbns.executors.errors import InputError, located
 from cbns.executors.scenes import free_relations
 
 _PIXELS_PER_UNIT = 40  # brings pixel coordinates to about the scale of CLEVR's ground coordinates
@@ -25,13 +25,10 @@ class SceneRecord(msgspec.Struct):
     directions: dict[str, tuple[float, float, float]] | None = None
 
 
-class _SceneFile(msgspec.Struct):
-    scenes: list[SceneRecord]
-
-
 def read_scene_records(path: Path) -> list[SceneRecord]:
-    records = read_json(path, _SceneFile | list[SceneRecord])  # type: ignore[arg-type,var-annotated]
-    return records if isinstance(records, list) else records.scenes
+    content = read_bytes(path)
+    with located(path):
+        return parse_records(as_json(content), SceneRecord, "scenes")
 
 
 def scene_labels(domain: Domain, record: SceneRecord) -> SceneLabels:
@@ -49,6 +46,12 @@ def scene_labels(domain: Domain, record: SceneRecord) -> SceneLabels:
         middle = torch.tensor(domain.layout.image_size) / 2
         positions = (centres - middle) * torch.tensor([1, -1]) / _PIXELS_PER_UNIT
     relations = _relations(domain, record)
+    if (
+        relations is None
+        and positions is None
+        and (aligned := _coordinates(record, "position", 2)) is not None
+    ):
+        positions = aligned * torch.tensor([1, -1])  # NS-VQA's axes point right, and toward the camera
     if relations is None and positions is not None:
         relations = free_relations(domain, positions)
     attributes = torch.tensor(values, dtype=torch.long).view(-1, len(domain.attributes))
@@ -59,10 +62,17 @@ def _coordinates(record: SceneRecord, key: str, axes: int) -> Float[Tensor, "obj
     if any(thing.get(key) is None for thing in record.objects):
         return None
     try:
-        rows = msgspec.convert([thing[key] for thing in record.objects], list[list[float]], strict=False)
+        rows = msgspec.convert(
+            [_point(thing[key]) for thing in record.objects], list[list[float]], strict=False
+        )
         return torch.tensor([row[:axes] for row in rows]).view(len(rows), axes)
     except (ValueError, RuntimeError, msgspec.ValidationError):
         raise InputError(f"{key} must be a list of at least {axes} numbers") from None
+
+
+def _point(given: Any) -> Any:
+    """Super-CLEVR has the point first, in a list of lists."""
+    return given[0] if isinstance(given, list) and given and isinstance(given[0], list) else given
 
 
 def _relations(domain: Domain, record: SceneRecord) -> Bool[Tensor, "relations objects objects"] | None:

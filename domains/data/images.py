@@ -1,11 +1,9 @@
 """Images as uint8 RGB tensors of the size that a domain's perception sees."""
 
-import copy
 import os
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from functools import cached_property
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -14,6 +12,7 @@ from jaxtyping import UInt8
 from PIL import Image, ImageOps
 from torch import Tensor
 
+from cbns.domains.data.names import match_names, name_finder
 from cbns.executors.errors import InputError
 
 MAX_PIXELS = 80_000_000
@@ -86,43 +85,23 @@ def _picture(image: Image.Image, size: Size | None) -> Picture:
     return Picture(torch.from_numpy(np.array(rgb)).permute(2, 0, 1), image.size)
 
 
-def name_finder(known: Iterable[str]) -> Callable[[str], str | None]:
-    """Finds an image's name as it is, else in another case or format, else with more or fewer folders."""
-    exact = set(known)
-    by_stem: dict[str, dict[tuple[str, ...], str]] = defaultdict(dict)
-    for name in sorted(exact):
-        place = _place(name)
-        by_stem[place[-1]][place] = name
-
-    def find(name: str) -> str | None:
-        if name in exact:
-            return name
-        place = _place(name)
-        alike = by_stem.get(place[-1], {})
-        if place in alike:
-            return alike[place]
-        fitting = [
-            spelled for other, spelled in alike.items() if other[-len(place) :] == place[-len(other) :]
-        ]
-        return fitting[0] if len(fitting) == 1 else None
-
-    return find
-
-
-def _place(name: str) -> tuple[str, ...]:
-    path = PureWindowsPath(name.strip().casefold())
-    return (*path.parent.parts, path.stem)
+def file_names(folder: Path) -> list[str]:
+    """Of all the files below it."""
+    places = ((Path(parent).relative_to(folder), files) for parent, _, files in os.walk(folder))
+    return [(place / file).as_posix() for place, files in places for file in files]
 
 
 class ImageFolder:
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, asked: Collection[str] = ()) -> None:
+        """The names that questions have `asked` for are matched together, and reported once."""
         self.folder, self._place = folder, folder.absolute()  # a worker has another working directory
+        self._asked = asked
 
     @cached_property
     def find(self) -> Callable[[str], str | None]:
-        formats = Image.registered_extensions()
-        paths = (path for path in self._place.rglob("*") if path.suffix.lower() in formats)
-        return name_finder(path.relative_to(self._place).as_posix() for path in paths)
+        find = name_finder(file_names(self._place))
+        matched = dict.fromkeys(self._asked) | match_names(self._asked, find, self.folder)
+        return lambda name: matched[name] if name in matched else find(name)
 
     def __contains__(self, name: str) -> bool:
         return self.find(name) is not None
@@ -133,7 +112,8 @@ class ImageFolder:
         return read_image(self._place / found, size)
 
     def only(self, names: Iterable[str]) -> Images:
-        some = copy.copy(self)
+        some = ImageFolder(self.folder)
+        some._place = self._place
         some.find = {name: self.find(name) for name in names}.get
         return some
 

@@ -1,24 +1,29 @@
 """Data sets: named splits of questions, with whatever images, answers, programs and scenes they have."""
 
+import logging
 import random
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from numbers import Real
-from typing import overload
+from typing import Any, overload
 
 import numpy as np
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from cbns.domains.data.answers import value_named
 from cbns.domains.data.images import Images, Picture
-from cbns.domains.data.text import Words, as_name, question_words
+from cbns.domains.data.text import Words, question_words
 from cbns.executors.domain import Domain
-from cbns.executors.errors import InputError, unknown
+from cbns.executors.errors import InputError, PastLimit, unknown
 from cbns.executors.programs import Program
 
 UNLABELLED = -1
+TRAIN = "train"
+
+_log = logging.getLogger("cbns")
 
 
 class UnknownSplit(InputError, KeyError):
@@ -34,6 +39,7 @@ class Question:
     answer: str | None = None
     family: Hashable = None
     read_program: Callable[[], Program] | None = field(default=None, repr=False, compare=False)
+    unusable_answer: str | None = field(default=None, repr=False)  # as written, if the domain lacks it
 
     @property
     def words(self) -> Words:
@@ -64,7 +70,7 @@ class SceneLabels:
 def value_index(attribute: str, known: Sequence[str], value: object) -> int:
     if value is None:
         return UNLABELLED
-    if (name := as_name(str(value))) not in known:
+    if (name := value_named(tuple(known), str(value))) is None:
         raise unknown(attribute, value, known)
     return known.index(name)
 
@@ -116,6 +122,18 @@ class Split(Sequence[Question]):
             if question.read_program:
                 question.read_program()
 
+    def with_readable_programs(self) -> tuple["Split", list[str]]:
+        """The same questions without the programs that the domain cannot read, and the fault of each."""
+        faults = {}
+        for row, question in enumerate(self):
+            try:
+                _ = question.program
+            except PastLimit:
+                raise
+            except InputError as error:
+                faults[row] = str(error)
+        return self.with_programs(row for row in range(len(self)) if row not in faults), [*faults.values()]
+
     def __len__(self) -> int:
         return len(self.questions)
 
@@ -153,18 +171,30 @@ def row_numbers(rows: slice | Iterable[int], total: int) -> list[int]:
 class Dataset(Mapping[str, Split]):
     """Splits by name. Each is read when it is first used."""
 
-    def __init__(self, domain: Domain, source: str, readers: Mapping[str, Callable[[], Split]]) -> None:
+    def __init__(
+        self, domain: Domain, source: str, readers: Mapping[str, Callable[[], Split]], unsplit: bool = False
+    ) -> None:
+        """Data that is `unsplit` has one reader, which answers to any name."""
         self.domain, self.source = domain, source
-        self._readers = readers
+        self._readers, self._unsplit = readers, unsplit
         self._splits: dict[str, Split] = {}
 
     def __getitem__(self, name: str) -> Split:
         spelled = {known.casefold(): known for known in self}.get(name.casefold())
+        if spelled is None and self._unsplit:
+            [spelled] = self
+            _log.warning(
+                f"{self.source} has no splits, so {name!r} is all its questions, the same as {spelled!r}"
+            )
         if spelled is None:
             raise UnknownSplit(f"{self.source}: {unknown('split', name, self)}")
         if spelled not in self._splits:
             self._splits[spelled] = self._readers[spelled]()
         return self._splits[spelled]
+
+    def get(self, name: str, default: Any = None) -> Any:
+        """Only a split that the data names."""
+        return self[name] if name.casefold() in map(str.casefold, self) else default
 
     def __contains__(self, name: object) -> bool:
         return name in self._readers

@@ -4,7 +4,6 @@ import re
 import unicodedata
 from itertools import groupby
 
-from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 
 MAX_WORDS = 200
@@ -17,6 +16,9 @@ _INSIDE_WORDS = dict.fromkeys(map(ord, "'`\u2018\u2019\u02bc\u00b4\u00ad\u200c\u
 # Between words these mean something. At either end they are decoration, or a missed question mark.
 _SIGNS = re.compile(r"[&+/<>=\u2260\u2264\u2265]")
 _SPOKEN = {"&": "and", "+": "and", "/": "or"}
+
+# A label has no punctuation, but -1, .5, >3 and 3+ are not the counts 1, 5 and 3.
+_MARKED_NUMBER = re.compile(r"^\W*[-\u2010-\u2015\u2212.,<>~\u00b1\u2248\u2264\u2265]\W*\d|\d\s*[-+%]\W*$")
 
 
 def split_words(text: str) -> Words:
@@ -32,6 +34,8 @@ def as_name(text: str) -> str:
 
 
 def question_words(text: str) -> Words:
+    if not isinstance(text, str):
+        raise InputError(f"a question is text, not {type(text).__name__}")
     words = split_words(text)
     if words and (not text.isascii() or _SIGNS.search(text)):
         words = _with_symbols(text)
@@ -68,22 +72,11 @@ def require_question(text: str) -> None:
 
 
 def answer_label(answer: str | bool | float | None) -> str | None:
-    """`True`, "Yes" and "true" are all `yes`; 3, 3.0 and "3" are all `3`. A blank is no answer."""
+    """`True`, "Yes" and "true" are all `yes`; 3, 3.0 and "03" are all `3`. A blank is no answer."""
     if answer is None:
         return None
-    label = as_name(re.sub(r"^(\d+)\.0+$", r"\1", str(answer).strip()))
+    text = str(answer).strip()
+    if _MARKED_NUMBER.search(text):
+        return text
+    label = re.sub(r"^0+(?=\d+$)", "", as_name(re.sub(r"^(\d+)(\.0+|,00?)$", r"\1", text)))
     return {"true": "yes", "false": "no", "": None}.get(label, label)
-
-
-def known_answer(domain: Domain, text: str) -> str | None:
-    """One of the domain's answers, or None for a blank. Where nothing counts, 1 and 0 are `yes` and `no`."""
-    label = answer_label(text)
-    if label is not None and "count" not in domain.operations:
-        label = {"1": "yes", "0": "no"}.get(label, label)
-    # A label has no punctuation, but -1, .5 and >3 are not the counts 1, 5 and 3.
-    marked = re.fullmatch(r"[-\u2212.<>~]\s*\d+(\.0+)?|\d+[+%]", text.strip())
-    if label is not None and (marked or label not in domain.answers):
-        counts = [f"0 to {domain.layout.slots}"] if "count" in domain.operations else []
-        known = ", ".join([*counts, *(answer for answer in domain.answers if not answer.isdigit())])
-        raise InputError(f"{text!r} is not an answer (known: {known}; a blank is none)")
-    return label

@@ -46,7 +46,6 @@ def grid_splits(
         name: _split(domain, name, programs[name], size, draw_cell, rng) for name, size in sizes.items()
     }
     if root:
-        root.mkdir(parents=True, exist_ok=True)
         write_domain(domain, root / DOMAIN_FILE)
         for name, split in splits.items():
             write_split(split, root, _STEMS[name])

@@ -1,17 +1,19 @@
 """SHAPES (Andreas et al. 2016): the domain, and a reader and a writer for its layout."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
 import numpy as np
 
-from cbns.domains.data.files import read_text
+from cbns.domains.data.files import read_text, write_bytes
 from cbns.domains.data.images import ImageArray, as_bytes
-from cbns.domains.data.splits import Question, Split
-from cbns.domains.data.text import known_answer, question_words
+from cbns.domains.data.splits import Split
 from cbns.domains.shapes.programs import from_s_expression, to_s_expression
+from cbns.domains.tables.questions import read_questions
+from cbns.domains.tables.rows import Places, QuestionRow, QuestionRows
 from cbns.executors.domain import Domain, Grid
-from cbns.executors.errors import InputError, located
+from cbns.executors.errors import InputError, located, naming_the_file
 from cbns.executors.programs import Program
 
 SHAPES = Domain(
@@ -46,16 +48,16 @@ def read_split(domain: Domain, root: Path, stem: str) -> Split:
         _rows(other, len(texts), path) if other.exists() else [(0, "")] * len(texts)
         for other in (program_path, answer_path)
     )
-    questions = []
-    for row, ((line, text), (program_line, program), (answer_line, answer)) in enumerate(
-        zip(texts, programs, answers, strict=True)
-    ):
-        with located(f"{path}: line {line}"):
-            question_words(text)
-        with located(f"{answer_path}: line {answer_line}"):
-            label = known_answer(domain, answer)
-        read_program = partial(_program, domain, program, f"{program_path}: line {program_line}")
-        questions.append(Question(row, text, str(row), label, None, read_program if program else None))
+    places = Places(str(path), "line", [line for line, _ in texts])
+    rows = [
+        QuestionRow(text, str(row), answer=answer)
+        for row, ((_, text), (_, answer)) in enumerate(zip(texts, answers, strict=True))
+    ]
+    questions = read_questions(domain, QuestionRows(rows, places), range(len(rows)))
+    for row, (line, program) in enumerate(programs):
+        if program:
+            read_program = partial(_program, domain, program, f"{program_path}: line {line}")
+            questions[row] = replace(questions[row], read_program=read_program)
     return Split(domain, str(path), questions, ImageArray(images, str(image_path)))
 
 
@@ -64,12 +66,17 @@ def write_split(split: Split, root: Path, stem: str) -> None:
     columns = {
         PROGRAMS: [to_s_expression(program) if (program := q.program) else "" for q in split],
         ANSWERS: [published.get(q.answer or "", q.answer or "") for q in split],
-        QUESTIONS: [q.text for q in split],  # last, because this file makes the split exist
+        QUESTIONS: [q.text for q in split],
     }
-    rgb = np.stack([split.picture(question.image).pixels.permute(1, 2, 0).numpy() for question in split])
-    np.save(root / (stem + IMAGES), rgb[..., ::-1])
+    width, height = split.domain.layout.image_size
+    header = {"descr": "|u1", "fortran_order": False, "shape": (len(split), height, width, 3)}
+    # Row by row, because `np.save` does not say why a write failed.
+    with naming_the_file(path := root / (stem + IMAGES)), path.open("wb") as file:
+        np.lib.format.write_array_header_1_0(file, header)
+        for question in split:
+            file.write(split.picture(question.image).pixels.permute(1, 2, 0).numpy()[..., ::-1].tobytes())
     for suffix, lines in columns.items():
-        (root / (stem + suffix)).write_text("".join(f"{line}\n" for line in lines), encoding="utf-8")
+        write_bytes(root / (stem + suffix), "".join(f"{line}\n" for line in lines).encode())
 
 
 def _rows(path: Path, expected: int | None, counted_in: Path) -> list[tuple[int, str]]:

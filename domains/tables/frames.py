@@ -16,10 +16,13 @@ from torch import Tensor
 
 from cbns.domains.data.files import as_domain
 from cbns.domains.data.images import ImageSource, Size, read_image
-from cbns.domains.tables.questions import QUESTION_COLUMNS
-from cbns.domains.tables.reader import TRAIN, TableDataset, names_splits
+from cbns.domains.data.splits import TRAIN
+from cbns.domains.tables.columns import Columns
+from cbns.domains.tables.reader import TableDataset, names_splits
+from cbns.domains.tables.rows import QUESTION_COLUMNS, QuestionRows
 from cbns.domains.tables.scenes import object_columns
-from cbns.domains.tables.table import Columns, Table
+from cbns.domains.tables.sheets import cell_text
+from cbns.domains.tables.table import Table
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located
 
@@ -46,19 +49,16 @@ def from_frame(
     """
     domain, folder = as_domain(domain), _folder(images)
     in_memory = _ImagesInMemory(folder or Path())
-    questions = _table(frame, "the frame", QUESTION_COLUMNS, in_memory)
+    questions = QuestionRows.of_table(_table(frame, "the frame", QUESTION_COLUMNS, in_memory))
     labels = None if objects is None else _table(objects, "objects", object_columns(domain), in_memory)
     if held_out is not None:
-        if names_splits(questions.rows):
+        if names_splits(questions):
             raise InputError("the frame has a split column, so held_out cannot be used")
-        whole = TableDataset(domain, questions, lambda: None, in_memory.by_name, folder)[TRAIN]
+        whole = TableDataset(domain, questions, lambda: None, in_memory.by_name, folder, strict=True)[TRAIN]
         held = {question.image for question in whole.by_image(held_out, seed=seed)[1]}
-        rows = [
-            row.with_cell("split", _HELD_OUT if question.image in held else TRAIN)
-            for row, question in zip(questions.rows, whole, strict=True)
-        ]
-        questions = Table(questions.source, rows)
-    data = TableDataset(domain, questions, lambda: labels, in_memory.by_name, folder)
+        for row, question in zip(questions.rows, whole, strict=True):
+            row.split = _HELD_OUT if question.image in held else TRAIN
+    data = TableDataset(domain, questions, lambda: labels, in_memory.by_name, folder, strict=True)
     _check(data)
     return data
 
@@ -136,7 +136,4 @@ def _image_name(image: object, in_memory: _ImagesInMemory) -> str:
 
 
 def _text(value: object) -> str:
-    if pd.isna(value) is True:
-        return ""
-    # One blank turns a column of whole numbers into floats.
-    return str(int(value)) if isinstance(value, float) and value.is_integer() else str(value)
+    return "" if pd.isna(value) is True else cell_text(value)

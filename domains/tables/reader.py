@@ -2,24 +2,25 @@
 
 import logging
 import os
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache, partial
 from pathlib import Path
 
-from cbns.domains.data.files import DOMAIN_FILE, require_empty, write_domain
-from cbns.domains.data.images import GivenImages, ImageSource, name_finder
-from cbns.domains.data.splits import Dataset, SceneLabels, Split
-from cbns.domains.data.text import as_name
+from cbns.domains.data.files import DOMAIN_FILE, write_domain
+from cbns.domains.data.folders import require_empty
+from cbns.domains.data.images import GivenImages, ImageSource
+from cbns.domains.data.names import match_names, name_finder
+from cbns.domains.data.splits import TRAIN, Dataset, SceneLabels, Split
 from cbns.domains.tables.images import find_files, write_images
-from cbns.domains.tables.questions import QUESTION_COLUMNS, read_question
+from cbns.domains.tables.questions import read_questions, rows_by_split
+from cbns.domains.tables.rows import QUESTION_COLUMNS, QuestionRows
 from cbns.domains.tables.scenes import object_columns, read_scenes
-from cbns.domains.tables.table import Row, Table, read_table, write_table
+from cbns.domains.tables.table import TABLE_FORMATS, Row, Table, read_table, write_table
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located
 
 QUESTIONS, OBJECTS, IMAGES = "questions", "objects", "images"
-TRAIN = "train"
 
 _log = logging.getLogger("cbns")
 
@@ -28,21 +29,27 @@ class TableDataset(Dataset):
     def __init__(
         self,
         domain: Domain,
-        questions: Table,
+        questions: QuestionRows,
         read_objects: Callable[[], Table | None],
         given: Mapping[str, ImageSource],
         folder: Path | None,
+        strict: bool = False,
     ) -> None:
-        """An image's name is a key of `given`, or else a file in `folder`."""
-        if not questions.rows:
-            raise InputError(f"{questions.source}: there are no questions")
-        self._given, self._folder = given, folder
-        self._rows, self._images = self._with_images(questions)
+        """An image's name is a key of `given`, or else a file in `folder`.
+
+        `strict` refuses an unusable answer and the name of a split that is not there.
+        """
+        self._questions, self._given, self._folder, self._strict = questions, given, folder, strict
+        self._asked = _image_names(questions)
+        shared, self._images = self._find_images(self._asked)
+        self._asked = [shared.get(name, name) for name in self._asked]
+        for row, name in zip(questions.rows, self._asked, strict=True):
+            row.image_filename = name
         self._objects = cache(lambda: self._asked_about(read_objects()))
         self._scenes = cache(self._read_scenes)
-        numbers = _by_split(self._rows)
+        numbers = _by_split(questions)
         readers = {name: partial(self._read_split, members) for name, members in numbers.items()}
-        super().__init__(domain, questions.source, readers)
+        super().__init__(domain, questions.places.source, readers, not (strict or names_splits(questions)))
         self._warn_of_shared_images(numbers)
 
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
@@ -57,33 +64,32 @@ class TableDataset(Dataset):
         while objects is None and (stale := table_file(root, OBJECTS)):
             stale.unlink()
         # Last, because this file makes the folder a data set.
-        write_table(root / f"{QUESTIONS}.csv", _renamed(self._rows, stored), QUESTION_COLUMNS)
+        rows = _renamed(self._questions.as_table().rows, stored)
+        write_table(root / f"{QUESTIONS}.csv", rows, QUESTION_COLUMNS)
 
     def _read_split(self, numbers: list[int]) -> Split:
-        questions = [read_question(self.domain, self._rows[number], number) for number in numbers]
+        questions = read_questions(self.domain, self._questions, numbers, strict=self._strict)
         return Split(self.domain, self.source, questions, GivenImages(self._images), self._scenes)
 
     def _read_scenes(self) -> Mapping[str, SceneLabels]:
         objects = self._objects()
         return {} if objects is None else read_scenes(self.domain, objects)
 
-    def _with_images(self, table: Table) -> tuple[list[Row], dict[str, ImageSource]]:
-        """The rows with one name for each image, however they spell it, and the images that are there."""
-        names = [row.require("image") for row in table.rows]
+    def _find_images(self, names: Sequence[str]) -> tuple[dict[str, str], dict[str, ImageSource]]:
+        """One name for each image, however it is spelled, and the images that are there."""
         files = find_files((name for name in names if name not in self._given), self._folder)
         images = {name: self._given[name] for name in names if name in self._given} | dict(files.values())
-        return _renamed(table.rows, {name: shared for name, (shared, _) in files.items()}), images
+        return {name: shared for name, (shared, _) in files.items()}, images
 
     def _asked_about(self, objects: Table | None) -> Table | None:
         """The objects, under the names that the questions have for their images."""
         if objects is None:
             return None
-        rows, present = self._with_images(objects)
-        asked = {row.cells["image"] for row in self._rows}
-        find = name_finder(asked)
-        labelled = dict.fromkeys(row.cells["image"] for row in rows)
-        names = {name: name if name in present else find(name) or name for name in labelled}
-        if unasked := [name for name in labelled if names[name] not in asked]:
+        shared, present = self._find_images([row.require("image") for row in objects.rows])
+        rows, asked = _renamed(objects.rows, shared), set(self._asked)
+        labelled, find = dict.fromkeys(row.cells["image"] for row in rows), name_finder(asked)
+        names = match_names(labelled, lambda name: name if name in present else find(name), objects.source)
+        if unasked := [name for name in labelled if names.get(name) not in asked]:
             _log.warning(
                 f"{objects.source}: the labels of {len(unasked):,} images are not used, as no question is "
                 f"about them. The first: {unasked[0]}"
@@ -91,10 +97,7 @@ class TableDataset(Dataset):
         return Table(objects.source, _renamed(rows, names))
 
     def _warn_of_shared_images(self, numbers: Mapping[str, list[int]]) -> None:
-        images = {
-            name: dict.fromkeys(self._rows[n].cells["image"] for n in members)
-            for name, members in numbers.items()
-        }
+        images = {name: dict.fromkeys(self._asked[n] for n in members) for name, members in numbers.items()}
         uses = Counter(image for shown in images.values() for image in shown)
         if shared := [image for image, count in uses.items() if count > 1]:
             splits = " and ".join(name for name, shown in images.items() if shared[0] in shown)
@@ -104,13 +107,14 @@ class TableDataset(Dataset):
             )
 
 
-def table_file(root: Path, stem: str) -> Path | None:
-    names = (f"{stem}.csv", f"{stem}.tsv")
-    return next((path for name in names for path in root.iterdir() if path.name.casefold() == name), None)
+def table_file(root: Path, stem: str, formats: Sequence[str] = TABLE_FORMATS) -> Path | None:
+    """The one in the earliest of the `formats`."""
+    paths = {path.name.casefold(): path for path in root.iterdir()}
+    return next((paths[stem + suffix] for suffix in formats if stem + suffix in paths), None)
 
 
 def read_folder(domain: Domain, root: Path, table_path: Path, replacement: Path | None) -> Dataset:
-    """`own` is the folder's table of questions. A `replacement` that names no splits stands for each."""
+    """A `replacement` for the folder's questions that names no splits stands for each of the folder's."""
 
     def read_objects() -> Table | None:
         if (path := table_file(root, OBJECTS)) is None:
@@ -119,26 +123,35 @@ def read_folder(domain: Domain, root: Path, table_path: Path, replacement: Path 
             columns = object_columns(domain)
         return read_table(path, columns)
 
-    questions = read_table(replacement or table_path, QUESTION_COLUMNS)
+    questions = QuestionRows.read(replacement or table_path)
     folder = root / IMAGES if (root / IMAGES).is_dir() else root
     data = TableDataset(domain, questions, read_objects, {}, folder)
-    if replacement is None or names_splits(questions.rows):
+    if replacement is None or names_splits(questions):
         return data
-    names = _by_split(read_table(table_path, QUESTION_COLUMNS).rows)
-    return Dataset(domain, data.source, dict.fromkeys(names, lambda: data[TRAIN]))
+    replaced = QuestionRows.read(table_path)
+    readers = dict.fromkeys(_by_split(replaced), lambda: data[TRAIN])
+    return Dataset(domain, data.source, readers, not names_splits(replaced))
 
 
-def names_splits(rows: Sequence[Row]) -> bool:
-    return any("split" in row.cells for row in rows)
+def names_splits(questions: QuestionRows) -> bool:
+    return any(row.split for row in questions.rows)
 
 
-def _by_split(rows: Sequence[Row]) -> dict[str, list[int]]:
-    named = names_splits(rows)
-    numbers = defaultdict(list)
-    for number, row in enumerate(rows):
-        name = row.require("split") if named else TRAIN
-        numbers[as_name(name) or name].append(number)
-    return dict(sorted(numbers.items()))
+def _by_split(questions: QuestionRows) -> dict[str, list[int]]:
+    numbers = rows_by_split(questions)
+    if "" in numbers and len(numbers) > 1:
+        raise InputError(f"{questions.places.of(numbers[''][0])}: the split is blank")
+    return {name or TRAIN: members for name, members in numbers.items()}
+
+
+def _image_names(questions: QuestionRows) -> list[str]:
+    names: list[str] = []
+    try:
+        for row in questions.rows:
+            names.append(str(row.named_image))
+    except InputError as error:
+        raise InputError(f"{questions.places.of(len(names))}: {error}") from None
+    return names
 
 
 def _renamed(rows: Sequence[Row], names: Mapping[str, str]) -> list[Row]:

@@ -7,7 +7,9 @@ from collections import defaultdict
 import torch
 
 from cbns.domains.data.splits import SceneLabels, value_index
-from cbns.domains.tables.table import Columns, Row, Table
+from cbns.domains.tables.columns import Columns
+from cbns.domains.tables.numbers import decimal_marks, read_number
+from cbns.domains.tables.table import Row, Table
 from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError, located
 from cbns.executors.scenes import free_relations
@@ -31,10 +33,11 @@ def object_columns(domain: Domain) -> Columns:
 def read_scenes(domain: Domain, table: Table) -> dict[str, SceneLabels]:
     """A row with nothing but an image says that the image is empty. A repeated row counts once."""
     things: dict[str, dict[_Thing, None]] = defaultdict(dict)
+    marks = decimal_marks(row.cells.get(axis, "") for row in table.rows for axis in "xy")
     for row in table.rows:
         of_image = things[row.require("image")]
         if len(row.cells) > 1:
-            of_image[_thing(domain, row)] = None
+            of_image[_thing(domain, row, marks)] = None
         if len(of_image) > domain.layout.slots:
             raise InputError(
                 f"{row.place}: {row.cells['image']} has more objects than the domain's "
@@ -52,20 +55,18 @@ def read_scenes(domain: Domain, table: Table) -> dict[str, SceneLabels]:
     return scenes
 
 
-def _thing(domain: Domain, row: Row) -> _Thing:
-    centre = _pixels(row, "x"), _pixels(row, "y")
+def _thing(domain: Domain, row: Row, marks: set[str]) -> _Thing:
+    centre = _pixels(row, "x", marks), _pixels(row, "y", marks)
     with located(row.place):
         return centre, tuple(
             value_index(name, values, row.cells.get(name)) for name, values in domain.attributes.items()
         )
 
 
-def _pixels(row: Row, axis: str) -> float:
+def _pixels(row: Row, axis: str, marks: set[str]) -> float:
     text = row.require(axis)
-    try:
-        number = float(text)
-    except ValueError:
-        number = math.nan
+    with located(row.place):
+        number = read_number(text, marks)
     if not 0 <= number < math.inf:
         raise InputError(
             f"{row.place}: {axis} must be pixels from the top left, written like 12 or 12.5, not {text!r}"

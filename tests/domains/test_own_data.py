@@ -222,7 +222,7 @@ def test_doubtful_data_gives_one_warning(frame, objects, photos, caplog, table, 
         ("answer", -1, "'-1' is not an answer"),
         ("answer", 2.5, "'2.5' is not an answer"),
         ("answer", 4, "'4' is not an answer"),
-        ("answer", 1, r"the last step \(exist\) can never give the row's answer, '1'"),
+        ("answer", 2, r"the last step \(exist\) can never give the row's answer, '2'"),
         ("program", "scene.filter_icing[blue].exist", r"unknown operation .*known: filter_icing\[pink\]"),
         ("program", "union(scene, scene.exist", "unbalanced brackets"),
         ("program", "scene.unique.exist", r"step 3 \(exist\) takes set but gets object"),
@@ -242,7 +242,7 @@ def test_a_bad_question_names_its_row(frame, photos, column, value, cause):
     [
         (lambda table: table.drop(columns="icing"), "objects: the column 'icing' is missing"),
         (lambda table: table.replace({"white": "blue"}), r"row 1: unknown icing 'blue' \(known: pink, white"),
-        (lambda table: table.replace({96.5: "96,5"}), "row 1: x must be pixels .* not '96,5'"),
+        (lambda table: table.replace({96.5: "far"}), "row 1: x must be pixels .* not 'far'"),
         (lambda table: table.replace({24: -24}), "row 1: y must be pixels from the top left"),
         (lambda table: table.replace({24: None}), "row 1: the y is blank"),
         (lambda table: table[:3].assign(x=0.5, y=0.25), "give pixels, not shares of the image"),
@@ -296,7 +296,7 @@ def test_a_folder_written_by_hand_needs_only_a_domain_file(frame, objects, photo
     assert cbns.from_frame(frame, str(file), images=photos).domain.matches(CAKES)
 
 
-def test_a_folders_faults_matter_only_when_they_are_used(frame, folder):
+def test_a_folders_faults_matter_only_when_they_are_used(frame, folder, caplog):
     frame.loc[0, "answer"], frame.loc[4, "program"] = "many", "scene"
     frame.to_csv(folder / "questions.csv", index=False)
     (folder / "objects.csv").write_text("broken")
@@ -304,8 +304,9 @@ def test_a_folders_faults_matter_only_when_they_are_used(frame, folder):
     assert [question.answer for question in val] == ["none", "0"]
     with pytest.raises(InputError, match=r"questions\.csv: row 6: in the program 'scene'"):
         val.check_programs()
-    with pytest.raises(InputError, match=r"questions\.csv: row 2: 'many' is not an answer"):
-        cbns.load(folder)["train"]
+    assert not caplog.messages
+    assert cbns.load(folder)["train"][0].answer is None
+    assert "questions.csv: row 2: 'many' is not an answer" in caplog.text
 
 
 def test_other_questions_keep_the_folders_images_and_objects(folder, tmp_path):

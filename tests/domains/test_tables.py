@@ -5,7 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from cbns import InputError
-from cbns.domains.tables.table import Columns, Table, read_table, write_table
+from cbns.domains.tables.columns import Columns
+from cbns.domains.tables.table import Table, read_table, write_table
 
 COLUMNS = Columns(("image", "question"), ("answer",))
 CLEAN = 'image,question,answer\n007,"Red, or ""blue""; é?",None\nb.png,Any?,\n'
@@ -27,6 +28,13 @@ def read(folder, content):
         CLEAN,
         CLEAN.encode("utf-8-sig"),
         CLEAN.encode("utf-16"),
+        CLEAN.encode("utf-16-le"),
+        CLEAN.encode("cp1252"),
+        "sep=,\r\n" + CLEAN,
+        'sep=:\nimage:question:answer\n007:Red, or "blue"; é?:None\nb.png:Any?:\n',
+        "A survey; by image,,\nQuestion\n,,\n" + CLEAN,
+        CLEAN + "image,question,answer\n",
+        'image;question;answer;notes, remarks, more\n007;"Red, or ""blue""; é?";None\nb.png;Any?;;a, b\n',
         CLEAN.replace("\n", "\r\n"),
         CLEAN.replace("\n", "\r"),
         "\n,,\n" + CLEAN.replace("\n", "\n\n , ,\n"),
@@ -51,12 +59,12 @@ def test_rows_are_numbered_as_in_a_spreadsheet(tmp_path):
     ("content", "cause"),
     [
         ("", r"the first row must name the columns \(image, question\)"),
-        ("My data\nimage,question\n", "the first row must name the columns"),
+        ("My data\na.png,Any?\n", "the first row must name the columns"),
         ("file,question\na,b\n", r"the column 'image' is missing \(found: file, question\)"),
         ("image,question,Image\n", "2 columns called 'image'"),
         ("image,question\na,Red, or blue?\n", "row 2: more cells than the 2 named columns"),
         ('image,question\na,b\nc,"open\nd,e\n', "row 3: a quote is misplaced or not closed"),
-        (CLEAN.encode("cp1252"), "save it as UTF-8"),
+        (bytes(range(256)), "save it as UTF-8"),
     ],
 )
 def test_a_bad_file_names_its_cause(tmp_path, content, cause):
