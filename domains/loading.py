@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -56,8 +56,7 @@ def load(
         readers = {name: partial(shapes.read_split, domain, root, stem) for name, stem in stems.items()}
         _warn_of_unread(_label_files(root), [])
         return Dataset(domain, str(root), readers)
-    splits = layout.named_splits(root, given is not None and not table, loose=not table)
-    if table and not splits:
+    if table and not layout.is_published(root):
         if domain is None:
             raise InputError(f"{root}: {table.name} needs a domain; add {DOMAIN_FILE}, or use --domain FILE")
         twins = (table_file(root, QUESTIONS, [suffix]) for suffix in QUESTION_FORMATS)
@@ -65,6 +64,7 @@ def load(
             [*_label_files(root), *filter(None, twins)], [table, table_file(root, OBJECTS), given]
         )
         return read_folder(domain, root, table, given)
+    splits = layout.named_splits(root, given is not None and not table)
     if unsplit := not splits:
         splits = {TRAIN: _only_split(root, given)}
     domain = domain or clevr.CLEVR
@@ -78,18 +78,18 @@ def _only_split(root: Path, given: Path | None) -> layout.SplitFiles:
     files = layout.unnamed_split(root)
     if files.questions or (given and (files.scenes or files.images != root)):
         return files
-    for path in sorted(
-        [*root.glob(f"[!.]*{QUESTIONS}.*"), *root.glob(f"{QUESTIONS}*.*"), *root.glob(f"{QUESTIONS}/[!.]*.*")]
-    )[:1]:
-        QuestionRows.read(path)  # names a format that is not read
+    patterns = (f"[!.]*{QUESTIONS}.*", f"{QUESTIONS}.*", f"{QUESTIONS}/[!.]*.*")
+    if found := sorted(path for pattern in patterns for path in root.glob(pattern)):
+        QuestionRows.read(found[0])  # names a format that is not read
     raise InputError(
         f"{root}: no {QUESTIONS}.csv, and neither CLEVR's layout (questions/CLEVR_*_questions.json) "
         f"nor SHAPES' (*{shapes.QUESTIONS})"
     )
 
 
-def _label_files(root: Path) -> Iterator[Path]:
-    return (path for path in sorted(root.iterdir()) if _LABELS.fullmatch(path.name.replace("_", " ")))
+def _label_files(root: Path) -> list[Path]:
+    beside = {path for path in root.iterdir() if _LABELS.fullmatch(path.name.replace("_", " "))}
+    return sorted(beside.union(filter(None, [layout.loose_scenes(root)])))
 
 
 def _warn_of_unread(present: Iterable[Path], read: Iterable[Path | None]) -> None:

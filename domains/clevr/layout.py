@@ -20,12 +20,18 @@ class SplitFiles(NamedTuple):
     images: Path
 
 
-def named_splits(root: Path, given_questions: bool, loose: bool) -> dict[str, SplitFiles]:
-    """The splits with a question file, and with `given_questions` also those with only images or scenes.
+def is_published(root: Path) -> bool:
+    """Whether it has a file such as `questions/CLEVR_val_questions.json`."""
+    files = _files("questions", [root / "questions"])
+    return any(split and path.suffix.lower() == ".json" for split, path in files.items())
 
-    With `loose`, files may also lie in `root` itself.
-    """
-    questions, scenes = (_files(kind, [root / kind, *[root] * loose]) for kind in _FORMATS)
+
+def named_splits(root: Path, given_questions: bool) -> dict[str, SplitFiles]:
+    """The splits with a question file, and with `given_questions` also those with only images or scenes."""
+    questions = _files("questions", [root / "questions"]) or _files("questions", [root])
+    if _UNNAMED in questions and questions[_UNNAMED].parent == root:  # any others are spare
+        questions = {}
+    scenes = _files("scenes", [root / "scenes", root])
     folders = {path.name: path for path in root.glob("images/*/") if path.is_dir()}
     names = {*questions, *((*scenes, *folders) if given_questions else ())} - {_UNNAMED}
     # Among folders for other splits, a search of them all could find another split's image.

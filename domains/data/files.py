@@ -1,6 +1,7 @@
 """Text and JSON files, with errors that name the file."""
 
 import os
+import re
 from functools import cache
 from pathlib import Path
 from typing import Any, TypeVar
@@ -53,8 +54,8 @@ def as_text(content: bytes) -> str:
         raise InputError(f"it is {kind}, which is not read; save its content as text")
     found = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=[*_ENCODINGS, "cp1252"])
     try:
-        return content.decode(found["encoding"] or "")
-    except (UnicodeError, LookupError):
+        return content.decode(found["encoding"] or "utf-8")
+    except UnicodeError:
         raise InputError("it is not text in Unicode or Windows-1252; save it as UTF-8") from None
 
 
@@ -77,12 +78,24 @@ def parse_json(source: str | bytes, schema: Any, lines: bool = False) -> Any:
     except msgspec.ValidationError as error:
         raise InputError(str(error)) from None
     except (msgspec.DecodeError, RecursionError) as error:
-        raise InputError(f"malformed JSON ({str(error).removeprefix('JSON is malformed: ')})") from None
+        raise InputError(f"malformed JSON ({_fault(source, str(error))})") from None
 
 
-def parse_records(source: str | bytes, schema: type[Schema], key: str) -> list[Schema]:
+def _fault(source: str | bytes, message: str) -> str:
+    """With the line and the text in place of a byte's number, which an editor does not show."""
+    message = message.removeprefix("JSON is malformed: ")
+    if not (numbered := re.fullmatch(r"(.*) \(byte (\d+)\)", message)):
+        return message
+    content, at = source.encode() if isinstance(source, str) else source, int(numbered[2])
+    line, text = content.count(b"\n", 0, at) + 1, content[at : at + 20].decode(errors="ignore")
+    return f"{numbered[1]}, at {text!r} in line {line:,}"
+
+
+def parse_records(source: str | bytes, schema: Any, key: str) -> list[Any]:
     """From a list, from an object that has the list under `key`, or from one record on each line."""
     documents = parse_json(source, _listing(schema, key), lines=True)
+    if not documents:
+        raise InputError("the file is empty")
     lists = [document if isinstance(document, list) else document.records for document in documents]
     if None in lists:
         return parse_json(source, schema, lines=True)

@@ -20,7 +20,7 @@ def require_empty(folder: Path, force: bool) -> None:
 @contextmanager
 def staged(folder: Path) -> Iterator[Path]:
     """A place for files, which move to `folder` once all of them are written."""
-    stage = folder / _UNFINISHED
+    stage, existed = folder / _UNFINISHED, folder.exists()
     shutil.rmtree(stage, ignore_errors=True)  # a killed process leaves one
     stage.mkdir(parents=True)
     try:
@@ -36,3 +36,5 @@ def staged(folder: Path) -> Iterator[Path]:
         raise
     finally:
         shutil.rmtree(stage, ignore_errors=True)
+        if not existed and not any(folder.iterdir()):
+            folder.rmdir()

@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Iterable
 
 from cbns.executors.errors import InputError
@@ -17,6 +18,7 @@ def decimal_marks(texts: Iterable[str]) -> set[str]:
 
 def read_number(text: str, marks: set[str]) -> float:
     """NaN for what is no number. The table's decimal `marks` decide what 1,234 is."""
+    text = unicodedata.normalize("NFKC", text)
     if either := _EITHER.fullmatch(text):
         if either[1] == "," and len(marks) != 1:
             raise InputError(

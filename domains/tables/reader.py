@@ -72,8 +72,13 @@ class TableDataset(Dataset):
         return Split(self.domain, self.source, questions, GivenImages(self._images), self._scenes)
 
     def _read_scenes(self) -> Mapping[str, SceneLabels]:
-        objects = self._objects()
-        return {} if objects is None else read_scenes(self.domain, objects)
+        if (objects := self._objects()) is None:
+            return {}
+        if not objects.rows:
+            _log.warning(f"{objects.source}: there are no objects below the header")
+        asked = set(self._asked)  # a row of totals is no object
+        rows = [row for row in objects.rows if row.cells["image"] in asked]
+        return read_scenes(self.domain, objects._replace(rows=rows))
 
     def _find_images(self, names: Sequence[str]) -> tuple[dict[str, str], dict[str, ImageSource]]:
         """One name for each image, however it is spelled, and the images that are there."""
