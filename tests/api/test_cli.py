@@ -128,13 +128,11 @@ def test_malformed_json_is_named(refusal, on_val, clevr_folder):
     assert "CLEVR_val_questions.json: malformed JSON" in refusal("evaluate", *on_val)
 
 
-def test_an_unknown_operation_is_named(refusal, on_val, clevr_folder, tmp_path):
+def test_an_unknown_operation_is_named(cli, refusal, on_val, clevr_folder, tmp_path):
     edit(clevr_folder, VAL, lambda question: question["program"][0].update(function="paint"))
-    for command in (
-        ("evaluate", *on_val),
-        ("train", "cbns", clevr_folder, "--split", "val", "--out", tmp_path / "run"),
-    ):
-        assert "unknown operation 'paint'" in refusal(*command)
+    assert "unknown operation 'paint'" in cli("evaluate", *on_val)
+    train = ("train", "cbns", clevr_folder, "--split", "val", "--out", tmp_path / "run")
+    assert "unknown operation 'paint'" in refusal(*train)
 
 
 def test_a_run_of_another_domain_is_named(refusal, clevr_folder, shapes_run):

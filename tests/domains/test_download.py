@@ -1,6 +1,8 @@
 import hashlib
 import shutil
+import socket
 import threading
+import urllib.request
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -64,3 +66,33 @@ def test_a_failed_download_says_why_and_leaves_no_data(served, tmp_path, monkeyp
     with pytest.raises(cbns.InputError, match=cause):
         download.download_clevr(tmp_path / "data")
     assert not any((tmp_path / "data").iterdir())
+
+
+@pytest.mark.parametrize(
+    ("reply", "address", "cause"),
+    [
+        (b"HTTP/1.1 407 Log in\r\n\r\n", "http://{}", "407 Log in"),
+        (b"not\r\nHTTP\r\n", "http://{}", "not"),
+        (None, "http://{}", "timed out"),
+        (None, "http:/me:secret@{}", "its address is malformed"),
+    ],
+)
+def test_a_failing_proxy_gives_one_line(served, tmp_path, monkeypatch, capsys, reply, address, cause):
+    def answer():
+        with proxy.accept()[0] as connection:
+            connection.recv(4096)
+            connection.sendall(reply)
+
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        if reply:
+            threading.Thread(target=answer, daemon=True).start()
+        else:
+            monkeypatch.setattr(download, "TIMEOUT_SECONDS", 0.05)
+        monkeypatch.setenv("https_proxy", address.format(f"127.0.0.1:{proxy.getsockname()[1]}"))
+        monkeypatch.setenv("no_proxy", "")
+        monkeypatch.setattr(download, "URL", download.URL.replace("http:", "https:"))
+        monkeypatch.setattr(urllib.request, "_opener", None)  # it remembers the proxies
+        assert main(["download", "clevr", "--out", str(tmp_path / "data")]) == 2
+    _, line = capsys.readouterr().err.splitlines()
+    assert "through the proxy in https_proxy failed" in line and cause in line and "secret" not in line
+    assert socket.getdefaulttimeout() is None

@@ -1,11 +1,13 @@
 import csv
 
 import pytest
+import toys
 from hypothesis import given
 from hypothesis import strategies as st
 
 from cbns import InputError
 from cbns.domains.tables.columns import Columns
+from cbns.domains.tables.numbers import decimal_marks, read_number
 from cbns.domains.tables.table import Table, read_table, write_table
 
 COLUMNS = Columns(("image", "question"), ("answer",))
@@ -88,3 +90,37 @@ def test_written_text_is_no_formula_and_reads_back_unchanged(tmp_path, texts):
     assert written[:3] == ["question", "'=1+1", "''="]
     assert not [cell for cell in written if cell.lstrip().startswith(("=", "+", "-", "@"))]
     assert [row.cells for row in read_table(path, COLUMNS).rows] == [row.cells for row in table.rows]
+
+
+def test_a_workbook_is_read_from_the_sheet_that_has_the_columns(tmp_path, caplog):
+    rows = [["A survey"], [], ["Image", "Question", "Answer"], [7, "Any?", True], [None, "Count.", 2.0, "!"]]
+    book = toys.workbook({"Notes": [["Read me"]], "Data": rows, "Old": rows, "Blank": []})
+    book["Data"].merge_cells("A4:A5")
+    book.save(path := tmp_path / "t.xlsx")
+    with pytest.raises(InputError, match="the sheets 'Data' and 'Old' both have the columns"):
+        read_table(path, COLUMNS)
+    book["Old"].sheet_state = "hidden"
+    book.save(path)
+    assert [(row.label, *row.cells.values()) for row in read_table(path, COLUMNS).rows] == [
+        (4, "7", "Any?", "True"),
+        (5, "7", "Count.", "2"),
+    ]
+    assert caplog.messages == [f"{path}: only the sheet 'Data' is read, and not 'Notes'"]
+
+
+@pytest.mark.parametrize(
+    "column",
+    [
+        {"119,5": 119.5, "1,234": 1.234, "1.234": 1234, "1.234,5": 1234.5, "1 234,5": 1234.5},
+        {"119.5": 119.5, "1,234": 1234, "1.234": 1.234, "1,234.5": 1234.5, "1'234": 1234},
+        {"119,500": 119.5, "0,125": 0.125, "\uff11\uff12": 12},
+        {"1.234": 1.234, "7": 7},
+    ],
+)
+def test_a_tables_other_numbers_show_its_decimal_mark(column):
+    assert {text: read_number(text, decimal_marks(column)) for text in column} == column
+
+
+def test_a_comma_that_could_be_either_is_refused():
+    with pytest.raises(InputError, match=r"'1,234' is ambiguous; write 1234 or 1\.234"):
+        read_number("1,234", decimal_marks(["1,234", "7"]))

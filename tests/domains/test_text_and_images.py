@@ -6,7 +6,8 @@ from hypothesis import strategies as st
 from PIL import Image
 
 from cbns import InputError
-from cbns.domains.data.images import name_finder, read_image
+from cbns.domains.data.images import read_image
+from cbns.domains.data.names import name_finder
 from cbns.domains.data.text import answer_label, question_words
 
 WORDS = ("how", "many", "red", "cubes")
