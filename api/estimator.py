@@ -182,7 +182,9 @@ class Estimator:
             ```python
             def stages(self, model, guide, data):
                 batches, examples = data.answer_batches(64), len(data.answered)
-                yield cbns.Stage(name="all", steps=300, model=model, guide=guide, batches=batches, examples=examples)
+                yield cbns.Stage(
+                    name="all", steps=300, model=model, guide=guide, batches=batches, examples=examples
+                )
             ```
         """
         raise NotImplementedError
@@ -288,7 +290,7 @@ class Estimator:
             split: What to learn from, such as `data["train"]`.
             programs: How many of the split's programs to learn from. By default, all.
             seed: 0 by default. The same seed gives the same weights.
-            stage: For the NMNs, run only this stage, by its number or name. A later one goes on as `resume` does.
+            stage: For the NMNs, run only this stage, by its number or name. A later one implies `resume`.
             parser_steps: Of the parser's first stage. By default, each stage's steps follow the data.
             perception_steps: Of perception or the modules, or of a method's only stage.
             joint_steps: Of the last stage, in which answers teach the parser.
@@ -361,7 +363,7 @@ class Estimator:
             guide: The new guide, which may be `NUTS`.
             kl_weight: The new weight of the KL.
             steps: For each layer, 200 by default.
-            examples: Perception learns from only so many questions or labelled images, which makes NUTS affordable.
+            examples: The most questions or labelled images that perception learns from. Few make NUTS quick.
             seed: Of the refit.
 
         Example:
@@ -422,7 +424,7 @@ class Estimator:
     ) -> Result:
         """Answer every question, by replaying the guide through the model.
 
-        A Pyro handler around this call sees the parameters, the weights, the program, the scene and the answer.
+        A Pyro handler around this call sees the parameters, weights, program, scene and answer.
 
         Args:
             split: The questions. They need no answers and no programs.
@@ -649,7 +651,7 @@ class Estimator:
         operations: Iterable[Operation] | Operation = (),
         device: str | torch.device | None = None,
     ) -> Self:
-        """Open a run of this method. A run stores no code, so whatever of your own it was made with is given again.
+        """Open a run of this method. A run stores no code, so give again whatever of yours it was made with.
 
         Args:
             path: The run's folder.

@@ -88,6 +88,7 @@ def with_functions(domain: Domain, operations: Iterable[Operation] | Operation) 
             raise InputError(f"made with the operation {stored.name}; pass it as operations=[{stored.name}]")
         if (given[stored.name].signature, given[stored.name].needs) != (stored.signature, stored.needs):
             raise InputError(
-                f"its operation {stored.name} takes {stored.inputs} and gives {stored.output}, but this one differs"
+                f"its operation {stored.name} takes {stored.inputs} and gives {stored.output}, "
+                "but this one differs"
             )
     return structs.replace(domain, declared=tuple(given[stored.name] for stored in domain.declared))

@@ -238,7 +238,7 @@ class Result(Sequence[Prediction]):
         return loo(self)
 
     def log_score(self) -> "Number":
-        """The mean log probability of the true answers: a `float`, with its 95% interval as `low` and `high`."""
+        """The mean log probability of the true answers: a `float` with a 95% interval, `low` to `high`."""
         from cbns.analysis.posterior_draws import log_score
 
         return log_score(self)

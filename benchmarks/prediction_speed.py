@@ -86,9 +86,8 @@ def draws(clevr: Path) -> None:
                 map(json.loads, Path(scratch, name).read_text().splitlines()) for name in ("100", "1")
             )
             pairs = [(a["answer"], b["answer"]) for a, b in zip(many, one, strict=True) if not a["abstain"]]
-            click.echo(
-                f"  equal answers: {sum(a == b for a, b in pairs):,} of the {len(pairs):,} that fit their image"
-            )
+            equal = sum(a == b for a, b in pairs)
+            click.echo(f"  equal answers: {equal:,} of the {len(pairs):,} that fit their image")
 
 
 @main.command()

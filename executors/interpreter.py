@@ -1,4 +1,4 @@
-"""The interpreter of a batch of programs, whose steps are sites. What the operations compute is an argument."""
+"""The interpreter of a batch of programs, whose steps are sites. It is given the table of operations."""
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace

@@ -164,7 +164,7 @@ def sites_of(layer: nn.Module, shape: torch.Size) -> dict[str, Distribution]:
         distribution = sites["weight"]
     if distribution.event_shape != shape or distribution.batch_shape:
         raise InputError(
-            f"the guide's event shape must be the weight's, {tuple(shape)}, not {tuple(distribution.event_shape)}; "
-            "use .to_event(2)"
+            f"the guide's event shape must be the weight's, {tuple(shape)}, "
+            f"not {tuple(distribution.event_shape)}; use .to_event(2)"
         )
     return sites | {"weight": distribution}

@@ -22,7 +22,7 @@ _LEAST_BAYESIAN_KL_WEIGHT = 1e-3
 
 
 class Custom(msgspec.Struct, frozen=True, tag_field="name", tag="custom"):
-    """A user's own prior, guide or network. Code is never stored, so it must be given again to load the run."""
+    """A user's own prior, guide or network. Code is never stored, so `load` must be given it again."""
 
     called: str
 

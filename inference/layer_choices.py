@@ -82,7 +82,7 @@ class LayerChoices:
         return {layer: Point() if guide is None else guide for layer, guide in self.guides.items()}
 
     def require_trainable(self, model: Model | None = None) -> None:
-        """Before a `model` gives the layers their shapes, only the built-in priors and guides can be judged."""
+        """Before a `model` gives the layers their shapes, only built-in priors and guides can be judged."""
         for layer in self.priors:
             if model or all(isinstance(chosen[layer], Named | None) for chosen in (self.priors, self.guides)):
                 with located(f"the {layer} layer"), seeded(torch.device("cpu"), "pair"):

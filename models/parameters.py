@@ -49,7 +49,7 @@ def mark_unconstrained(parameter: nn.Parameter) -> None:
 
 
 def with_values(network: Network, values: Values) -> Network:
-    """A copy, not a swap for the length of a call, as a distribution runs its network after the model ends."""
+    """A copy, not a swap during the call, since a distribution runs its network after the model ends."""
     if not values:
         return network
     twin = sharing_copy(network)

@@ -52,6 +52,7 @@ class Skipped(NamedTuple):
 
 
 def statistics(split: Split, made: Replicates, gold_scenes: bool) -> Iterator[Check | Skipped]:
+    split, _ = split.with_readable_programs()
     domain, invalid = split.domain, len(split.domain.answers)
     truth = np.array(
         [domain.answers.index(q.answer) if q.answer in domain.answers else UNLABELLED for q in split]

@@ -12,6 +12,7 @@ from cbns.estimator import Estimator
 from cbns.executors.errors import InputError
 from cbns.inference.predictive import batches as evidence
 from cbns.inference.predictive.calibration import required
+from cbns.inference.predictive.prediction import Prediction
 
 _FEWEST_CHECKED = 50  # lines that are predicted again, before any is added
 
@@ -32,12 +33,14 @@ def prediction_lines(
     if coverage is not None:
         answer_set = required(*made_with).answer_sets(model.domain, coverage)
     predictions = model.stream(split, **options)
-    return (
-        f"{prediction.answer or ''}\n"
-        if answers_only
-        else f"{json.dumps(prediction.to_dict() | ({'answer_set': answer_set(prediction)} if answer_set else {}))}\n"
-        for prediction in (map(selected, predictions) if selected else predictions)
-    )
+
+    def line(prediction: Prediction) -> str:
+        if answers_only:
+            return f"{prediction.answer or ''}\n"
+        with_set = {"answer_set": answer_set(prediction)} if answer_set else {}
+        return f"{json.dumps(prediction.to_dict() | with_set)}\n"
+
+    return map(line, map(selected, predictions) if selected else predictions)
 
 
 def lines_after(path: Path, split: Split, lines_of: Callable[[Split], Iterator[str]]) -> Iterator[str]:

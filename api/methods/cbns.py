@@ -221,7 +221,7 @@ class CBNS(Estimator):
         return model
 
     def stages(self, model: CBNSModel, guide: RandomLayers, data: CBNSData) -> Iterator[Stage]:
-        """A stage that is done is not made again, since a later one may have changed the parser that it reads."""
+        """A stage that is done is not made again: a later one may have changed the parser that it reads."""
         options, predictive = data.options, partial(self._predictive, seed=data.options.seed)
         if options.joint_steps and not data.for_parser:
             _log.warning(f"joint_steps has no effect, as no answer teaches this {self.name}'s parser.")

@@ -64,7 +64,7 @@ class ProbNMN(Estimator):
     Args:
         domain: What the questions are about, such as `data.domain`.
         beta: The weight of the program's KL.
-        program_prior: `"syntactic"` is fitted to the grammar, and `"empirical"` to all of the data's programs.
+        program_prior: `"syntactic"` is fitted to the grammar, and `"empirical"` to the data's programs.
             It may also be a distribution of your own over rows of token ids.
         modules: One neural module for each `"token"`, or for each `"operation"`.
         preset: `"default"` suits two cores. `"paper"` follows the paper's appendix.

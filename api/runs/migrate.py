@@ -1,4 +1,4 @@
-"""All that is known of earlier formats. A run is brought to today's as it is read, and its files stay as they are.
+"""Brings a run of an earlier format to today's as it is read. Its files stay as they are.
 
 Formats 1 to 5 differ only by fields that the earlier ones leave out, whose defaults are in `record.Run`.
 """

@@ -281,7 +281,7 @@ class PosteriorPredictive(Generic[AnyModel]):
             program=str(reasons.program),
             probabilities={
                 answers[i]: probabilities[i]
-                for i in np.argsort(-counts, stable=True)
+                for i in np.argsort(-counts, kind="stable")
                 if counts[i] > _TRACE or (i == best and counts.any())
             },
             steps=reasons.steps,

@@ -1,4 +1,4 @@
-"""What every model with programs can be asked beside its answers: parses, and the outcomes of given programs."""
+"""What a model with programs can be asked beside answers: parses, and the outcomes of given programs."""
 
 import math
 from abc import ABC, abstractmethod

@@ -32,6 +32,7 @@ def answer_batch(model: Model, split: Split, observe: bool, gold_scenes: bool = 
 
 def batch_with_pairs(model: Model, split: Split) -> Batch:
     """For Prob-NMN. The questions that have programs go into `pairs`."""
+    split, _ = split.with_readable_programs()
     labelled = np.array([question.read_program is not None for question in split])
     latent = answer_batch(model, split[~labelled], observe=True)
     if not labelled.any():
@@ -48,6 +49,7 @@ def batch_with_labels(
     guess: Callable[[list[Words]], list[Program]],
 ) -> Batch:
     """For CBNS. A `guess` stands in for a missing program, but does not teach the parser."""
+    split, _ = split.with_readable_programs()
     batch, given = answer_batch(model, split, True, gold_scenes), [question.program for question in split]
     guesses = iter(guess([q.words for q, program in zip(split, given, strict=True) if not program]))
     batch = replace(

@@ -52,6 +52,7 @@ def reconstruct(model: ProbNMNModel, programs: Sequence[Program]) -> list[Words]
 
 @torch.no_grad()
 def coding_scores(predictive: ProbNMNPredictive, split: Split) -> Coding:
+    split, _ = split.with_readable_programs()
     asked = [question.words for question in split]
     parsed = [beam[0][0] for beam in predictive.parse(asked)]
     clusters = metrics.clusters_of(split.domain, split)

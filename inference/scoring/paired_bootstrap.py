@@ -29,7 +29,7 @@ class Resampled:
     def of(cls, runs: Sequence[Score], seeds: Sequence[int], clusters: Clusters) -> "Resampled":
         """Every method meets the same clusters. Those with the same `seeds` meet the same seeds too, as one
         seed gives them the same programs. A run whose score is undefined is left out."""
-        runs = [runs[row] for row in np.argsort(seeds, stable=True)]
+        runs = [runs[row] for row in np.argsort(seeds, kind="stable")]
         scores = np.array([[run.weighted(counts) for run in runs] for counts in resampled_clusters(clusters)])
         rng = np.random.default_rng(seed_of(sorted(seeds)))
         chosen = np.take_along_axis(scores, rng.integers(len(runs), size=(RESAMPLES, len(runs))), 1)

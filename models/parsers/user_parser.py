@@ -92,7 +92,10 @@ def tried_parser(make: object, domain: Domain, vocabulary: Vocabulary) -> tuple[
     parser: Any = network.eval()
     words = 1 + torch.arange(_ROWS * _WORDS).view(_ROWS, -1) % (len(vocabulary) - 1)
     tokens = torch.arange(_ROWS * _STEPS).view(_ROWS, -1) % (1 + len(domain.tokens))
-    hint = "Expected encode(words) -> (memory, state) and decode(memory, padding, state, previous) -> (features, state)"
+    hint = (
+        "Expected encode(words) -> (memory, state) "
+        "and decode(memory, padding, state, previous) -> (features, state)"
+    )
     with torch.no_grad(), first_call("parser", hint):
         memory, state = parser.encode(words)
         require_shape("the parser's memory", memory, (_ROWS, _WORDS, "size"))

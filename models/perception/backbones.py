@@ -46,12 +46,11 @@ def _fill_features(features: BackboneFeatures, weights: Mapping[str, Tensor]) ->
 
 def read_backbone(name: str) -> dict[str, Tensor]:
     from huggingface_hub import hf_hub_download
-    from safetensors import SafetensorError
     from safetensors.torch import load_file
 
     local = name.endswith(".safetensors") or Path(name).is_file()
     try:
         return load_file(Path(name).expanduser() if local else hf_hub_download(name, "model.safetensors"))
-    except (OSError, ValueError, SafetensorError) as error:
+    except Exception as error:  # the hub's versions use three HTTP libraries, with errors of their own
         cause = str(error).strip().partition("\n")[0]
         raise InputError(f"{name}: the backbone could not be loaded ({cause})") from None

@@ -85,7 +85,8 @@ class UserSlots(nn.Module):
             return
         if not isinstance(found, tuple) or len(found) != 3:
             raise InputError(
-                f"in a free layout perception must give (features, centres, log_odds), not {type(found).__name__}"
+                "in a free layout perception must give (features, centres, log_odds), "
+                f"not {type(found).__name__}"
             )
         require_shape("perception's features", found[0], (_TRIED_IMAGES, "slots", "features"))
         _, proposed, self.features = found[0].shape

@@ -48,7 +48,7 @@ def test_the_shares_of_a_batch_weigh_each_row_as_the_whole_does():
     whole = Batch(
         images=torch.arange(5),
         objects=objects,
-        programs=image_of,
+        programs=image_of[:, None],
         image_of=image_of,
         searched=3,
         total_images=50,
@@ -57,7 +57,7 @@ def test_the_shares_of_a_batch_weigh_each_row_as_the_whole_does():
     shares = [ProcessGroup(rank, 2).share(whole) for rank in (0, 1)]
     assert [share.searched for share in shares] == [2, 1] and sum(share.questions for share in shares) == 7
     for share in shares:
-        assert torch.equal(share.images[share.image_of], share.programs) and torch.equal(
+        assert torch.equal(share.images[share.image_of], share.programs[:, 0]) and torch.equal(
             share.objects.exists, share.images
         )
         assert (share.total_images / share.scenes / 2, share.total_questions / share.questions / 2) == (
