@@ -6,7 +6,10 @@ FOLDERS := $(shell find api inference guides models domains executors -type d -n
 # Modules are compiled when first imported. Without that cache, each process takes twice as long to start.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo lab test test-gpu lint install
+PYTEST := pytest --numprocesses 2 --dist worksteal
+LOWEST := .venv-lowest
+
+.PHONY: demo lab notebooks docs test test-slow test-lowest test-gpu lint install
 
 demo: install
 	$(BIN)/cbns demo
@@ -15,8 +18,25 @@ lab: install
 	$(BIN)/pip install --quiet --editable ".[dev,lab]" --config-settings editable_mode=strict
 	$(BIN)/jupyter lab notebooks $(LAB_OPTIONS)
 
+notebooks: install
+	$(BIN)/python notebooks/refresh.py
+
+docs: install
+	$(BIN)/pip install --quiet --editable ".[dev,docs]" --config-settings editable_mode=strict
+	$(BIN)/mkdocs build --strict
+
 test: install
-	$(BIN)/pytest --numprocesses 2 --dist worksteal
+	$(BIN)/$(PYTEST) -m "not slow"
+
+test-slow: install
+	$(BIN)/$(PYTEST) -m slow
+
+# Each dependency at exactly its floor, in an environment of its own. Not all floors have wheels for Python 3.12.
+test-lowest:
+	$(PYTHON) -m venv $(LOWEST)
+	sed -nE '/^dependencies/,/^]/s/ *"(.+)>=([^,"]+).*/\1==\2/p' pyproject.toml > $(LOWEST)/floors.txt
+	$(LOWEST)/bin/pip install --quiet --no-compile --constraint $(LOWEST)/floors.txt ".[dev]"
+	$(LOWEST)/bin/$(PYTEST) -m "not slow"
 
 test-gpu: install
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA device.')"

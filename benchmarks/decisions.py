@@ -87,7 +87,8 @@ def shapes(runs: Path, seeds: int, splits: int) -> None:
 
 
 def decisions(result: cbns.Result, calibration: Calibration) -> tuple[float, ...]:
-    result = replace(result, _kept_origin=replace(result._origin, calibration=calibration))
+    state = replace(result._origin.state, calibration=calibration)
+    result = replace(result, _origin=replace(result._origin, state=state))
     split, sets = result._origin.split, result.answer_sets(0.99)
     right, answered = covered(split, zip(result.answer)), ~result.selective(MAX_ERROR).abstain
     wrong = (~right[answered]).sum() / max(answered.sum(), 1)

@@ -21,6 +21,7 @@ from kept_runs import (
     table_options,
 )
 from measure import machine
+from msgspec import structs
 from sklearn.metrics import roc_auc_score
 
 from cbns.domains.data.images import GivenImages
@@ -174,8 +175,8 @@ def _without_images(path: str) -> Any:
 
 def _read_with(model: Any, parts: dict[str, Any]) -> Any:
     twin = copy.deepcopy(model)
-    twin._networks["model"].parts = model.parts.changed(parts)
-    twin._own = type(twin._own)("paper", twin._networks["model"].parts)
+    twin.config = structs.replace(model.config, parts=model.parts.changed(parts))
+    twin._networks["model"].parts = twin.parts
     return twin
 
 

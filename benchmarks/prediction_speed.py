@@ -37,8 +37,9 @@ def executor(clevr: Path) -> None:
     """2,000 real programs, each on 200 scenes that perception drew. Each side has its own form of them."""
     asked, domain = _asked(clevr, images=200, each=10), cbns.CLEVR
     predictive, parts = cbns.CBNS.pretrained(device="cpu")._predictive(_DRAWS), []
-    for evidence in in_batches(asked[::10], False, 16):
-        parts.append(predictive.drawn(evidence, predictive.seen(predictive._batch(evidence)))[0].scenes.scene)
+    for some in in_batches(asked[::10], False, 16):
+        batch = predictive.seen(some.batch(predictive.model.domain, predictive.model.vocabulary))
+        parts.append(predictive.drawn(some, batch)[0].scenes.scene)
     scene = Scene(
         *(
             torch.cat([getattr(part, name) for part in parts], 1)

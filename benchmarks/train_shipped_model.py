@@ -90,9 +90,11 @@ def join(parser: Path, perception: Path, out: Path) -> None:
             questions_unused=0,
         ),
         random_layers=sees.training.random_layers | reads.training.random_layers,
+        stages=sees.training.stages | reads.training.stages,
     )
-    symbolic = changed(reads.symbolic, parts=changed(reads.symbolic.parts, **SEEING, **DECIDING))
-    record = changed(reads, training=training, symbolic=symbolic, perception_share=sees.perception_share)
+    config = reads.config(cbns.CBNS.config_class)
+    settings = changed(config, parts=changed(config.parts, **SEEING, **DECIDING)).settings
+    record = changed(reads, training=training, settings=settings, perception_share=sees.perception_share)
     write_run(out, record, tensors)
 
 

@@ -8,20 +8,23 @@ from pathlib import Path
 import click
 import measure
 import numpy as np
+import pyro
 import torch
+from pyro.infer import SVI
 from torch import Tensor
 from torch.nn.functional import pad, softplus
 
 import cbns
-from cbns.cli.training import train
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.images import GivenImages
 from cbns.domains.data.splits import Split
 from cbns.executors.domain import END
 from cbns.guides.families import NOISE_GAIN
 from cbns.inference.config import FitOptions
+from cbns.inference.distributed import ALONE
 from cbns.inference.optimizer import Optimizer
-from cbns.inference.svi import Progress, Stage
+from cbns.inference.stages.cbns import parser_stage
+from cbns.inference.svi import Progress, Stage, run_svi
 from cbns.models.log_uniform import magnitude
 
 _CLEVR = click.argument("clevr", type=click.Path(exists=True, path_type=Path))
@@ -43,14 +46,12 @@ def parser(clevr: Path, steps: int, seeds: int) -> None:
     blind = replace(data["train"], images=GivenImages({}))
     for seed in range(seeds):
         model = cbns.CBNS(data.domain, parts={"answer_loss": False}, device="cpu")
-        learner, stage = _parser_stage(model, blind, steps, seed)
-        times.append(measure.seconds(partial(train, learner, stage, seed, Progress(), lambda progress: None)))
+        stage = _parser_stage(model, blind, steps, seed)
+        times.append(measure.seconds(partial(run_svi, stage, seed, Progress(), lambda progress: None)))
         right = model.evaluate(data["val"], gold_scenes=True, draws=20).accuracy
         click.echo(f"seed {seed}: {times[-1]:.1f} s, {right.value:.2%} of {right.count:,} answers")
-    learner, stage = _parser_stage(
-        cbns.NSVQA(data.domain, preset="paper", device="cpu"), blind, _TIMED_STEPS, 0
-    )
-    theirs = measure.seconds(partial(train, learner, stage, 0, Progress(), lambda progress: None))
+    stage = _parser_stage(cbns.NSVQA(data.domain, preset="paper", device="cpu"), blind, _TIMED_STEPS, 0)
+    theirs = measure.seconds(partial(run_svi, stage, 0, Progress(), lambda progress: None))
     theirs *= _PUBLISHED_STEPS / _TIMED_STEPS
     click.echo(
         f"ns-vqa would take {theirs:,.0f} s, which is {theirs / statistics.median(times):.0f} times as long"
@@ -60,30 +61,36 @@ def parser(clevr: Path, steps: int, seeds: int) -> None:
 @main.command()
 @_CLEVR
 def step(clevr: Path) -> None:
-    """30 steps of the parser, with the ELBO from Pyro's traces and with the same loss written out."""
+    """30 steps of the parser through Pyro's `SVI`, and with the same loss written out."""
     model = cbns.CBNS(cbns.CLEVR, parts={"answer_loss": False}, device="cpu")
-    learner, stage = _parser_stage(model, replace(cbns.load(clevr)["train"], images=GivenImages({})), 1, 0)
-    batches = [stage.batch(np.random.default_rng(seed)) for seed in range(30)]
-    losses = {"Pyro": learner.loss, "plain torch": partial(_plain_loss, *model._model_and_guide())}
-    learner.network.train()
+    stage = _parser_stage(model, replace(cbns.load(clevr)["train"], images=GivenImages({})), 1, 0)
+    batches = [stage.batches(np.random.default_rng(seed)) for seed in range(30)]
+    plain_loss = partial(_plain_loss, *model._model_and_guide())
+    network, posterior = stage.trained
+    network.train()
+    losses = (partial(stage.loss.differentiable_loss, stage.model, stage.guide), plain_loss)
     torch.testing.assert_close(
-        *(torch.manual_seed(0) and loss(batches[0]) for loss in losses.values()), rtol=1e-5, atol=0
+        *(torch.manual_seed(0) and loss(batches[0]) for loss in losses), rtol=1e-5, atol=0
     )
-    optimizer = Optimizer(learner.network, learner.posterior, 1e-3, 0.05, 0.02)
+    optimizer = Optimizer(network, posterior, 1e-3, 0.05, 0.02, stage.examples, ALONE)
+    svi = SVI(stage.model, stage.guide, optimizer, stage.loss)
 
-    def steps(loss: partial) -> None:
-        for batch in batches:
-            (loss(batch) / stage.examples).backward()
-            optimizer.step(1)
+    def plain_step(batch: Batch) -> None:
+        plain_loss(batch).backward()
+        optimizer(set(optimizer.parameters))
 
-    measure.side_by_side("equal losses", {name: partial(steps, loss) for name, loss in losses.items()}, 7)
+    works = {
+        "SVI": lambda: list(map(svi.step, batches)),
+        "plain torch": lambda: list(map(plain_step, batches)),
+    }
+    with pyro.validation_enabled(False):  # as in `fit`
+        measure.side_by_side("equal losses", works, 7)
 
 
-def _parser_stage(model: cbns.CBNS, split: Split, steps: int, seed: int) -> tuple[Learner, Stage]:
+def _parser_stage(model: cbns.CBNS, split: Split, steps: int, seed: int) -> Stage:
     data = model._training_data(split, FitOptions(_PROGRAMS, seed, steps, None))
     model._build(data.vocabulary, seed)
-    stage = data.stage("parser", steps, model._predictive())
-    return model._learner(stage), stage
+    return parser_stage(*model._model_and_guide(), data)
 
 
 def _plain_loss(model: torch.nn.Module, guide: torch.nn.Module, batch: Batch) -> Tensor:

@@ -1,17 +1,22 @@
-from pathlib import Path
-
 import nbformat
 import pytest
-from nbclient import NotebookClient
+from refresh import NOTEBOOKS, executed
 
-NOTEBOOKS = sorted((Path(__file__).parents[1] / "notebooks").glob("*.ipynb"))
+each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
-@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
-def test_a_notebook_runs_and_shows_its_results(path, tmp_path):
+def shows_a_table(notebook):
+    return any("text/html" in shown.get("data", {}) for cell in notebook.cells for shown in cell.get("outputs", ()))
+
+
+@each_notebook
+def test_a_notebook_keeps_the_outputs_of_one_run_from_the_top(path):
     notebook = nbformat.read(path, as_version=4)
-    assert not any(cell.get("outputs") for cell in notebook.cells), "clear the outputs before committing"
-    NotebookClient(notebook, resources={"metadata": {"path": tmp_path}}).execute()
-    assert any(
-        "text/html" in shown.get("data", {}) for cell in notebook.cells for shown in cell.get("outputs", ())
-    )
+    counts = [cell.execution_count for cell in notebook.cells if cell.cell_type == "code"]
+    assert counts == list(range(1, len(counts) + 1)) and shows_a_table(notebook), "run make notebooks"
+
+
+@pytest.mark.slow
+@each_notebook
+def test_a_notebook_runs_and_shows_its_results(path):
+    assert shows_a_table(executed(path))

@@ -6,6 +6,8 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from new_method import BagOfWords
+from stored import interface, store_predictions
 from stored.store_runs import answers
 
 import cbns
@@ -60,6 +62,44 @@ def test_each_method_answers_as_the_release_that_stored_it_did(method):
         np.testing.assert_allclose(now["yes"], then["yes"], atol=0.03)
         for (program, probability), stored in zip(now["parses"], then["parses"], strict=True):
             assert [program, pytest.approx(probability, rel=1e-3)] == stored
+
+
+def test_a_run_of_a_users_method_answers_as_when_it_was_stored():
+    folder = STORED / "format-6-bag-of-words"
+    then, now = json.loads((folder / "answers.json").read_text()), answers(BagOfWords.load(folder, device="cpu"))
+    np.testing.assert_allclose(now["yes"], then["yes"], atol=0.01)
+
+
+def as_released(name):
+    """Each question's answer, program, abstention and confidence, from 4beef59."""
+    rows = map(json.loads, (STORED / f"{name}.jsonl").read_text().splitlines())
+    return [[*row[:3], pytest.approx(row[3], abs=0.03)] for row in rows]
+
+
+@pytest.mark.parametrize("name", store_predictions.RUNS)
+def test_a_trained_run_predicts_what_it_did(name, tmp_path):
+    assert store_predictions.predictions(name, tmp_path) == as_released(name)
+
+
+def test_a_saved_result_of_format_1_opens_whole():
+    result = cbns.Result.load(STORED / "result-format-1")
+    rows = [[one.answer, one.program, one.abstain, one.confidence] for one in result]
+    assert rows == as_released("format-1-shapes") and -0.2 < result.log_score() < 0
+
+
+@pytest.mark.parametrize("path", sorted(STORED.glob("interface-*.json")), ids=lambda path: path.stem)
+def test_every_call_and_flag_of_a_release_still_works_as_it_was_written(path):
+    then, now = json.loads(path.read_text()), interface.describe()
+    assert not then.keys() - now.keys()
+    for label, before in then.items():
+        if before is None or label.startswith("$"):
+            assert before in (None, now[label]), label
+            continue
+        # A seed that is left out is still 0, except that a run which is resumed keeps the one it has.
+        after = ["*seed=0" if one == "*seed=None" and "*seed=0" in before else one for one in now[label]]
+        positional = [one for one in before if not one.startswith("*")]
+        assert after[: len(positional)] == positional and set(before) <= set(after), label
+        assert all("=" in one for one in set(after) - set(before)), f"{label} requires more"
 
 
 def test_runs_of_rows_are_stored_as_ranges_and_come_back_whole(shapes, tmp_path):

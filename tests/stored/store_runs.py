@@ -19,7 +19,7 @@ QUESTIONS = ("Is a red shape above a circle?", "Is a square blue?")
 def answers(model):
     image = torch.arange(2700).mul(37).remainder(256).byte().view(3, 30, 30)
     asked = [model.ask(image, question, draws=200) for question in QUESTIONS]
-    parses = [] if "mac" in model.name else [model.parse(question, width=1)[0] for question in QUESTIONS]
+    parses = [model.parse(question, width=1)[0] for question in QUESTIONS if "parser" in model.layer_names]
     return {"yes": [prediction.probabilities.get("yes", 0) for prediction in asked], "parses": parses}
 
 

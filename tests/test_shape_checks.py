@@ -1,0 +1,13 @@
+import pytest
+import torch
+from shape_checks import ShapeError
+
+from cbns.executors.operations import no_other
+from cbns.inference.optimizer import orthogonalised
+
+
+def test_a_wrong_shape_or_type_fails_any_test():
+    with pytest.raises(ShapeError, match="orthogonalised: update is"):
+        orthogonalised(torch.ones(2, 3, 4))
+    with pytest.raises(ShapeError, match="no_other: members is torch.int64"):
+        no_other(torch.ones(3, dtype=torch.long))
