@@ -16,6 +16,7 @@ class Measured(NamedTuple):
     output: str
     seconds: float  # of the whole process, start-up included
     gigabytes: float  # peak resident memory
+    core_seconds: float
 
 
 def cbns(*arguments: object) -> Measured:
@@ -31,7 +32,8 @@ def run(*parts: object) -> Measured:
     if status:
         sys.exit(f"failed: {' '.join(command)}")
     unit = 1 if sys.platform == "darwin" else 1024
-    return Measured(output, time.perf_counter() - started, usage.ru_maxrss * unit / 1e9)
+    taken = time.perf_counter() - started
+    return Measured(output, taken, usage.ru_maxrss * unit / 1e9, usage.ru_utime + usage.ru_stime)
 
 
 def seconds(work: Callable[[], object]) -> float:

@@ -23,7 +23,9 @@ def executed(path: Path) -> nbformat.NotebookNode:
 
 
 def _is_progress(shown: nbformat.NotebookNode) -> bool:
-    return shown.get("name") == "stderr" or "application/vnd.jupyter.widget-view+json" in shown.get("data", ())
+    return shown.get("name") == "stderr" or "application/vnd.jupyter.widget-view+json" in shown.get(
+        "data", ()
+    )
 
 
 if __name__ == "__main__":

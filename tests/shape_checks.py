@@ -33,7 +33,9 @@ def checked(function):
     def require(name, value):
         if name in hints and not is_bearable(value, hints[name]):
             found = f"{value.dtype} {tuple(value.shape)}" if hasattr(value, "shape") else repr(value)[:80]
-            raise ShapeError(f"{function.__module__}.{function.__qualname__}: {name} is {found}, not {hints[name]}")
+            raise ShapeError(
+                f"{function.__module__}.{function.__qualname__}: {name} is {found}, not {hints[name]}"
+            )
 
     @functools.wraps(function)
     def call(*arguments, **named):
@@ -53,4 +55,6 @@ def _shapes(function):
 
 
 def _has_shape(hint):
-    return (inspect.isclass(hint) and issubclass(hint, AbstractArray)) or any(map(_has_shape, typing.get_args(hint)))
+    return (inspect.isclass(hint) and issubclass(hint, AbstractArray)) or any(
+        map(_has_shape, typing.get_args(hint))
+    )

@@ -6,7 +6,9 @@ each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path
 
 
 def shows_a_table(notebook):
-    return any("text/html" in shown.get("data", {}) for cell in notebook.cells for shown in cell.get("outputs", ()))
+    return any(
+        "text/html" in shown.get("data", {}) for cell in notebook.cells for shown in cell.get("outputs", ())
+    )
 
 
 @each_notebook

@@ -9,5 +9,5 @@ from cbns.inference.optimizer import orthogonalised
 def test_a_wrong_shape_or_type_fails_any_test():
     with pytest.raises(ShapeError, match="orthogonalised: update is"):
         orthogonalised(torch.ones(2, 3, 4))
-    with pytest.raises(ShapeError, match="no_other: members is torch.int64"):
+    with pytest.raises(ShapeError, match=r"no_other: members is .*int64"):
         no_other(torch.ones(3, dtype=torch.long))

@@ -1,18 +1,23 @@
 """Kills, full disks, NaN, and input past the limits."""
 
 import json
+import os
 import signal
+import socket
 import subprocess
 import sys
+import threading
 from itertools import count
 
 import pyro
 import pytest
 import torch
 from full_disk import disk_with_room_for
+from tqdm import tqdm
 
 import cbns
 from cbns.cli import main
+from cbns.inference.predictive import posterior
 from cbns.models.parser_losses import composed
 from cbns.runs.record import read_record
 
@@ -212,3 +217,31 @@ def test_input_past_the_limits_is_refused_under_a_cap_on_memory(clevr_folder, tm
     assert all(cause in line for cause, line in zip(causes, done.stderr.splitlines(), strict=True)), (
         done.stderr
     )
+
+
+def test_a_proxy_that_refuses_a_backbone_gives_one_line(shapes_folder, tmp_path):
+    def refuse():
+        while True:
+            with proxy.accept()[0] as connection:
+                connection.recv(4096)
+                connection.sendall(b"HTTP/1.1 403 Forbidden\r\nContent-Length: 0\r\n\r\n")
+
+    with socket.create_server(("127.0.0.1", 0)) as proxy:
+        threading.Thread(target=refuse, daemon=True).start()
+        address = f"127.0.0.1:{proxy.getsockname()[1]}"
+        hub = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"https://{address}", "HF_HUB_OFFLINE": "0"}
+        command = ["train", "mac", shapes_folder, "--backbone", "someone/resnet", "--out", tmp_path / "run"]
+        ended = subprocess.run(
+            [sys.executable, "-m", "cbns", *command],
+            env=os.environ | hub | {"https_proxy": f"http://{address}", "no_proxy": ""},
+            capture_output=True,
+            text=True,
+        )
+    [line] = ended.stderr.splitlines()
+    assert ended.returncode == 2 and "someone/resnet: the backbone could not be loaded" in line
+
+
+def test_very_many_draws_show_progress(shapes, shapes_model, monkeypatch, capsys):
+    monkeypatch.setattr(posterior, "tqdm", lambda *given, **named: tqdm(*given, **named | {"delay": 0}))
+    shapes_model.predict(shapes["val"][:1], draws=1000)
+    assert "drawing" in capsys.readouterr().err

@@ -10,6 +10,7 @@ from pyro.infer import ELBO, SVI, TraceMeanField_ELBO
 from pyro.poutine.messenger import Messenger
 
 import cbns
+from cbns.inference.elbo import WeightELBO
 
 METHODS = ["shapes_model", "prob_nmn"]
 PROGRAM = "is(find[red], find[circle])"
@@ -46,6 +47,19 @@ def test_every_stage_steps_through_svi(shapes, svi_steps, method, steps):
     assert len(svi_steps) == steps and all(isinstance(loss, ELBO) for loss in svi_steps)
     assert TraceMeanField_ELBO in map(type, svi_steps)
     assert method != "CBNS" or set(map(type, svi_steps)) == {TraceMeanField_ELBO}
+
+
+@pytest.mark.parametrize(
+    "choices", [{}, {"prior": "normal", "guide": "mean-field"}, {"prior": "laplace", "guide": "point"}]
+)
+def test_the_elbo_that_a_gpu_uses_is_pyros_own(shapes, choices):
+    model = cbns.CBNS(shapes.domain, **choices, device="cpu")
+    batch, found = model.batch(shapes["train"][::256]), []
+    for elbo in (TraceMeanField_ELBO(), WeightELBO()):
+        torch.manual_seed(0)
+        loss = elbo.differentiable_loss(model.model, model.guide, batch)
+        found.append((loss, torch.autograd.grad(loss, list(model._networks["guide"].parameters()))))
+    torch.testing.assert_close(*found)
 
 
 def test_a_refit_steps_through_svi(shapes_model, shapes, svi_steps):

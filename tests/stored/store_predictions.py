@@ -29,7 +29,9 @@ def predictions(name, scratch):
     model = kind.pretrained(device="cpu") if "shipped" in name else kind.load(HERE / name, device="cpu")
     if world == "flat":
         flat_clevr.write(scratch, "val", 2)
-    data = cbns.load(scratch) if world == "flat" else cbns.generate(world, images=8 if world == "clevr" else 256)
+    data = (
+        cbns.load(scratch) if world == "flat" else cbns.generate(world, images=8 if world == "clevr" else 256)
+    )
     return [
         [one.answer, one.program, bool(one.abstain), round(float(one.confidence), 3)]
         for one in model.predict(data["val"][:24])
