@@ -30,11 +30,31 @@ def generate(
     out: str | os.PathLike[str] | None = None,
     force: bool = False,
 ) -> Dataset:
-    """`images` training images, and an eighth as many in `val` and in `test`. With `out`, also written there.
+    """Make a data set with images, questions, answers and programs. Nothing is downloaded.
 
-    A grid has 8,192 by default, with one question each, and "clevr" has 400, with ten. `shift` makes the
-    `val` and `test` of "clevr" unlike its `train`: in their "pairs", "objects" or "occlusion".
-    "clevr-plus" has the same world, and questions as people write them.
+    Args:
+        domain: `"shapes"`, `"clevr"`, `"clevr-plus"` or a `Domain` with a `Grid` layout. `"clevr-plus"` has
+            the world of `"clevr"`, and questions as people write them.
+        draw_cell: For a grid of your own, a function of `(thing, pixels, rng)` that draws one object. `thing`
+            has the object's value for each attribute. It returns a `uint8` array of the shape `(pixels,
+            pixels, 3)`.
+        images: The number of training images. A grid has 8,192 by default, with one question each, and
+            `"clevr"` has 400, with ten.
+        seed: The same seed gives the same data.
+        shift: Makes the `val` and `test` of `"clevr"` or `"clevr-plus"` unlike its `train`. `"pairs"` swaps
+            the colours of cubes and cylinders, `"objects"` adds objects, and `"occlusion"` hides more of
+            them.
+        out: A folder to write the data to, which `load` and the commands can read.
+        force: Write to `out` even if it is not empty.
+
+    Returns:
+        The splits `train`, `val` and `test`. The last two each have an eighth as many images as the first.
+
+    Example:
+        ```python
+        data = cbns.generate("shapes", images=512, seed=1)
+        print(data["train"][0].text)
+        ```
     """
     if isinstance(domain, str):
         known = {built_in.name: built_in for built_in in (SHAPES, CLEVR, CLEVR_PLUS)}

@@ -32,11 +32,24 @@ def load(
     questions: str | os.PathLike[str] | None = None,
     domain: Domain | str | os.PathLike[str] | None = None,
 ) -> Dataset:
-    """Open a folder in CLEVR's or SHAPES' layout, or with a table of questions. Splits are read when used.
+    """Open a folder of data in CLEVR's or SHAPES' layout, or one with a table of questions.
 
-    `questions` is a file, such as CLEVR-Humans or CLOSURE, that replaces a split's questions and keeps its
-    images and scenes. The domain is `domain` or the file that it names, else the folder's `domain.json`,
-    else the layout's own.
+    Args:
+        path: The folder.
+        questions: A file, such as CLEVR-Humans or CLOSURE, that replaces a split's questions and keeps its
+            images and scenes. SHAPES' layout takes none.
+        domain: A `Domain`, or the path of a domain file. By default it is the folder's `domain.json`, or else
+            the layout's own.
+
+    Returns:
+        The splits by name. Each is read when it is first used.
+
+    Example:
+        ```python
+        cbns.generate("shapes", images=64, out="my-data")
+        data = cbns.load("my-data")
+        print(list(data), len(data["train"]))
+        ```
     """
     root = Path(path).expanduser()
     if not root.is_dir():

@@ -41,7 +41,21 @@ _CLEVR_OPERATIONS = tuple(name for name in SIGNATURES if name not in ("find", "s
 
 
 class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="grid"):
-    """At most one object in each square cell. A relation is a step of (columns right, rows up)."""
+    """A layout of square cells, each of which holds at most one object.
+
+    A relation is then a step of (columns right, rows up).
+
+    Args:
+        rows: The number of cells from top to bottom.
+        columns: The number of cells from left to right.
+        cell_pixels: The side of one cell, in pixels.
+
+    Example:
+        ```python
+        layout = cbns.Grid(rows=2, columns=4, cell_pixels=8)
+        print(layout.slots, layout.image_size)
+        ```
+    """
 
     rows: int
     columns: int
@@ -49,17 +63,28 @@ class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="grid"):
 
     @property
     def slots(self) -> int:
+        """The number of cells, which is the most objects that a scene can hold."""
         return self.rows * self.columns
 
     @property
     def image_size(self) -> tuple[int, int]:
+        """The (width, height) of an image, in pixels."""
         return self.columns * self.cell_pixels, self.rows * self.cell_pixels
 
 
 class Free(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="free"):
-    """Up to `slots` objects anywhere. A relation is a direction of (right, away from the viewer).
+    """A layout in which objects lie anywhere in the image.
 
-    Perception sees images resized to `image_size`, which is (width, height).
+    A relation is then a direction of (right, away from the viewer).
+
+    Args:
+        slots: The most objects that a scene can hold, up to 100.
+        image_size: The (width, height) to which images are resized for perception.
+
+    Example:
+        ```python
+        layout = cbns.Free(slots=8, image_size=(192, 144))
+        ```
     """
 
     slots: int = 24
@@ -67,7 +92,33 @@ class Free(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="free"):
 
 
 class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
-    """Attributes and their values, relations, operations and a layout. Tokens and answers follow."""
+    """What questions can be about: the objects' attributes, their relations, the operations and a layout.
+
+    The tokens of programs and the possible answers follow from these. `cbns.SHAPES`, `cbns.CLEVR` and
+    `cbns.CLEVR_PLUS` are domains.
+
+    Args:
+        name: What runs and messages call it.
+        attributes: The values of each attribute. Every name is one lower-case word, and is used once.
+        relations: The direction of each relation, such as `(-1, 0)` for left. On a grid it is a step in
+            cells.
+        operations: Those that programs may use: the names of built-in ones, or what `cbns.operation` gives.
+            By default, CLEVR's.
+        layout: A `Grid`, or by default `Free`.
+        max_steps: The length of the longest program, up to 100.
+        declared: Those of `operations` that are your own. It is filled in for you.
+
+    Example:
+        ```python
+        buttons = cbns.Domain(
+            name="buttons",
+            attributes={"pattern": ["plain", "striped"], "color": ["red", "green", "blue"]},
+            relations={"left": (-1, 0), "right": (1, 0)},
+            layout=cbns.Free(slots=8, image_size=(192, 144)),
+        )
+        print(buttons.answers)
+        ```
+    """
 
     name: str
     attributes: dict[str, Sequence[str]]
@@ -156,7 +207,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
 
     @cached_property
     def signatures(self) -> dict[str, Signature]:
-        """Of the built-in operations and the declared ones."""
+        """The types of each operation's inputs and output, for the built-in and the declared ones."""
         return SIGNATURES | {declared.name: declared.signature for declared in self.declared}
 
     def _require_within_limits(self) -> None:
@@ -187,6 +238,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
 
     @cached_property
     def attribute_of(self) -> dict[str, str]:
+        """The attribute that each value belongs to."""
         return {value: attribute for attribute, values in self.attributes.items() for value in values}
 
     @cached_property
@@ -221,6 +273,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         return {token.text: number for number, token in enumerate(self.tokens, 1)}
 
     def token(self, text: str) -> Token:
+        """The token that is written so, such as `find[red]`."""
         if text not in self._ids:
             operation = text.partition("[")[0]
             siblings = [known for known in self._ids if known.partition("[")[0] == operation]
@@ -228,19 +281,53 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         return self.tokens[self._ids[text] - 1]
 
     def program(self, source: str | Iterable[str]) -> Program:
-        """The program with this printed form, or with these token texts in running order."""
+        """Read a program.
+
+        Args:
+            source: Its printed form, or its tokens' texts in the order in which they run.
+
+        Example:
+            ```python
+            program = cbns.CLEVR.program("scene.filter_color[red].count")
+            print([token.text for token in program])
+            ```
+        """
         program = Program(map(self.token, postfix(source.casefold()) if isinstance(source, str) else source))
         if len(program) > self.max_steps:
             raise PastLimit(f"the program has {len(program)} steps; the limit is {self.max_steps}")
         return program
 
     def encode(self, programs: Iterable[Program | str]) -> Int[Tensor, "programs steps"]:
-        """Programs as the values that the `program` site takes."""
+        """Turn programs into the values that the `program` site takes.
+
+        Args:
+            programs: Each is a `Program`, or its printed form.
+
+        Returns:
+            A row of `max_steps` token ids for each program, padded with 0.
+
+        Example:
+            ```python
+            program = data.domain.encode(["is(find[red], find[circle])"] * 8)
+            what_if = pyro.poutine.condition(model.predict, {"program": program})(data["val"][:8])
+            ```
+        """
         rows = [[self._ids[t.text] for t in (self.program(p) if isinstance(p, str) else p)] for p in programs]
         padded = [row + [END] * (self.max_steps - len(row)) for row in rows]
         return torch.tensor(padded, dtype=torch.long).view(-1, self.max_steps)
 
     def decode(self, ids: Int[Tensor, "steps"]) -> Program:
+        """Turn a value of the `program` site back into a program.
+
+        Args:
+            ids: One row of token ids. The first 0 ends the program.
+
+        Example:
+            ```python
+            [ids] = cbns.SHAPES.encode(["is(find[red], find[circle])"])
+            print(cbns.SHAPES.decode(ids))
+            ```
+        """
         numbers = [*ids.tolist(), END]
         return Program(self.tokens[number - 1] for number in numbers[: numbers.index(END)])
 

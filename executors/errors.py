@@ -6,7 +6,16 @@ from typing import Any
 
 
 class InputError(ValueError):
-    """A file, question or option cannot be used. The message is one line that names the cause."""
+    """A file, question or option cannot be used. The message is one line that names the cause.
+
+    Example:
+        ```python
+        try:
+            cbns.load("no-such-folder")
+        except cbns.InputError as error:
+            print(error)
+        ```
+    """
 
 
 class PastLimit(InputError):

@@ -90,6 +90,12 @@ class Program(tuple[Token, ...]):
 
     It prints as a chain, with brackets where two chains meet:
     `union(scene.filter_color[red], scene.filter_shape[cube]).count`.
+
+    Example:
+        ```python
+        program = data["train"][0].program
+        print(program, len(program), program[-1].operation)
+        ```
     """
 
     __slots__ = ()
@@ -129,6 +135,7 @@ class Program(tuple[Token, ...]):
 
     @property
     def well_typed(self) -> bool:
+        """Whether each step gets inputs of the types that it takes, and the program ends in one answer."""
         try:
             self.check()
         except InputError:

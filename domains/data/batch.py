@@ -99,15 +99,27 @@ class Batch:
 
     @property
     def questions(self) -> int:
+        """The number of questions."""
         return next((rows.shape[-2] for rows in (self.words, self.programs) if rows is not None), 0)
 
     @property
     def scenes(self) -> int:
+        """The number of images, or of scenes that are given in their place."""
         if self.images is not None:
             return len(self.images)
         return 0 if self.objects is None else len(self.objects.exists)
 
     def to(self, device: torch.device) -> "Batch":
+        """A copy whose tensors are on another device.
+
+        Args:
+            device: Where they go.
+
+        Example:
+            ```python
+            batch = model.batch(data["val"][:8]).to(torch.device("cpu"))
+            ```
+        """
         movable = {
             name: value for name, value in vars(self).items() if isinstance(value, Tensor | Objects | Batch)
         }

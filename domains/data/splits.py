@@ -33,6 +33,24 @@ class UnknownSplit(InputError, KeyError):
 
 @dataclass(frozen=True, slots=True)
 class Question:
+    """One question about one image, with whatever labels the data has for it.
+
+    Attributes:
+        index: What the data calls it, or else its row.
+        text: The question as it was written.
+        image: The name of its image.
+        answer: The true answer, or None if the data has no usable one.
+        family: The kind of question, if the data says. `fit` takes its programs from each family in turn.
+        read_program: The function behind `program`, or None if the question has no program.
+        unusable_answer: The answer as it was written, if the domain lacks it.
+
+    Example:
+        ```python
+        question = data["train"][0]
+        print(question.text, question.answer, question.program)
+        ```
+    """
+
     index: int | str
     text: str
     image: str
@@ -43,11 +61,12 @@ class Question:
 
     @property
     def words(self) -> Words:
+        """The text, split into lower-case words."""
         return question_words(self.text)
 
     @property
     def program(self) -> Program | None:
-        """Read when asked for, so that work which needs no programs never depends on them."""
+        """The true program, or None. It is read only when asked for, so other work never depends on it."""
         return self.read_program() if self.read_program else None
 
 
@@ -77,7 +96,24 @@ def value_index(attribute: str, known: Sequence[str], value: object) -> int:
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Split(Sequence[Question]):
-    """Questions in file order. A slice, a list of rows or a mask gives a smaller split."""
+    """Questions in file order. A slice, a list of rows or a mask gives a smaller split.
+
+    `split[i]` is one `Question`.
+
+    Attributes:
+        domain: What the questions are about.
+        source: Where they came from, as messages name it.
+        questions: Every `Question`, in order.
+        images: The images, by name. `picture` reads one.
+        read_scenes: The function behind `scenes`.
+
+    Example:
+        ```python
+        train = data["train"]
+        first_hundred = train[:100]
+        answered_yes = train[[question.answer == "yes" for question in train]]
+        ```
+    """
 
     domain: Domain
     source: str
@@ -87,16 +123,43 @@ class Split(Sequence[Question]):
 
     @cached_property
     def scenes(self) -> Mapping[str, SceneLabels]:
-        """By the name of their image. Empty if the data has none."""
+        """The labels of each image's objects, by the image's name. It is empty if the data has none."""
         return self.read_scenes()
 
     def picture(self, image: str) -> Picture:
+        """Read one image, at the size at which the models see it.
+
+        Args:
+            image: Its name, as a question's `image` gives it.
+
+        Returns:
+            Its `pixels`, of the shape `(3, height, width)` and from 0 to 255, and its `source_size`, which is
+            the (width, height) that it came in.
+
+        Example:
+            ```python
+            val = data["val"]
+            pixels = val.picture(val[0].image).pixels
+            print(model.ask(pixels, "Is a red shape above a circle?"))
+            ```
+        """
         return self.images.read(image, self.domain.layout.image_size)
 
     def by_image(self, held_out: int | float, *, seed: int = 0) -> tuple["Split", "Split"]:
-        """The rest, and the questions about `held_out` random images: a number, or a share below 1.
+        """Divide the questions in two, so that no image is in both parts.
 
-        The same seed holds out the same images. Only images that are present are held out.
+        Args:
+            held_out: How many random images to hold out: a number, or a share below 1. Only images that are
+                present are held out.
+            seed: The same seed holds out the same images.
+
+        Returns:
+            The rest, and the questions about the held-out images.
+
+        Example:
+            ```python
+            train, held_out = data["train"].by_image(0.1)
+            ```
         """
         present = [name for name in dict.fromkeys(q.image for q in self) if name in self.images]
         if not isinstance(held_out, Real) or not held_out > 0 or (held_out >= 1 and held_out % 1):
@@ -111,7 +174,17 @@ class Split(Sequence[Question]):
         return self[~held], self[held]
 
     def with_programs(self, rows: slice | Iterable[int]) -> "Split":
-        """The same questions, of which only these `rows` keep their programs."""
+        """The same questions, of which only some keep their programs.
+
+        Args:
+            rows: Those that keep them: a slice, a list of rows or a mask.
+
+        Example:
+            ```python
+            every_hundredth = data["train"].with_programs(slice(0, None, 100))
+            model = cbns.CBNS(data.domain).fit(every_hundredth)
+            ```
+        """
         kept = set(row_numbers(rows, len(self)))
         questions = [q if row in kept else replace(q, read_program=None) for row, q in enumerate(self)]
         return replace(self, questions=questions)
@@ -169,7 +242,20 @@ def row_numbers(rows: slice | Iterable[int], total: int) -> list[int]:
 
 
 class Dataset(Mapping[str, Split]):
-    """Splits by name. Each is read when it is first used."""
+    """Splits by name, as `load`, `generate` and `from_frame` give them. Each is read when it is first used.
+
+    It works like a dictionary that cannot be changed.
+
+    Attributes:
+        domain: What the questions are about. A method's constructor takes it.
+        source: Where the data came from, as messages name it.
+
+    Example:
+        ```python
+        for name, split in data.items():
+            print(name, len(split))
+        ```
+    """
 
     def __init__(
         self, domain: Domain, source: str, readers: Mapping[str, Callable[[], Split]], unsplit: bool = False
@@ -193,7 +279,17 @@ class Dataset(Mapping[str, Split]):
         return self._splits[spelled]
 
     def get(self, name: str, default: Any = None) -> Any:
-        """Only a split that the data names."""
+        """The split of this name, if the data names one.
+
+        Args:
+            name: The split's name, in upper or lower case.
+            default: What is returned if there is no such split.
+
+        Example:
+            ```python
+            held_out = data.get("test", data["val"])
+            ```
+        """
         return self[name] if name.casefold() in map(str.casefold, self) else default
 
     def __contains__(self, name: object) -> bool:

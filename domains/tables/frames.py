@@ -40,12 +40,27 @@ def from_frame(
     held_out: int | float | None = None,
     seed: int = 0,
 ) -> TableDataset:
-    """A data set from the columns `image` and `question`, and any of `answer`, `program` and `split`.
+    """Make a data set from pandas DataFrames. Every row is checked at once.
 
-    `domain` may be the path of a domain file. An image is a path, relative to the folder `images`, or is in
-    memory, as for `ask`. `objects` has a row for each object: `image`, its centre `x` and `y` in that image's
-    pixels, and a column for each attribute. With no `split` column all questions are in `train`, except
-    that `held_out` images, a number or a share chosen by `seed`, make `val`.
+    Args:
+        frame: A row for each question, with the columns `image` and `question`, and any of `answer`,
+            `program` and `split`. An image is a path, or is in memory, as for `ask`.
+        domain: A `Domain`, or the path of a domain file.
+        images: The folder that the images' paths start from.
+        objects: A row for each object: `image`, its centre `x` and `y` in that image's pixels, and a column
+            for each attribute. A grid takes none.
+        held_out: How many images make the split `val`: a number, or a share below 1. It is for a frame with
+            no `split` column, whose questions are otherwise all in `train`.
+        seed: Chooses the images that are held out.
+
+    Returns:
+        The splits by name. Its `save` writes them as a folder.
+
+    Example:
+        ```python
+        row = {"image": "scene.png", "question": "Is there a cube?", "answer": "yes"}
+        data = cbns.from_frame(pd.DataFrame([row]), cbns.CLEVR, images="docs")
+        ```
     """
     domain, folder = as_domain(domain), _folder(images)
     in_memory = _ImagesInMemory(folder or Path())

@@ -26,6 +26,8 @@ _log = logging.getLogger("cbns")
 
 
 class TableDataset(Dataset):
+    """A `Dataset` that came from tables, and so can be saved as tables."""
+
     def __init__(
         self,
         domain: Domain,
@@ -53,7 +55,18 @@ class TableDataset(Dataset):
         self._warn_of_shared_images(numbers)
 
     def save(self, path: str | os.PathLike[str], *, force: bool = False) -> None:
-        """Write a folder that `cbns.load` and every command read. `force` allows one that is not empty."""
+        """Write the tables, the images and the domain as a folder that `cbns.load` and every command read.
+
+        Args:
+            path: The folder, which is made if need be.
+            force: Write there even if it is not empty.
+
+        Example:
+            ```python
+            row = {"image": "docs/scene.png", "question": "Is there a cube?", "answer": "yes"}
+            cbns.from_frame(pd.DataFrame([row]), cbns.CLEVR).save("my-data")
+            ```
+        """
         root, objects = Path(path).expanduser(), self._objects()
         require_empty(root, force)
         root.mkdir(parents=True, exist_ok=True)
