@@ -38,10 +38,20 @@ class _Guide(Named, frozen=True):
 
 
 class VariationalDropout(_Guide, frozen=True, tag="variational-dropout"):
-    """N(theta, alpha theta²), with the noise ratio alpha learned `per` weight or per layer.
+    """Each weight is N(theta, alpha theta²), so its noise grows with its size.
 
-    The log-uniform prior rewards noise without limit, so alpha is capped, at 1 as in Kingma et al. (2015).
-    A cap far above that lets weights drop out altogether, as in Molchanov et al. (2017).
+    The log-uniform prior rewards noise without limit, so the learned noise ratio alpha is capped. The guide's
+    name is `"variational-dropout"`.
+
+    Args:
+        max_noise_ratio: The cap on alpha, by default 1 as in Kingma et al. (2015). A cap far above that lets
+            weights drop out altogether, as in Molchanov et al. (2017).
+        per: Whether there is one alpha for each `"weight"`, or one for the `"layer"`.
+
+    Example:
+        ```python
+        sparse = cbns.CBNS(data.domain, guide=cbns.guides.VariationalDropout(max_noise_ratio=1e4))
+        ```
     """
 
     max_noise_ratio: float = 1.0
@@ -57,7 +67,16 @@ class VariationalDropout(_Guide, frozen=True, tag="variational-dropout"):
 
 
 class MeanField(_Guide, frozen=True, tag="mean-field"):
-    """N(loc, scale²), with both learned for each weight."""
+    """Each weight is an independent Gaussian, with a learned mean and scale. Its name is `"mean-field"`.
+
+    Args:
+        initial_scale: The standard deviation with which every weight starts.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior="normal:scale=1", guide=cbns.guides.MeanField())
+        ```
+    """
 
     initial_scale: float = 0.01
 
@@ -66,7 +85,19 @@ class MeanField(_Guide, frozen=True, tag="mean-field"):
 
 
 class LowRank(_Guide, frozen=True, tag="low-rank"):
-    """`MeanField`, with `rank` more directions in which all of a layer's weights vary together."""
+    """`MeanField`, with a few more directions in which all of a layer's weights vary together.
+
+    Its name is `"low-rank"`.
+
+    Args:
+        rank: The number of those directions, up to 100.
+        initial_scale: As for `MeanField`.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior="normal:scale=1", guide=cbns.guides.LowRank(rank=4))
+        ```
+    """
 
     rank: int = 8
     initial_scale: float = 0.01
@@ -81,14 +112,36 @@ class LowRank(_Guide, frozen=True, tag="low-rank"):
 
 
 class Point(_Guide, frozen=True, tag="point"):
-    """No posterior at all: the mode under a prior, and with none the maximum of the likelihood."""
+    """No posterior at all: the mode under a prior, and with none the maximum of the likelihood.
+
+    Its name is `"point"`.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior="normal:scale=1", guide=cbns.guides.Point())
+        ```
+    """
 
     def __call__(self, initial: Weight) -> nn.Module:
         return _PointWeights(initial)
 
 
 class NUTS(_Guide, frozen=True, tag="nuts"):
-    """For `refit` only: `draws` from each of `chains` Markov chains, kept in place of a guide."""
+    """Draws from Markov chains, by the No-U-Turn Sampler, which are kept in place of a guide.
+
+    Only `refit` takes it. Each step reads every example, so give `refit` few of them. Its name is `"nuts"`.
+
+    Args:
+        draws: How many are kept from each chain. All chains together may keep 4,000.
+        warmup: The steps that each chain takes first, which are not kept.
+        chains: The number of chains. `diagnose` needs two to judge whether they have mixed.
+        max_tree_depth: A trajectory is doubled at most so many times.
+
+    Example:
+        ```python
+        sampled = model.refit(data["train"], prior="normal", guide=cbns.guides.NUTS(), examples=256)
+        ```
+    """
 
     draws: int = 100
     warmup: int = 50

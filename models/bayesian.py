@@ -44,6 +44,13 @@ class RandomHead(nn.Module):
         self.output = nn.Linear(hidden, outputs)
 
     def initial_weight(self) -> Float[Tensor, "hidden inputs"]:
+        """A random value for w, of the kind that a guide starts from.
+
+        Example:
+            ```python
+            weight = cbns.RandomHead(inputs=32, hidden=64, outputs=2).initial_weight()
+            ```
+        """
         return nn.init.xavier_uniform_(self.bias.new_empty(self.weight_shape))
 
     def weight_template(self) -> Float[Tensor, "hidden inputs"]:
@@ -53,7 +60,23 @@ class RandomHead(nn.Module):
     def forward(
         self, features: Float[Tensor, "rows ... inputs"], weight: Float[Tensor, "*draws hidden inputs"]
     ) -> Float[Tensor, "... outputs"]:
-        """Every draw on all features, with draws first. Under a plate, `draws` ends in a 1 for the rows."""
+        """Apply every draw of the weight to all the features. Calling the head runs this.
+
+        Args:
+            features: `(rows, ..., inputs)`.
+            weight: One weight, `(hidden, inputs)`, or several as `Model.draw` gives them, `(draws, 1, hidden,
+                inputs)`. The 1 stands for the plate of rows.
+
+        Returns:
+            `(rows, ..., outputs)`, with the draws as a first axis if there are several.
+
+        Example:
+            ```python
+            head = cbns.RandomHead(inputs=32, hidden=64, outputs=2)
+            logits = head(torch.zeros(5, 32), torch.randn(100, 1, 64, 32))
+            assert logits.shape == (100, 5, 2)
+            ```
+        """
         hidden = torch.einsum("dhi,ni->dnh", weight.reshape(-1, *self.weight_shape), features.flatten(0, -2))
         return self._finish(hidden).view(*weight.shape[:-3], *features.shape[:-1], -1)
 
@@ -106,8 +129,11 @@ class Model(nn.Module):
 
         Example:
             ```python
-            classifier, weight = self.draw("classifier")
-            logits = classifier(features, weight)
+            def forward(self, batch):
+                classifier, weight = self.draw("classifier")
+                logits = classifier(cbns.module("embed", self.embed)(batch.words), weight)
+                with self.questions(batch):
+                    pyro.sample("answer", dist.Categorical(logits=logits), obs=batch.answers)
             ```
         """
         if layer not in self.priors:
@@ -126,8 +152,11 @@ class Model(nn.Module):
 
         Example:
             ```python
-            with self.questions(batch):
-                pyro.sample("answer", answers, obs=batch.answers)
+            def forward(self, batch):
+                classifier, weight = self.draw("classifier")
+                logits = classifier(cbns.module("embed", self.embed)(batch.words), weight)
+                with self.questions(batch):
+                    pyro.sample("answer", dist.Categorical(logits=logits), obs=batch.answers)
             ```
         """
         return self.plate(QUESTIONS, batch.questions, batch.total_questions)
@@ -155,13 +184,16 @@ class Model(nn.Module):
         return twin
 
     def draw_weight(self, layer: str) -> Float[Tensor, "... outputs inputs"]:
+        """Draw one random layer's weight from its prior. `draw` also weighs its KL."""
         with Prefixed(f"{layer}."):
             return pyro.sample("weight", for_pyro(self.priors[layer](self.head(layer).weight_template())))
 
     def head(self, layer: str) -> RandomHead:
+        """The `RandomHead` of one random layer."""
         return next(part for part in getattr(self, layer).modules() if isinstance(part, RandomHead))
 
     def kl_scale(self, layer: str) -> float:
+        """What multiplies the KL of one random layer."""
         return self.kl_weight
 
     def layers_in(self, batch: Batch) -> list[str]:
@@ -170,6 +202,7 @@ class Model(nn.Module):
 
     @property
     def device(self) -> torch.device:
+        """The device that its parameters are on."""
         return next(self.parameters()).device
 
 

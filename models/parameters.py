@@ -25,7 +25,8 @@ def module(name: str, network: Network) -> Network:
 
     Example:
         ```python
-        embed = cbns.module("embed", self.embed)
+        embed = torch.nn.EmbeddingBag(100, 16)
+        features = cbns.module("embed", embed)(torch.tensor([[4, 7, 2]]))
         ```
     """
     return with_values(network, parameter_sites(name, network))

@@ -20,7 +20,41 @@ _WORDS = dict.fromkeys(("on", "yes", "true"), True) | dict.fromkeys(("off", "no"
 
 
 class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """The defaults are those of runs in formats 1 to 3, which record no parts."""
+    """Which parts of the CBNS paper are on, and their weights, as `model.parts` shows them.
+
+    Change them with the `parts` argument of `CBNS`. The defaults here are those of runs in formats 1 to 3,
+    which record no parts. Each method and preset has its own.
+
+    Attributes:
+        published_size: Whether the parser has the published sizes and schedule, which take hours on a CPU.
+        augmentation: Whether the labelled questions are also reworded.
+        grammar: Whether the parser can give only well-typed programs.
+        reconstructor: The weight of Eq. 4.
+        agreement: The weight of Eq. 5.
+        answer_loss: Whose answers teach the parser: `"off"`, the `"labelled"` questions, `"all"` the others,
+            or those by `"reinforce"`.
+        voting: Whether the answer is the commonest of all draws. Otherwise the best program runs on the
+            likeliest scene.
+        averaging: Whether Eq. 8 is used. Otherwise the beam is searched under the mean weights.
+        beam: The width of the beam.
+        calibrated_ranking: Whether Eq. 9 ranks the beam's programs.
+        variance_floor: What is added to Eq. 9's variance.
+        program_confidence: The exponent of Eq. 10.
+        selection: The share of Algorithm 1's agreed programs that is kept. At 0, training takes every parse
+            that is 90% sure instead.
+        least_rival: A candidate with a lower probability is left out of Algorithm 1's rankings.
+        curriculum: Whether perception first learns from the shorter programs and emptier scenes.
+        concept_confidence: Whether Eq. 12 weighs the concepts.
+        rough_images: Whether labelled images are also seen blurred, noisy and heavily compressed.
+        familiarity: Whether an image unlike those of training gets an abstention.
+        imaginary_draws: The weight of the draws that are spread over all answers, beside the real ones.
+        least_p_valid: Below this `p_valid`, the model abstains.
+
+    Example:
+        ```python
+        print(cbns.CBNS(data.domain, parts={"beam": 5}).parts.beam)
+        ```
+    """
 
     published_size: bool = False
     augmentation: bool = True  # of the labelled questions

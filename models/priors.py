@@ -29,14 +29,32 @@ class _Prior(Named, frozen=True):
 
 
 class LogUniform(_Prior, frozen=True, tag="log-uniform"):
-    """The paper's scale-invariant prior."""
+    """The CBNS paper's prior, p(w) ∝ 1 / |w|, which favours no scale. Its name is `"log-uniform"`.
+
+    It is improper, so `prior_check` cannot draw from it, and it goes with neither `Point` nor `NUTS`.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior=cbns.priors.LogUniform())
+        ```
+    """
 
     def __call__(self, like: Weight) -> dist.TorchDistribution:
         return LogUniformDistribution(like.shape, like.device).to_event(2)
 
 
 class Normal(_Prior, frozen=True, tag="normal"):
-    """Independent N(0, scale²) weights."""
+    """Independent N(0, scale²) weights. Its name is `"normal"`.
+
+    Args:
+        scale: The standard deviation of each weight.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior=cbns.priors.Normal(scale=1.0))
+        same = cbns.CBNS(data.domain, prior="normal:scale=1")
+        ```
+    """
 
     scale: float = 0.1
 
@@ -45,7 +63,16 @@ class Normal(_Prior, frozen=True, tag="normal"):
 
 
 class Laplace(_Prior, frozen=True, tag="laplace"):
-    """Independent weights with p(w) ∝ exp(-|w| / scale)."""
+    """Independent weights with p(w) ∝ exp(-|w| / scale). Its name is `"laplace"`.
+
+    Args:
+        scale: The mean size of a weight.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior=cbns.priors.Laplace(scale=1.0))
+        ```
+    """
 
     scale: float = 0.1
 
@@ -54,7 +81,17 @@ class Laplace(_Prior, frozen=True, tag="laplace"):
 
 
 class StudentT(_Prior, frozen=True, tag="student-t"):
-    """Independent weights with heavy tails, the heavier the fewer degrees of freedom."""
+    """Independent weights with heavy tails. Its name is `"student-t"`.
+
+    Args:
+        scale: The width of the distribution.
+        df: The degrees of freedom. The fewer they are, the heavier the tails.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior={"perception": cbns.priors.StudentT(df=5)})
+        ```
+    """
 
     scale: float = 0.1
     df: float = 3.0
@@ -64,7 +101,20 @@ class StudentT(_Prior, frozen=True, tag="student-t"):
 
 
 class ScaleMixture(_Prior, frozen=True, tag="scale-mixture"):
-    """Each weight is N(0, scale²) with the chance `share`, else N(0, narrow²) (Blundell et al. 2015)."""
+    """Each weight comes from a wide or a narrow Gaussian (Blundell et al. 2015).
+
+    Its name is `"scale-mixture"`.
+
+    Args:
+        scale: The standard deviation of the wide Gaussian.
+        narrow: The standard deviation of the narrow one.
+        share: The chance that a weight comes from the wide one, above 0 and below 1.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior=cbns.priors.ScaleMixture(scale=1.0, share=0.5))
+        ```
+    """
 
     scale: float = 0.3
     narrow: float = 0.03
@@ -89,8 +139,19 @@ def _to_mixture_support(support: MixtureSameFamilyConstraint) -> Transform:
 
 
 class Horseshoe(_Prior, frozen=True, tag="horseshoe"):
-    """N(0, (scale · tau · lambda)²), with a half-Cauchy tau for the layer and lambda for each weight
-    (Carvalho et al. 2009)."""
+    """A prior that pulls most weights to 0 and lets a few be large (Carvalho et al. 2009).
+
+    A weight is N(0, (scale · tau · lambda)²). The half-Cauchy tau is the layer's site `global_scale`, and
+    lambda, one for each weight, is its site `local_scale`. Its name is `"horseshoe"`.
+
+    Args:
+        scale: Multiplies every weight's standard deviation.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior=cbns.priors.Horseshoe(), guide="mean-field")
+        ```
+    """
 
     scale: float = 0.1
 

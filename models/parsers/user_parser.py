@@ -36,7 +36,22 @@ class Parser(Protocol):
     def encode(
         self, words: Int[Tensor, "rows words"]
     ) -> tuple[Float[Tensor, "rows words memory"], Float[Tensor, "rows state"]]:
-        """Gives something to attend to for each word, and the decoder's first state."""
+        """Read the questions.
+
+        Args:
+            words: Their word ids, `(rows, words)`, padded with 0.
+
+        Returns:
+            Something to attend to for each word, `(rows, words, memory)`, and the decoder's first state,
+            `(rows, state)`.
+
+        Example:
+            ```python
+            def encode(self, words):
+                memory = self.encoder(self.words(words))[0]
+                return memory, memory[:, 0]
+            ```
+        """
 
     def decode(
         self,
@@ -45,7 +60,26 @@ class Parser(Protocol):
         state: Float[Tensor, "rows state"],
         previous: Int[Tensor, "rows steps"],
     ) -> tuple[Float[Tensor, "rows steps features"], Float[Tensor, "rows state"]]:
-        """Gives each step's features, from the tokens up to `previous` at that step, and the last state."""
+        """Take some steps through the programs. One call for all steps must equal one call for each.
+
+        Args:
+            memory: What `encode` gave for each word.
+            padding: `(rows, words)`, True where a question has no word.
+            state: What `encode` gave, or the last call of `decode`.
+            previous: `(rows, steps)`, the id of the token before each step.
+
+        Returns:
+            Each step's features, `(rows, steps, features)`, from the tokens up to `previous` at that step,
+            and the state after the last step.
+
+        Example:
+            ```python
+            def decode(self, memory, padding, state, previous):
+                query, state = self.decoder(self.tokens(previous), state[None].contiguous())
+                attention = (query @ memory.mT).masked_fill(padding[:, None], -torch.inf).softmax(-1)
+                return torch.cat([query, attention @ memory], -1), state[0]
+            ```
+        """
 
 
 ParserFactory = Callable[[Domain, Vocabulary], Parser]
