@@ -110,7 +110,7 @@ class Estimator:
         config: All that this model was made with.
 
     Example:
-        `examples/new_method.py` is a whole method.
+        `examples/new_method.py` is a whole method, and has the `BagOfWordsModel`.
 
         ```python
         class BagOfWords(cbns.Estimator):
@@ -120,7 +120,10 @@ class Estimator:
                 return BagOfWordsModel(self.domain, vocabulary)
 
             def stages(self, model, guide, data):
-                yield cbns.Stage(name="answers", model=model, guide=guide, ...)
+                batches, examples = data.answer_batches(64), len(data.answered)
+                yield cbns.Stage(
+                    name="all", steps=300, model=model, guide=guide, batches=batches, examples=examples
+                )
         ```
     """
 
@@ -257,7 +260,8 @@ class Estimator:
 
         Example:
             ```python
-            svi = SVI(model.model, model.guide, pyro.optim.Adam({"lr": 1e-4}), TraceMeanField_ELBO())
+            adam, elbo = pyro.optim.Adam({"lr": 1e-4}), pyro.infer.TraceMeanField_ELBO()
+            svi = pyro.infer.SVI(model.model, model.guide, adam, elbo)
             svi.step(model.batch(data["train"][:64]))
             ```
         """
@@ -379,6 +383,7 @@ class Estimator:
 
         Example:
             ```python
+            val = data["val"]
             cbns.compare({"draws": model.predict(val), "means": model.with_mean_weights().predict(val)})
             ```
         """
@@ -512,6 +517,7 @@ class Estimator:
 
         Example:
             ```python
+            model = cbns.CBNS.pretrained()
             model.explain("docs/scene.png", "What is the leftmost thing made of?").savefig("why.png")
             ```
         """
@@ -665,6 +671,7 @@ class Estimator:
 
         Example:
             ```python
+            model.save("run")
             model = cbns.CBNS.load("run")
             ```
         """
@@ -687,6 +694,7 @@ class Estimator:
 
     @classmethod
     def fit_arguments(cls) -> set[str]:
+        """The names of the arguments of `fit` that this method takes."""
         return set(signature(Estimator.fit).parameters) - {"self"} - (_BY_METHOD - cls._more_fit_arguments)
 
     def __copy__(self) -> Self:

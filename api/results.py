@@ -48,6 +48,9 @@ class Result(Sequence[Prediction]):
 
     `result[i]` is one prediction. A slice, a list of rows or a mask gives a smaller result.
 
+    Attributes:
+        domain: What the questions are about.
+
     Example:
         ```python
         result = model.predict(data["val"])
@@ -119,6 +122,7 @@ class Result(Sequence[Prediction]):
 
         Example:
             ```python
+            result.save("val-result")
             result = cbns.Result.load("val-result")
             ```
         """
@@ -130,15 +134,17 @@ class Result(Sequence[Prediction]):
 
     @property
     def answer(self) -> list[str | None]:
+        """Each question's answer. It is None where the image or the scene could not be used."""
         return [prediction.answer for prediction in self]
 
     @property
     def confidence(self) -> Float[np.ndarray, "questions"]:
+        """For each question, the probability that its answer is right."""
         return np.array([prediction.confidence for prediction in self])
 
     @property
     def p_valid(self) -> Float[np.ndarray, "questions"]:
-        """NaN where there is no answer."""
+        """For each question, the probability that it makes sense for its image. NaN without an answer."""
         return np.array([prediction.p_valid for prediction in self], float)
 
     @property
@@ -148,34 +154,62 @@ class Result(Sequence[Prediction]):
 
     @property
     def abstain(self) -> Bool[np.ndarray, "questions"]:
+        """For each question, whether its answer is only a guess."""
         return np.array([prediction.abstain for prediction in self], bool)
 
     @property
     def reason(self) -> list[str | None]:
+        """For each question, why the model abstains, or None if it does not."""
         return [prediction.reason for prediction in self]
 
     @property
     def program(self) -> list[str]:
+        """For each question, the printed program behind its answer."""
         return [prediction.program for prediction in self]
 
     @property
     def steps(self) -> list[tuple[Step, ...]]:
+        """For each question, the steps of that program with their results."""
         return [prediction.steps for prediction in self]
 
     def curves(self) -> "Curves":
-        """The reliability, ROC and risk-coverage curves of the confidences, each as a table."""
+        """The reliability, ROC and risk-coverage curves of the confidences, each as a table.
+
+        They need questions with true answers.
+
+        Example:
+            ```python
+            print(result.curves().risk_coverage)
+            ```
+        """
         from cbns.analysis.curves import curves_of
 
         return curves_of([self])
 
     def plot(self) -> "Figure":
-        """The three `curves`."""
+        """Draw the three `curves` side by side.
+
+        Example:
+            ```python
+            result.plot().savefig("curves.png")
+            ```
+        """
         from cbns.analysis.curves import plot_curves
 
         return plot_curves({"": self.curves()})
 
     def explain(self, row: int) -> "Figure":
-        """Each step of one answer, drawn over its image. For neural modules, with their attention."""
+        """Draw each step of one answer over its image. For neural modules, their attention is drawn too.
+
+        Args:
+            row: The question's position in this result.
+
+        Example:
+            ```python
+            least_sure = result.confidence.argmin()
+            result.explain(least_sure).savefig("why.png")
+            ```
+        """
         from cbns.analysis.explanation import explanation
 
         prediction, origin = self._predictions[row], self._origin
@@ -187,18 +221,57 @@ class Result(Sequence[Prediction]):
         return explanation(prediction, self.domain, picture, attention)
 
     def answer_sets(self, coverage: float = 0.9) -> list[tuple[str, ...]]:
-        """For each question, answers that hold the true one with at least this chance. Needs calibration."""
+        """For each question, a set of answers that holds the true one with a chance that you choose.
+
+        The model must have been calibrated before it predicted. The chance is over new images like the
+        held-out ones, and is no promise about any one question.
+
+        Args:
+            coverage: The least chance, above 0 and below 1. A higher one needs more calibration images.
+
+        Returns:
+            A tuple of answers for each question, with the likeliest first.
+
+        Example:
+            ```python
+            result = model.calibrate(data["test"]).predict(data["val"])
+            print(result.answer_sets(coverage=0.9)[0])
+            ```
+        """
         return list(map(self._calibration().answer_sets(self.domain, coverage), self))
 
     def selective(self, max_error: float = 0.01) -> "Result":
-        """A copy that abstains until the rest are wrong at most so often, with 95% confidence."""
+        """A copy that abstains until the other answers are wrong at most so often, with 95% confidence.
+
+        The model must have been calibrated before it predicted. If the held-out images cannot show so low a
+        rate, every answer becomes an abstention.
+
+        Args:
+            max_error: The highest error rate to allow. 0.01 needs at least 459 calibration images, and 0.05
+                needs 90.
+
+        Example:
+            ```python
+            safe = model.calibrate(data["test"]).predict(data["val"]).selective(max_error=0.05)
+            print(safe[~safe.abstain].answer)
+            ```
+        """
         return replace(self, _predictions=list(map(self._calibration().selective(max_error), self)))
 
     def _calibration(self) -> Calibration:
         return required(self._origin.state.calibration, self._origin.draws, self._origin.gold_scenes)
 
     def to_frame(self) -> "pd.DataFrame":
-        """One row for each question. Where the data has answers, with `true_answer` and `correct`."""
+        """A table with one row for each question.
+
+        Where the data has answers, it also has the columns `true_answer` and `correct`.
+
+        Example:
+            ```python
+            frame = result.to_frame()
+            print(frame.groupby("abstain").correct.mean())
+            ```
+        """
         import pandas as pd
 
         frame = pd.DataFrame({name: [getattr(row, name) for row in self] for name in _COLUMNS})
@@ -211,7 +284,19 @@ class Result(Sequence[Prediction]):
         return frame
 
     def distance_from(self, other: "Result") -> float:
-        """The total variation between the two results' answer probabilities, averaged over the questions."""
+        """The total variation between two results' answer probabilities, averaged over the questions.
+
+        Args:
+            other: A result for the same questions, in the same order.
+
+        Returns:
+            A number from 0, if the probabilities are the same, to 1.
+
+        Example:
+            ```python
+            sampling_noise = result.distance_from(model.predict(data["val"], seed=1))
+            ```
+        """
         if _asked(self) != _asked(other):
             raise InputError("the results are for different questions, so they cannot be compared")
         pairs = [(a, b) for a, b in zip(self, other, strict=True) if a.answer and b.answer]
@@ -226,25 +311,66 @@ class Result(Sequence[Prediction]):
         An answer is a position in the list that `answer` has as its attribute `labels`, which ends in
         `invalid`. An observed answer that is missing or outside the domain is -1. With `weights`, the
         posterior holds every draw of both random layers.
+
+        Args:
+            weights: Also export the weights, which can be large.
+
+        Example:
+            ```python
+            draws = result[:20].to_arviz()
+            print(draws.posterior_predictive["answer"].shape)
+            ```
         """
         from cbns.analysis.posterior_draws import to_arviz
 
         return to_arviz(self, weights)
 
     def loo(self) -> "Loo":
-        """PSIS leave-one-out. Only for answers that random weights were fitted on."""
+        """Estimate how well each fitted answer would be predicted if it were left out, by PSIS leave-one-out.
+
+        It applies only to answers that perception's random weights were fitted on, with a KL weight of 1 and
+        at least 100 draws. For held-out questions, use `log_score`.
+
+        Example:
+            ```python
+            model = cbns.CBNS(data.domain).fit(data["train"])
+            loo = model.predict(data["train"][:50]).loo()
+            print(loo.elpd, loo.pareto_k.max())
+            ```
+        """
         from cbns.analysis.posterior_draws import loo
 
         return loo(self)
 
     def log_score(self) -> "Number":
-        """The mean log probability of the true answers: a `float` with a 95% interval, `low` to `high`."""
+        """The mean log probability of the true answers. Higher is better, and 0 is the best.
+
+        Returns:
+            A `float` that also has a 95% interval, from `low` to `high`.
+
+        Example:
+            ```python
+            score = result.log_score()
+            print(f"{score:.3f}, from {score.low:.3f} to {score.high:.3f}")
+            ```
+        """
         from cbns.analysis.posterior_draws import log_score
 
         return log_score(self)
 
     def uncertainty(self) -> "pd.DataFrame":
-        """For each question, the chance that two draws disagree, split by its source and its kind."""
+        """For each question, the chance that two draws disagree, split by its source and its kind.
+
+        Returns:
+            A table with a row for each question. `parser_epistemic` and `perception_epistemic` come from the
+            weights. `parser_aleatoric` comes from the draw of the program, and `perception_aleatoric` from
+            that of the scene or the modules' answer. `total` is their sum.
+
+        Example:
+            ```python
+            print(result[:20].uncertainty().mean())
+            ```
+        """
         from cbns.analysis.posterior_draws import uncertainty
 
         return uncertainty(self)

@@ -34,10 +34,28 @@ def sweep(
     out: str | os.PathLike[str] | None = None,
     **options: Any,
 ) -> dict[str, list[Estimator]]:
-    """By name, a model for each seed. `method` is a class such as `CBNS`, and `options` go to its `fit`.
+    """Fit one model for each prior, guide and seed, several at a time.
 
-    With `out`, each run has a folder there, and a sweep that was stopped goes on when it is called again.
-    `jobs` is joblib's `n_jobs`, so under `joblib.parallel_config("dask")` a cluster does the work.
+    Args:
+        method: A class such as `cbns.CBNS`, or a `functools.partial` of one that sets its other arguments.
+        split: What to learn from, such as `data["train"]`.
+        seeds: A list of seeds, or how many to use, counted from 0.
+        priors: The priors to try. By default, only the method's own.
+        guides: The guides to try, each with every prior. By default, only the method's own.
+        jobs: joblib's `n_jobs`, by default one worker for each core. Under `joblib.parallel_config("dask")`,
+            a cluster does the work.
+        out: A folder in which each run is saved. A sweep that was stopped then goes on when it is called
+            again.
+        options: Further arguments of `fit`, such as `programs`.
+
+    Returns:
+        A list of fitted models, one for each seed, under the name of each pair of a prior and a guide.
+
+    Example:
+        ```python
+        fits = cbns.sweep(cbns.CBNS, data["train"], seeds=2, priors=["normal", "laplace"], programs=42)
+        cbns.compare({name: [fit.predict(data["val"]) for fit in runs] for name, runs in fits.items()})
+        ```
     """
     require_jobs(jobs)
     numbers = list(dict.fromkeys(seeds if isinstance(seeds, Iterable) else range(seeds)))

@@ -78,6 +78,7 @@ class Config(msgspec.Struct, frozen=True):
         force_setattr(self, "kl_weight", float(self.kl_weight))
 
     def of_layer(self, layer: str) -> tuple[Prior | Custom | None, Guide | Custom | None]:
+        """The prior and the guide of one random layer."""
         prior, guide = (
             choice.layers.get(layer) if isinstance(choice, _ByLayer) else choice
             for choice in astuple(self)[:2]

@@ -52,14 +52,15 @@ class Stage:
 
     Example:
         ```python
-        cbns.Stage(
-            name="answers",
-            steps=300,
-            model=model,
-            guide=guide,
-            batches=data.answer_batches(64),
-            examples=len(data.answered),
-        )
+        def stages(self, model, guide, data):
+            yield cbns.Stage(
+                name="answers",
+                steps=300,
+                model=model,
+                guide=guide,
+                batches=data.answer_batches(64),
+                examples=len(data.answered),
+            )
         ```
     """
 

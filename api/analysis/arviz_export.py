@@ -17,7 +17,14 @@ _NUDGE = 1e-9
 
 
 class Loo(NamedTuple):
-    """PSIS leave-one-out, in nats."""
+    """PSIS leave-one-out, in nats.
+
+    Attributes:
+        elpd: The sum over the answers of the log probability that each would have if it were left out.
+        se: The standard error of that sum.
+        effective_parameters: How much better the answers score when they are fitted than when left out.
+        pareto_k: For each answer, how unreliable its estimate is. Above 0.7, it cannot be trusted.
+    """
 
     elpd: float
     se: float

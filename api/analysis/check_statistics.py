@@ -22,6 +22,16 @@ class Frequencies(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Check:
+    """One statistic of the data, beside the same statistic of each replicate that the model made.
+
+    Attributes:
+        name: What is checked.
+        unit: What the statistic measures.
+        observed: Its value for the real data.
+        replicated: Its value for each replicate.
+        frequencies: If the statistic is a distance between frequencies, those frequencies.
+    """
+
     name: str
     unit: str
     observed: float
@@ -43,6 +53,7 @@ class Check:
 
     @property
     def fails(self) -> bool:
+        """Whether the tail probability is below 0.01."""
         return self.tail_probability < LEVEL
 
 

@@ -25,7 +25,17 @@ _MODEL, _DATA, _FAILED = "#4c78a8", "black", "#d1432f"
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Checks(Mapping[str, Check]):
-    """By name. Each has `observed`, `replicated`, `tail_probability` and `fails`."""
+    """What `posterior_check` and `prior_check` give: a `Check` under each name, as in a dictionary.
+
+    Attributes:
+        skipped: For each check that could not be made, the reason.
+
+    Example:
+        ```python
+        for name, check in model.posterior_check(data["val"]).items():
+            print(name, check.observed, check.tail_probability)
+        ```
+    """
 
     _checks: dict[str, Check]
     _title: str
@@ -33,10 +43,19 @@ class Checks(Mapping[str, Check]):
 
     @property
     def failed(self) -> list[str]:
+        """The names of the checks that fail."""
         return [name for name, check in self.items() if check.fails]
 
     def to_frame(self) -> pd.DataFrame:
-        """`low` and `high` hold 95% of the replicates."""
+        """A table with one row for each check.
+
+        `replicated` is the mean of the replicates, and 95% of them lie from `low` to `high`.
+
+        Example:
+            ```python
+            print(model.posterior_check(data["val"]).to_frame())
+            ```
+        """
         rows = {
             name: (
                 check.observed,
@@ -51,6 +70,13 @@ class Checks(Mapping[str, Check]):
         return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("check")
 
     def plot(self) -> Figure:
+        """Draw a panel for each check, with the real data in black and the replicates in blue.
+
+        Example:
+            ```python
+            model.posterior_check(data["val"]).plot().savefig("checks.png")
+            ```
+        """
         columns = min(_COLUMNS, len(self))
         rows = -(-len(self) // columns)
         figure = Figure(3.7 * columns, 2.5 * rows + 0.3)

@@ -23,32 +23,80 @@ from cbns.runs.files import sole_writer
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Comparison:
-    """Scores are means over seeds, with 95% intervals. Differences are from the first method."""
+    """What `compare` gives. It prints as tables.
+
+    Scores are means over seeds, with 95% intervals. Differences are from the first method.
+    """
 
     _results: dict[str, list[Result]]
     _summary: views.Summary
 
     def to_frame(self) -> pd.DataFrame:
-        """One row for each method and baseline."""
+        """A table of the scores, with one row for each method and baseline.
+
+        Beside a score such as `accuracy` stand its interval (`accuracy_low`, `accuracy_high`), its spread
+        over seeds (`accuracy_sd`) and its difference from the first method (`accuracy_difference`).
+
+        Example:
+            ```python
+            frame = cbns.compare({"CBNS": result}).to_frame()
+            print(frame[["accuracy", "accuracy_low", "accuracy_high"]])
+            ```
+        """
         rows = {name: _columns(name, row) for name, row in self._summary.rows.items()}
         return pd.DataFrame.from_dict(rows, orient="index").rename_axis("method")
 
     def conditions(self) -> pd.DataFrame:
-        """What each method was given, with a column for each."""
+        """A table of what each method was given, with a column for each. It shows whether they met fairly.
+
+        Example:
+            ```python
+            print(cbns.compare({"CBNS": result}).conditions())
+            ```
+        """
         return pd.DataFrame(self._summary.conditions, index=list(self._results)).T
 
     def elbo(self) -> pd.DataFrame:
-        """In nats, for refits of one model that differ only in their guide. The higher, the nearer it is."""
+        """A table of the ELBOs, in nats, of refits of one model that differ only in their guide.
+
+        The higher a guide's ELBO, the nearer it is to the posterior. Other results are refused, as their
+        ELBOs bound different things.
+
+        Example:
+            ```python
+            guides = ["mean-field", "low-rank"]
+            refits = {guide: model.refit(data["train"], prior="normal", guide=guide) for guide in guides}
+            print(cbns.compare({guide: refit.predict(data["val"]) for guide, refit in refits.items()}).elbo())
+            ```
+        """
         return elbo_table(
             {name: [result._origin.run for result in runs] for name, runs in self._results.items()}
         )
 
     def plot(self) -> Figure:
-        """The reliability, ROC and risk-coverage curves, each method's seeds together."""
+        """Draw the reliability, ROC and risk-coverage curves, with each method's seeds together.
+
+        Example:
+            ```python
+            cbns.compare({"CBNS": result}).plot().savefig("curves.png")
+            ```
+        """
         return views.plot_all_curves(self._summary)
 
     def save(self, folder: str | os.PathLike[str]) -> Path:
-        """Write `table.csv`, a netCDF file for each run, and `report.html`, whose path is returned."""
+        """Write `report.html`, `table.csv` and a netCDF file of each run's draws.
+
+        Args:
+            folder: Where they go. It is made if need be.
+
+        Returns:
+            The path of `report.html`.
+
+        Example:
+            ```python
+            page = cbns.compare({"CBNS": result}).save("report")
+            ```
+        """
         with sole_writer(path := Path(folder).expanduser()):
             return self._write(path)
 
@@ -63,7 +111,20 @@ class Comparison:
 
 
 def compare(methods: Mapping[str, Result | Sequence[Result]]) -> Comparison:
-    """Each name has one result, or a list with one for each seed. All must be of the same questions."""
+    """Score several methods on the same questions, and show how they differ and what each was given.
+
+    Only questions that have a true answer, and that every run could use, are scored.
+
+    Args:
+        methods: Under each method's name, one result, or a list with one for each seed. All must be of the
+            same questions, in the same order. Differences are from the first method.
+
+    Example:
+        ```python
+        baseline = cbns.MLE(data.domain).fit(data["train"], programs=42)
+        print(cbns.compare({"CBNS": model.predict(data["val"]), "MLE": baseline.predict(data["val"])}))
+        ```
+    """
     if not isinstance(methods, Mapping) or not methods:
         raise InputError('compare takes results by name, as in compare({"CBNS": result, "Prob-NMN": other})')
     results = {str(name): _as_list(str(name), given) for name, given in methods.items()}

@@ -18,7 +18,22 @@ _DASHES = ("-", "--", "-.")  # for when the ten colours are used up
 
 
 class Curves(NamedTuple):
-    """An abstention counts by its best guess."""
+    """Three tables that show how well confidences tell right answers from wrong ones.
+
+    An abstention counts by its best guess.
+
+    Attributes:
+        reliability: The mean `confidence`, the `accuracy` and the number of `questions` in each bin.
+        roc: The shares of wrong and of right answers from each `threshold` up, as `false_positive_rate` and
+            `true_positive_rate`. It is empty unless there are both.
+        risk_coverage: The share of answers from each `threshold` up, as `coverage`, and the error rate among
+            them, as `risk`.
+
+    Example:
+        ```python
+        reliability, roc, risk_coverage = result.curves()
+        ```
+    """
 
     reliability: pd.DataFrame  # confidence, accuracy and questions, for each bin
     roc: pd.DataFrame  # the shares of wrong and of right answers from each threshold up; empty without both

@@ -25,6 +25,14 @@ _WATCHED_WEIGHTS, _LARGEST_R_HAT = 50, 1.1
 
 
 class Finding(NamedTuple):
+    """One thing that `diagnose` looked at.
+
+    Attributes:
+        topic: What it looked at.
+        verdict: `"fine"`, `"doubtful"` or `"not judged"`.
+        text: What it found, in plain words.
+    """
+
     topic: str
     verdict: Literal["fine", "doubtful", "not judged"]
     text: str
@@ -32,14 +40,38 @@ class Finding(NamedTuple):
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Diagnosis:
+    """What `diagnose` gives. It prints as a list of findings.
+
+    Attributes:
+        findings: A `Finding` for each topic.
+
+    Example:
+        ```python
+        doubts = [found.text for found in cbns.diagnose(result).findings if found.verdict == "doubtful"]
+        ```
+    """
+
     findings: tuple[Finding, ...]
     _losses: Sequence[dict[str, Float[np.ndarray, "steps"]]]
 
     def to_dict(self) -> dict[str, Any]:
+        """The findings, ready for JSON.
+
+        Example:
+            ```python
+            print(json.dumps(cbns.diagnose(result).to_dict()))
+            ```
+        """
         return {"findings": [finding._asdict() for finding in self.findings]}
 
     def plot(self) -> Figure:
-        """Each stage's loss, with a line for each run."""
+        """Draw each stage's loss over its steps, with a line for each run.
+
+        Example:
+            ```python
+            cbns.diagnose(result).plot().savefig("losses.png")
+            ```
+        """
         stages = list(dict.fromkeys(stage for by_stage in self._losses for stage in by_stage))
         if not stages:
             raise InputError("the run holds no losses to plot")
@@ -59,7 +91,19 @@ class Diagnosis:
 
 
 def diagnose(results: Result | Sequence[Result]) -> Diagnosis:
-    """Give one result, or a list with one for each seed of the fit."""
+    """Say in plain words how far a fit and its confidences can be trusted.
+
+    It looks at whether each stage's loss has settled, whether the chains of NUTS have mixed, whether
+    leave-one-out is reliable, whether there were enough draws, and whether seeds agree.
+
+    Args:
+        results: What `predict` gave, or a list with one result for each seed of the fit.
+
+    Example:
+        ```python
+        print(cbns.diagnose(model.predict(data["val"])))
+        ```
+    """
     runs: list[Any] = list(results) if isinstance(results, list | tuple) else [results]
     if not runs or not all(isinstance(run, Result) for run in runs):
         raise InputError(

@@ -28,7 +28,43 @@ _TYPES = {"query": "query_attribute", "equal": "compare_attribute"} | dict.fromk
 
 
 class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
-    """An abstention is scored by its best guess. Every interval is 95%."""
+    """The scores that `evaluate` gives. It prints as a table.
+
+    A score is an `Estimate`, with a `value` and a 95% interval. An abstention is scored by its best guess.
+
+    Attributes:
+        questions: The number of questions in the split.
+        scored: How many of them were scored.
+        without_answer: How many have no true answer.
+        unusable: How many could not be used, for want of an image or of a gold scene.
+        first_fault: Why the first of those could not be used.
+        abstained: How many of the scored answers are abstentions.
+        errors: How many of the scored answers are wrong.
+        accuracy: The share of the answers that are right.
+        accuracy_by_type: The same for each type of question.
+        program_exact_match: The share of the programs that are the data's own, where it has any.
+        objects: How well perception sees the labelled objects, for the symbolic methods.
+        coding: The scores of `evaluate_coding`, for the NMNs.
+        baselines: The accuracy of guesses that never see the image, on the same questions.
+        log_score: The mean log probability of the true answers. Higher is better.
+        brier: The mean squared gap between the confidence and being right. Lower is better.
+        brier_of_constant: The Brier score of the best constant confidence, which is the accuracy.
+        calibration_error: The mean gap between confidence and accuracy, over bins of confidence.
+        auroc: The chance that a right answer has a higher confidence than a wrong one. It is None unless
+            there are both.
+        inconclusive: Whether too few errors lie behind the calibration error and the AUROC.
+        paper_aurocs: The AUROCs of the CBNS paper's own scores, for answers and for programs.
+        unusable_answers: How often the data gives each answer that the domain lacks.
+        skipped_programs: How many of the data's programs the domain cannot read. Their questions' answers are
+            still scored.
+        first_skipped_program: Why the first of those could not be read.
+
+    Example:
+        ```python
+        accuracy = model.evaluate(data["val"]).accuracy
+        print(f"{accuracy.value:.1%}, from {accuracy.low:.1%} to {accuracy.high:.1%}")
+        ```
+    """
 
     questions: int
     scored: int
@@ -55,6 +91,13 @@ class Evaluation(msgspec.Struct, frozen=True, kw_only=True):
     first_skipped_program: str | None = None
 
     def to_dict(self) -> dict[str, Any]:
+        """All the scores, ready for JSON.
+
+        Example:
+            ```python
+            print(json.dumps(model.evaluate(data["val"]).to_dict()))
+            ```
+        """
         return msgspec.to_builtins(self)
 
     def __repr__(self) -> str:

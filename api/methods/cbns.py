@@ -201,6 +201,7 @@ class CBNS(Estimator):
         return suggestion_table(predictive, split, count, taught)
 
     def build(self, vocabulary: Vocabulary) -> CBNSModel:
+        """Make the Pyro model: a parser, perception and the executor that joins them."""
         domain, parts = self.domain, self.parts
         sizes = _PUBLISHED if parts.published_size else Sizes()
         perception = SceneNetwork(
@@ -221,7 +222,10 @@ class CBNS(Estimator):
         return model
 
     def stages(self, model: CBNSModel, guide: RandomLayers, data: CBNSData) -> Iterator[Stage]:
-        """A stage that is done is not made again: a later one may have changed the parser that it reads."""
+        """Yield the stages that train the parser, then perception, and then the parser again from answers.
+
+        A stage that is done is not made again: a later one may have changed the parser that it reads.
+        """
         options, predictive = data.options, partial(self._predictive, seed=data.options.seed)
         if options.joint_steps and not data.for_parser:
             _log.warning(f"joint_steps has no effect, as no answer teaches this {self.name}'s parser.")
@@ -305,9 +309,21 @@ class CBNS(Estimator):
 class CBNSCL(CBNS):
     """`CBNS` with the concept learner, which is given objects' centres and answers, and no other label.
 
+    Args:
+        domain: As for `CBNS`.
+        preset: As for `CBNS`.
+        parts: As for `CBNS`.
+        prior: As for `CBNS`.
+        guide: As for `CBNS`.
+        kl_weight: As for `CBNS`.
+        backbone: As for `CBNS`.
+        parser: As for `CBNS`.
+        perception: As for `CBNS`.
+        device: As for `CBNS`.
+
     Example:
         ```python
-        model = cbns.CBNSCL(data.domain).fit(data["train"], programs=630)
+        model = cbns.CBNSCL(data.domain).fit(data["train"], programs=42)
         ```
     """
 
@@ -322,6 +338,18 @@ class CBNSCL(CBNS):
 class MLE(CBNS):
     """`CBNS` with point weights, and a parser that learns from the labelled programs alone.
 
+    Args:
+        domain: As for `CBNS`.
+        preset: As for `CBNS`.
+        parts: As for `CBNS`.
+        prior: As for `CBNS`. With no `prior` and no `guide`, the weights are point estimates.
+        guide: As for `CBNS`.
+        kl_weight: As for `CBNS`.
+        backbone: As for `CBNS`.
+        parser: As for `CBNS`.
+        perception: As for `CBNS`.
+        device: As for `CBNS`.
+
     Example:
         ```python
         model = cbns.MLE(data.domain).fit(data["train"], programs=42)
@@ -334,7 +362,19 @@ class MLE(CBNS):
 
 
 class NSVQA(CBNS):
-    """Yi et al. (2018): `MLE`, and then REINFORCE on the answers. It takes the arguments of `CBNS`.
+    """Yi et al. (2018): `MLE`, and then REINFORCE on the answers.
+
+    Args:
+        domain: As for `CBNS`.
+        preset: As for `CBNS`.
+        parts: As for `CBNS`.
+        prior: As for `CBNS`. With no `prior` and no `guide`, the weights are point estimates.
+        guide: As for `CBNS`.
+        kl_weight: As for `CBNS`.
+        backbone: As for `CBNS`.
+        parser: As for `CBNS`.
+        perception: As for `CBNS`.
+        device: As for `CBNS`.
 
     Example:
         ```python
@@ -353,7 +393,17 @@ class NSVQA(CBNS):
 class NSCL(CBNS):
     """Mao et al. (2019): `NSVQA`'s parser and a concept learner with point weights, easy questions first.
 
-    It takes the arguments of `CBNS`.
+    Args:
+        domain: As for `CBNS`.
+        preset: As for `CBNS`.
+        parts: As for `CBNS`.
+        prior: As for `CBNS`. With no `prior` and no `guide`, the weights are point estimates.
+        guide: As for `CBNS`.
+        kl_weight: As for `CBNS`.
+        backbone: As for `CBNS`.
+        parser: As for `CBNS`.
+        perception: As for `CBNS`.
+        device: As for `CBNS`.
 
     Example:
         ```python

@@ -69,6 +69,7 @@ class MAC(Estimator):
         raise InputError(f"{self._source}: {self.name} has no random layers to refit")
 
     def build(self, vocabulary: Vocabulary) -> MACModel:
+        """Make the Pyro model: a reader of questions, and the cell that reasons over the image."""
         domain, paper = self.domain, self.config.preset == "paper"
         sizes, view = mac_recipe(domain, self.config.preset).sizes, _PUBLISHED_VIEW if paper else None
         features = image_features(domain.layout, bool(self.config.backbone), sizes.state, view)
@@ -76,6 +77,7 @@ class MAC(Estimator):
         return MACModel(domain, reader, reasoner, self._output, paper)
 
     def stages(self, model: MACModel, guide: RandomLayers, data: TrainingData) -> Iterator[Stage]:
+        """Yield the one stage, in which all the weights learn from answers."""
         yield reasoning_stage(model, guide, data, self.config.preset)
 
     def _aids(self) -> dict[str, str | None]:
@@ -84,6 +86,12 @@ class MAC(Estimator):
 
 class MACPU(MAC):
     """`MAC` as a prior network (Malinin and Gales 2018), which the CBNS paper calls predictive uncertainty.
+
+    Args:
+        domain: As for `MAC`.
+        preset: As for `MAC`.
+        backbone: As for `MAC`.
+        device: As for `MAC`.
 
     Example:
         ```python
@@ -97,6 +105,12 @@ class MACPU(MAC):
 
 class MACEDL(MAC):
     """`MAC` with the evidential loss (Sensoy et al. 2018).
+
+    Args:
+        domain: As for `MAC`.
+        preset: As for `MAC`.
+        backbone: As for `MAC`.
+        device: As for `MAC`.
 
     Example:
         ```python

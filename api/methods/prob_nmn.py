@@ -233,6 +233,7 @@ class ProbNMN(Estimator):
         return sample_programs(predictive, read_image(image, self.domain.layout.image_size), labels, top)
 
     def build(self, vocabulary: Vocabulary) -> ProbNMNModel:
+        """Make the Pyro model: a prior over programs, a reconstructor, a parser and the neural modules."""
         domain, recipe, config, user = self.domain, self._recipe, self.config, self._user
         # Built first, so that one seed starts both methods from the same parser and modules.
         parser = (
@@ -257,6 +258,7 @@ class ProbNMN(Estimator):
         return model
 
     def stages(self, model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> Iterator[Stage]:
+        """Yield the stages: the program prior, question coding, module training and joint training."""
         if self._generative and not self._user_prior:
             yield prior_stage(model, guide, data)
         yield coding_stage(model, guide, data)
@@ -290,7 +292,22 @@ class ProbNMN(Estimator):
 class NMN(ProbNMN):
     """Johnson et al. (2017): Prob-NMN's parser and modules, with no program prior and no reconstructor.
 
-    It takes the arguments of `ProbNMN`, but for `beta` and `program_prior`.
+    Args:
+        domain: As for `ProbNMN`.
+        modules: As for `ProbNMN`.
+        preset: As for `ProbNMN`.
+        supervision_weight: As for `ProbNMN`.
+        answer_weight: As for `ProbNMN`.
+        baseline: As for `ProbNMN`.
+        samples: As for `ProbNMN`.
+        length_normalised: As for `ProbNMN`.
+        prior: As for `ProbNMN`.
+        guide: As for `ProbNMN`.
+        kl_weight: As for `ProbNMN`.
+        backbone: As for `ProbNMN`.
+        parser: As for `ProbNMN`.
+        perception: As for `ProbNMN`.
+        device: As for `ProbNMN`.
 
     Example:
         ```python

@@ -29,6 +29,25 @@ _log = logging.getLogger("cbns")
 
 
 class CalibrationRecord(msgspec.Struct, frozen=True):
+    """What `calibrate` was given and what it found, as `model.calibration` shows it.
+
+    Attributes:
+        images: The number of held-out images.
+        questions: The number of questions about them.
+        errors: How many of those were answered wrongly.
+        draws: The draws for each question. Only predictions with as many are recalibrated.
+        seed: The seed of those draws.
+        gold_scenes: Whether the data's own scenes stood in for the images.
+        slope: That of Platt's line, which maps a confidence's log odds to the recalibrated ones.
+        intercept: That of the same line.
+
+    Example:
+        ```python
+        record = model.calibrate(data["test"]).calibration
+        print(record.errors / record.questions)
+        ```
+    """
+
     images: int
     questions: int
     errors: int

@@ -19,6 +19,15 @@ from cbns.models.parsers.program_priors import OwnProgramPrior
 
 
 class SampledProgram(NamedTuple):
+    """One program that gave the answer a for the image i.
+
+    Attributes:
+        program: The program z, in its printed form.
+        question: The likeliest question for it, under p(x | z).
+        probability: p(z | a, i), the chance of this program given the answer.
+        p_answer: p(a | z, i), the chance of the answer given this program.
+    """
+
     program: str
     question: str  # the likeliest under p(x | z)
     probability: float  # p(z | a, i)
@@ -27,7 +36,20 @@ class SampledProgram(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Coherence:
-    """What the model would ask of an image to get this answer."""
+    """What the model would ask of an image to get this answer.
+
+    Attributes:
+        answer: The answer that was asked for.
+        draws: How many programs were drawn from the prior.
+        matches: How many of them gave the answer.
+        programs: The likeliest among those, each as a `SampledProgram`.
+
+    Example:
+        ```python
+        for row in model.coherence("shapes.png", "yes").programs:
+            print(row.question, row.probability)
+        ```
+    """
 
     answer: str
     draws: int
@@ -35,6 +57,13 @@ class Coherence:
     programs: tuple[SampledProgram, ...]  # the likeliest among them
 
     def to_dict(self) -> dict[str, Any]:
+        """All of it, ready for JSON.
+
+        Example:
+            ```python
+            print(json.dumps(model.coherence("shapes.png", "yes").to_dict()))
+            ```
+        """
         return vars(self) | {"programs": [row._asdict() for row in self.programs]}
 
     def __repr__(self) -> str:
@@ -45,7 +74,7 @@ class Coherence:
 
 
 class Sensitivity(dict[str, Coherence]):
-    """By answer, from one set of draws."""
+    """A dictionary with a `Coherence` for each answer, all from one set of draws."""
 
     def __repr__(self) -> str:
         return "\n\n".join(map(repr, self.values()))

@@ -16,6 +16,15 @@ LEAST_STATED = 1e-6  # of another system's probabilities, so that its log score 
 
 
 class Step(NamedTuple):
+    """One step of a program, as it ran.
+
+    Attributes:
+        operation: The step as a program prints it, such as `find[red]`.
+        result: A tuple of slots for a set, one slot for an object, and otherwise a string. It is `"invalid"`
+            if the step failed.
+        agreement: The share of the draws of this program that got this result.
+    """
+
     operation: str
     # A set is a tuple of slots, an object a slot, and anything else a string. A failure is `INVALID`.
     result: tuple[int, ...] | int | str
@@ -23,13 +32,30 @@ class Step(NamedTuple):
 
 
 class SeenObject(NamedTuple):
+    """One object that perception saw.
+
+    Attributes:
+        slot: The number by which a step's result names it.
+        attributes: Its value for each attribute.
+        centre: Its (x, y) in the pixels of the image as it was given, if that is known.
+    """
+
     slot: int
     attributes: dict[str, str]
     centre: tuple[float, float] | None  # in the pixels of the image as it was given
 
 
 class PaperScores(NamedTuple):
-    """What `paper_score` is made of."""
+    """What `paper_score` is made of. The equations are those of the CBNS paper.
+
+    Attributes:
+        program: The program's score, by Eq. 10.
+        perception: The geometric mean of `steps`.
+        steps: Eq. 13, for each of the prediction's steps.
+        objects: Eq. 12, for each of its objects and each attribute.
+        attributes: For each attribute, the least score among the objects.
+        image: The product of `attributes`.
+    """
 
     program: float  # Eq. 10
     perception: float  # the geometric mean of `steps`
@@ -40,9 +66,36 @@ class PaperScores(NamedTuple):
 
 
 class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
-    """`program`, `steps` and `objects` come from one typical draw that gave this answer.
+    """The answer to one question, with how far to trust it and how it was reached.
 
-    If the question seldom makes sense, they come from a typical draw in which it did not.
+    `program`, `steps` and `objects` come from one typical draw that gave this answer. If the question seldom
+    makes sense, they come from a typical draw in which it did not.
+
+    Attributes:
+        question_index: The question's `index` in its data.
+        question: Its text.
+        image: The name of its image.
+        answer: The likeliest answer. It is None if the image or the scene could not be used.
+        confidence: The probability that the answer is right.
+        p_valid: The probability that the question makes sense for this image.
+        abstain: Whether the answer is only a guess.
+        reason: Why the model abstains, or None if it does not.
+        program: The program in its printed form. It is empty for a method without programs.
+        probabilities: Those of the answers that were drawn, given that the program runs.
+        steps: Each `Step` of the program.
+        objects: Each `SeenObject` of the scene.
+        draws: Each draw's answer, as a position in `domain.answers`. One past the last means that the program
+            did not run.
+        paper_score: The CBNS paper's Eq. 14, which is no probability.
+        paper_scores: What `paper_score` is made of.
+
+    Example:
+        ```python
+        prediction = result[0]
+        print(prediction.answer, prediction.confidence)
+        for step in prediction.steps:
+            print(step.operation, step.result)
+        ```
     """
 
     question_index: int | str
@@ -62,7 +115,13 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     paper_scores: PaperScores | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything but the draws, ready for JSON."""
+        """Everything but the draws, ready for JSON.
+
+        Example:
+            ```python
+            print(json.dumps(result[0].to_dict()))
+            ```
+        """
         fields = {name: value for name, value in msgspec.structs.asdict(self).items() if name != "draws"}
         fields["paper_scores"] = self.paper_scores and self.paper_scores._asdict()
         return fields | {name: [row._asdict() for row in fields[name]] for name in ("steps", "objects")}

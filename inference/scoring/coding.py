@@ -21,15 +21,37 @@ _AT_ONCE = 256
 
 
 class Coding(msgspec.Struct, frozen=True):
-    """Neither needs an image, so both cover the whole split."""
+    """How well questions become programs, and programs become questions again.
+
+    Neither score needs an image, so both cover the whole split.
+
+    Attributes:
+        programs: The share of questions whose likeliest program is the data's own. It is None if the data has
+            no programs.
+        reconstruction: The share for which that program's likeliest question is the one that was asked, word
+            for word. It is None for the NMN, which has no reconstructor.
+
+    Example:
+        ```python
+        print(model.evaluate_coding(data["val"]).programs.value)
+        ```
+    """
 
     programs: metrics.Estimate | None  # the likeliest program is the data's own
     reconstruction: metrics.Estimate | None  # its likeliest question is the one that was asked, word for word
 
     def to_dict(self) -> dict[str, Any]:
+        """Both scores, ready for JSON.
+
+        Example:
+            ```python
+            print(json.dumps(model.evaluate_coding(data["val"]).to_dict()))
+            ```
+        """
         return msgspec.to_builtins(self)
 
     def named(self) -> dict[str, metrics.Estimate]:
+        """The scores that there are, under the names with which they are printed."""
         scores = {"likeliest program right": self.programs, "question reconstructed": self.reconstruction}
         return {name: estimate for name, estimate in scores.items() if estimate}
 

@@ -24,6 +24,15 @@ Clusters = Int[np.ndarray, "rows"]
 
 
 class Estimate(msgspec.Struct, frozen=True):
+    """A score with its 95% interval.
+
+    Attributes:
+        value: The score.
+        low: The lower end of the interval.
+        high: The upper end of the interval.
+        count: How many cases it was measured on.
+    """
+
     value: float
     low: float
     high: float
@@ -31,12 +40,18 @@ class Estimate(msgspec.Struct, frozen=True):
 
 
 class Discrimination(msgspec.Struct, frozen=True):
-    """How well a score tells what is right from what is wrong."""
+    """How well a score tells what is right from what is wrong.
+
+    Attributes:
+        auroc: The area under the ROC curve, or None unless there are both right and wrong cases.
+        errors: The number of wrong cases.
+    """
 
     auroc: Estimate | None
     errors: int
 
     def line(self, name: str) -> str:
+        """Its line in a printed table of scores."""
         doubt = ", inconclusive" if self.errors < FEWEST_ERRORS else ""
         return table_line(name, self.auroc, "7.4f", f"{self.errors:,} wrong{doubt}")
 

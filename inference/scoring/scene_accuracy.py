@@ -19,7 +19,15 @@ _MATCH_PIXELS = 16.0  # about the radius of a small CLEVR object
 
 
 class SceneAccuracy(msgspec.Struct, frozen=True):
-    """Shares of the labelled objects. One that was not found counts as wrong in every attribute."""
+    """How well perception sees the labelled objects. One that is not found is wrong in every attribute.
+
+    Attributes:
+        found: The share of the labelled objects that were found.
+        attributes: For each attribute, the share that were found and given the right value.
+        false_objects: How many objects were seen that are not there.
+        paper_aurocs: For each attribute, how well Eq. 12's score tells right values from wrong ones, among
+            the objects that were found.
+    """
 
     found: Estimate
     attributes: dict[str, Estimate]

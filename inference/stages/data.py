@@ -43,8 +43,14 @@ class TrainingData:
     Example:
         ```python
         def stages(self, model, guide, data):
-            steps = data.options.perception_steps or 300
-            yield cbns.Stage(steps=steps, batches=data.answer_batches(64), examples=len(data.answered), ...)
+            yield cbns.Stage(
+                name="answers",
+                steps=data.options.perception_steps or 300,
+                model=model,
+                guide=guide,
+                batches=data.answer_batches(64),
+                examples=len(data.answered),
+            )
         ```
     """
 
@@ -99,7 +105,11 @@ class TrainingData:
 
         Example:
             ```python
-            batch = data.answer_batches(64)(np.random.default_rng(0))
+            def stages(self, model, guide, data):
+                batches, examples = data.answer_batches(64, per_image=4), len(data.answered)
+                yield cbns.Stage(
+                    name="all", steps=300, model=model, guide=guide, batches=batches, examples=examples
+                )
             ```
         """
         return partial(self.answer_batch, rows_by_image(self.answered), questions, per_image, 1)

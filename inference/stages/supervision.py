@@ -61,7 +61,30 @@ def _kinds(domain: Domain) -> dict[str, str]:
 
 
 class Supervision(msgspec.Struct, frozen=True):
-    """Everything that training was given."""
+    """Everything that training was given, as `model.supervision` shows it. It prints as sentences.
+
+    Attributes:
+        questions: The number of questions in the split, without those kept for calibration.
+        program_rows: The rows of the questions whose programs were learned from.
+        perception: What perception learned from, or None if it was not trained.
+        images: The number of images that it learned from.
+        questions_without_image: How many questions have a missing or broken image.
+        questions_unused: How many perception could not use, for want of an image, labels, an answer or a sure
+            parse.
+        fingerprint: A hash of the data, by which a resumed fit knows that it has the same.
+        unaligned_programs: How many programs an empirical program prior read, without their questions.
+        answers: How many answers were given, before any was left out for want of a sure parse.
+        labelled_images: How many images came with scene labels.
+        selected_programs: How many programs Algorithm 1 selected for questions without one, if it was run.
+        parser_answers: How many questions had answers that the parser could learn from.
+        parser_scenes: Whether it checked those answers on `"given"` or on `"perceived"` scenes.
+
+    Example:
+        ```python
+        print(model.supervision)
+        labelled = data["train"][model.supervision.program_rows]
+        ```
+    """
 
     questions: int
     program_rows: tuple[int, ...]  # of the questions whose programs were learned from
@@ -80,6 +103,7 @@ class Supervision(msgspec.Struct, frozen=True):
 
     @property
     def programs(self) -> int:
+        """The number of programs that were learned from."""
         return len(self.program_rows)
 
     def __repr__(self) -> str:
