@@ -11,6 +11,11 @@ theme:
     - navigation.sections
     - navigation.tabs
 
+extra_css: [site-support/wide.css]
+exclude_docs: |
+  *.py
+  __pycache__/
+
 validation:
   omitted_files: warn
   unrecognized_links: warn
@@ -30,6 +35,7 @@ plugins:
       handlers:
         python:
           options:
+            extensions: [docs/site-support/structs.py]
             docstring_style: google
             docstring_section_style: list
             members_order: source
