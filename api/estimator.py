@@ -1,4 +1,4 @@
-"""The one base class. A method is a config, a Pyro model and its stages, and it gets every verb from here."""
+"""The one base class. A method is a config, a Pyro model and its stages, and it gets its verbs from here."""
 
 import copy
 import logging
@@ -360,6 +360,8 @@ class Estimator:
         seed: int = 0,
     ) -> Self:
         """A new model with this one's feature networks, whose random layers are fitted from the start.
+
+        This needs a method with a parser and a perception. For any other, make a new model and `fit` it.
 
         Args:
             split: The one that `fit` had.

@@ -297,6 +297,8 @@ class Result(Sequence[Prediction]):
             sampling_noise = result.distance_from(model.predict(data["val"], seed=1))
             ```
         """
+        if not isinstance(other, Result):
+            raise InputError(f"expected what predict returns, not {type(other).__name__}")
         if _asked(self) != _asked(other):
             raise InputError("the results are for different questions, so they cannot be compared")
         pairs = [(a, b) for a, b in zip(self, other, strict=True) if a.answer and b.answer]

@@ -15,7 +15,7 @@ from PIL import Image
 from torch import Tensor
 
 import cbns
-from cbns.domains.augment import degradations
+from cbns.domains.augment import images as degradations
 from cbns.domains.data.images import GivenImages, as_pillow
 from cbns.domains.data.splits import Question, Split
 from cbns.inference.scoring import metrics

@@ -25,7 +25,7 @@ from cbns.inference.distributed import ALONE
 from cbns.inference.optimizer import Optimizer
 from cbns.inference.stages.cbns import parser_stage
 from cbns.inference.svi import Progress, Stage, run_svi
-from cbns.models.log_uniform import magnitude
+from cbns.models.priors import magnitude
 
 _CLEVR = click.argument("clevr", type=click.Path(exists=True, path_type=Path))
 _PROGRAMS, _PUBLISHED_STEPS, _TIMED_STEPS = 630, 20_000, 50

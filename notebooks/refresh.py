@@ -11,7 +11,7 @@ NOTEBOOKS = sorted(Path(__file__).parent.glob("*.ipynb"))
 
 
 def executed(path: Path) -> nbformat.NotebookNode:
-    """Without the standard error, whose progress bars and warnings hold the times and paths of one machine."""
+    """Without the standard error, whose progress bars and warnings hold one machine's times and paths."""
     notebook = nbformat.read(path, as_version=4)
     with tempfile.TemporaryDirectory() as folder:
         resources = {"metadata": {"path": folder}}

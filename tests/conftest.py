@@ -8,6 +8,7 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
+from shape_checks import check_package
 
 import cbns
 from cbns.cli import main
@@ -17,6 +18,7 @@ settings.register_profile(
     "quick", max_examples=60, derandomize=True, deadline=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("quick")
+check_package(cbns)
 
 # Workers inherit this. A thread that spins while it waits starves the other worker's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")

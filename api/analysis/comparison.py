@@ -11,9 +11,8 @@ import pandas as pd
 
 from cbns.analysis import comparison_views as views
 from cbns.analysis import pages, report
-from cbns.analysis.comparison_scores import BASELINES, KINDS, Row, score_rows
+from cbns.analysis.comparison_scores import BASELINES, KINDS, Row, elbo_table, score_rows
 from cbns.analysis.conditions import conditions_table
-from cbns.analysis.elbo_comparison import elbo_table
 from cbns.analysis.plots import Figure
 from cbns.domains.data.splits import Question, Split
 from cbns.executors.errors import InputError

@@ -53,8 +53,9 @@ def tables(summary: Summary) -> dict[str, Any]:
         for name, row in summary.rows.items()
         if name != first
     }
+    known = {name: set(cells) - {UNKNOWN} for name, cells in summary.conditions.items()}
     unlike = {
-        name: list(map(Cell, cells)) for name, cells in summary.conditions.items() if len(set(cells)) > 1
+        name: list(map(Cell, cells)) for name, cells in summary.conditions.items() if len(known[name]) > 1
     }
     return {
         "headline": _headline(summary),
@@ -63,7 +64,7 @@ def tables(summary: Summary) -> dict[str, Any]:
         "notes": _notes(summary),
         "unlike": Table(["not alike in", *summary.results], unlike),
         "alike": "; ".join(
-            f"{name}: {cells[0]}" for name, cells in summary.conditions.items() if name not in unlike
+            f"{name}: {cells[0]}" for name, cells in summary.conditions.items() if len(set(cells)) == 1
         ),
     }
 
@@ -138,6 +139,9 @@ def _notes(summary: Summary) -> list[str]:
         f"Left out {summary.unusable:,} questions for which a run had no image or scene.": summary.unusable,
         f"Left out {summary.without_answer:,} questions that have no answer.": summary.without_answer,
         f"Left out {len(unusable):,} questions whose answer is unusable: {some_of(unusable)}.": unusable,
+        "What another system was given is not known, so it may not be like for like.": any(
+            UNKNOWN in cells for cells in summary.conditions.values()
+        ),
         "None of these runs holds the baselines.": len(methods) == len(summary.rows),
     }
     return [note for note, applies in notes.items() if applies]

@@ -9,7 +9,7 @@ from cbns.models.program_model import PROGRAM_LAYERS
 from cbns.runs.origin import Origin
 from cbns.runs.record import Run
 
-ABSENT = "n/a"
+ABSENT, UNKNOWN = "n/a", "not known"
 _SEED_DEPENDENT = ("seeds", "refit seeds", "which programs")
 _RESERVE_DEPENDENT = ("which images", "answers given", "labelled images")
 
@@ -24,11 +24,13 @@ class _Selection:
 def conditions_table(methods: Mapping[str, Sequence[Origin]]) -> dict[str, list[str]]:
     """For each condition, a cell for each method. Where its runs differ, the cell lists their values."""
     given = [[_conditions(origin) for origin in origins] for origins in methods.values()]
+    if_lacking = [ABSENT if origins[0].record else UNKNOWN for origins in methods.values()]
     table = {}
     for name in dict.fromkeys(name for runs in given for run in runs for name in run):
         numbers: dict[_Selection, int] = {}
         table[name] = [
-            ", ".join(dict.fromkeys(_text(run.get(name, ABSENT), numbers) for run in runs)) for runs in given
+            ", ".join(dict.fromkeys(_text(run.get(name, lacking), numbers) for run in runs))
+            for runs, lacking in zip(given, if_lacking, strict=True)
         ]
     return table
 

@@ -123,7 +123,7 @@ def convergence(stage: str, losses: Float[np.ndarray, "steps"]) -> Finding:
     topic, tenth = f"ELBO of {stage}", len(losses) // 10
     if len(losses) < _FEWEST_STEPS:
         return Finding(
-            topic, "not judged", f"{len(losses)} steps are too few to show whether it has settled."
+            topic, "not judged", f"Its steps ({len(losses)}) are too few to show whether it has settled."
         )
     before, last = losses[-2 * tenth : -tenth], losses[-tenth:]
     gain, noise = (

@@ -10,7 +10,7 @@ from typing import Any
 from cbns.domains.data.splits import Split
 from cbns.estimator import Estimator
 from cbns.executors.errors import InputError
-from cbns.inference.predictive import batches as evidence
+from cbns.inference.predictive import batches
 from cbns.inference.predictive.calibration import required
 from cbns.inference.predictive.prediction import Prediction
 
@@ -45,7 +45,7 @@ def prediction_lines(
 
 def lines_after(path: Path, split: Split, lines_of: Callable[[Split], Iterator[str]]) -> Iterator[str]:
     """What the file lacks, from the middle of a line if need be. Its last lines are checked first."""
-    shard, count, last = evidence.SHARD, 0, deque[bytes](maxlen=evidence.SHARD + _FEWEST_CHECKED)
+    shard, count, last = batches.SHARD, 0, deque[bytes](maxlen=batches.SHARD + _FEWEST_CHECKED)
     with path.open("rb") as file:
         for line in file:
             last.append(line)

@@ -28,11 +28,11 @@ from cbns.inference.stages.cbns import (
     answer_stage,
     parser_stage,
     perception_stage,
+    tune_share,
     usual_answer_steps,
 )
 from cbns.inference.stages.cbns_data import CBNSData
 from cbns.inference.stages.recipes import PRESETS, Preset
-from cbns.inference.stages.share_tuning import tune_share
 from cbns.inference.svi import Stage
 from cbns.methods.networks import UserNetworks
 from cbns.models.cbns import CBNSModel
@@ -228,7 +228,9 @@ class CBNS(Estimator):
         """
         options, predictive = data.options, partial(self._predictive, seed=data.options.seed)
         if options.joint_steps and not data.for_parser:
-            _log.warning(f"joint_steps has no effect, as no answer teaches this {self.name}'s parser.")
+            _log.warning(
+                f"joint_steps has no effect, as no answer teaches the parser in this fit of {self.name}."
+            )
         if not self._state.is_done(PARSER):
             yield parser_stage(model, guide, data)
         seeing = [CURRICULUM] * (self.parts.curriculum and not data.scenes) + [PERCEPTION]

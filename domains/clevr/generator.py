@@ -13,10 +13,16 @@ from tqdm.auto import tqdm
 from cbns.domains.clevr.everyday_questions import EverydayWriter
 from cbns.domains.clevr.programs import to_graph
 from cbns.domains.clevr.questions import QuestionWriter
-from cbns.domains.clevr.ray_caster import render, visible_shares
 from cbns.domains.clevr.reader import CLEVR, usual_name
+from cbns.domains.clevr.renderer import (
+    Arrangement,
+    Camera,
+    colors_and_shapes,
+    random_solid,
+    render,
+    visible_shares,
+)
 from cbns.domains.clevr.scenes import SceneRecord, scene_labels
-from cbns.domains.clevr.solids import Arrangement, Camera, colors_and_shapes, random_solid
 from cbns.domains.data.batch import Objects
 from cbns.domains.data.files import DOMAIN_FILE, write_bytes, write_domain
 from cbns.domains.data.images import Picture, Size, as_pillow, read_image
@@ -128,8 +134,11 @@ def _questions(
         families = writer.families(_QUESTIONS - len(asked))
         phrases = [writer.question(family) for family in families for _ in range(_CANDIDATES)]
         programs = [domain.program(phrase.tokens) for phrase in phrases]
-        walk = execute(domain, domain.encode(programs), scene)
-        answers, failed = [domain.answers[best] for best in walk.result.argmax(-1)], walk.invalid_at.tolist()
+        executed = execute(domain, domain.encode(programs), scene)
+        answers, failed = (
+            [domain.answers[best] for best in executed.result.argmax(-1)],
+            executed.invalid_at.tolist(),
+        )
         for start, family in zip(range(0, len(phrases), _CANDIDATES), families, strict=True):
             rows = [
                 r for r in range(start, start + _CANDIDATES) if not failed[r] and programs[r] not in asked

@@ -290,10 +290,10 @@ class Dataset(Mapping[str, Split]):
             held_out = data.get("test", data["val"])
             ```
         """
-        return self[name] if name.casefold() in map(str.casefold, self) else default
+        return self[name] if name in self else default  # noqa: SIM401
 
     def __contains__(self, name: object) -> bool:
-        return name in self._readers
+        return str(name).casefold() in map(str.casefold, self)
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._readers)

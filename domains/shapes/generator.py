@@ -7,12 +7,12 @@ from pathlib import Path
 import numpy as np
 import torch
 from jaxtyping import Int, UInt8
+from PIL import Image, ImageDraw
 from tqdm.auto import tqdm
 
 from cbns.domains.data.files import DOMAIN_FILE, write_domain
 from cbns.domains.data.images import ImageArray
 from cbns.domains.data.splits import UNLABELLED, Question, Split
-from cbns.domains.shapes.drawing import draw_shape
 from cbns.domains.shapes.questions import ProgramSampler, wording
 from cbns.domains.shapes.reader import SHAPES, write_split
 from cbns.executors.domain import Domain, Grid
@@ -20,6 +20,30 @@ from cbns.executors.errors import InputError
 from cbns.executors.interpreter import execute
 from cbns.executors.programs import Program
 from cbns.executors.scenes import Scene, grid_relations, one_hot_attributes
+
+_CHANNEL = {"red": 0, "green": 1, "blue": 2}
+_RADII = (0.25, 0.375)  # of a cell's width
+_COLOUR_JITTER = 0.2
+_OVERSAMPLING = 8
+
+
+def draw_shape(thing: Mapping[str, str], pixels: int, rng: np.random.Generator) -> UInt8[np.ndarray, "p p 3"]:
+    colour = np.clip(np.eye(3)[_CHANNEL[thing["color"]]] + rng.uniform(-1, 1, 3) * _COLOUR_JITTER, 0, 1)
+    side = pixels * _OVERSAMPLING
+    radius = _RADII[rng.integers(len(_RADII))] * rng.uniform(0.9, 1.1) * side
+    middle = (side - 1) / 2
+    low, high = middle - radius, middle + radius
+    mask = Image.new("L", (side, side))
+    pen = ImageDraw.Draw(mask)
+    match thing["shape"]:
+        case "circle":
+            pen.ellipse((low, low, high, high), fill=255)
+        case "square":
+            pen.rectangle((low, low, high, high), fill=255)
+        case _:
+            pen.polygon([(low, high), (middle, low), (high, high)], fill=255)
+    return (np.asarray(mask.reduce(_OVERSAMPLING))[..., None] * colour).astype(np.uint8)
+
 
 # (an object's attribute values, the cell's width in pixels, a random generator) -> the cell's RGB pixels
 DrawCell = Callable[[Mapping[str, str], int, np.random.Generator], UInt8[np.ndarray, "pixels pixels 3"]]

@@ -1,5 +1,6 @@
 """SHAPES (Andreas et al. 2016): the domain, and a reader and a writer for its layout."""
 
+import re
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -9,12 +10,45 @@ import numpy as np
 from cbns.domains.data.files import read_text, write_bytes
 from cbns.domains.data.images import ImageArray, as_bytes
 from cbns.domains.data.splits import Split
-from cbns.domains.shapes.programs import from_s_expression, to_s_expression
 from cbns.domains.tables.questions import read_questions
 from cbns.domains.tables.rows import Places, QuestionRow, QuestionRows
 from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError, located, naming_the_file
-from cbns.executors.programs import Program
+from cbns.executors.programs import Program, Token
+
+
+def from_s_expression(domain: Domain, text: str) -> Program:
+    names = {_name(token): token.text for token in domain.tokens}
+    order: list[str] = []
+    waiting: list[str] = []
+    for opens, name, closes in re.findall(r"(\()?\s*([^\s()]+)|(\))", text.casefold()):
+        if opens:
+            waiting.append(name)
+        elif not closes:
+            order.append(name)
+        elif waiting:
+            order.append(waiting.pop())
+    if waiting or text.count("(") != text.count(")"):
+        raise InputError("the program's brackets are unbalanced")
+    for name in order:
+        if name not in names:
+            raise InputError(f"unknown operation {name!r} (known: {', '.join(names)})")
+    program = domain.program(names[name] for name in order)
+    program.check()
+    return program
+
+
+def to_s_expression(program: Program) -> str:
+    texts: list[str] = []
+    for token, inputs in zip(program, program.inputs(), strict=True):
+        parts = [_name(token), *(texts[source] for source in inputs)]
+        texts.append(f"({' '.join(parts)})" if inputs else parts[0])
+    return texts[-1]
+
+
+def _name(token: Token) -> str:
+    return token.argument if token.argument and token.operation in ("find", "shift") else token.text
+
 
 SHAPES = Domain(
     name="shapes",

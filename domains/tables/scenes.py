@@ -8,8 +8,7 @@ import torch
 
 from cbns.domains.data.splits import SceneLabels, value_index
 from cbns.domains.tables.columns import Columns
-from cbns.domains.tables.numbers import decimal_marks, read_number
-from cbns.domains.tables.table import Row, Table
+from cbns.domains.tables.table import Row, Table, decimal_marks, read_number
 from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError, located
 from cbns.executors.scenes import free_relations

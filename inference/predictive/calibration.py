@@ -17,10 +17,39 @@ from cbns.domains.data.splits import Split
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.inference.predictive.guarantees import conformal_threshold, selective_threshold
-from cbns.inference.predictive.platt import apply_platt, fit_platt
 from cbns.inference.predictive.posterior import PosteriorPredictive
 from cbns.inference.predictive.prediction import Prediction, probability_of
 from cbns.inference.stages.fitted_data import FittedData
+
+_NO_CHANGE = np.array([1.0, 0.0])
+_LEAST_SLOPE = 0.05  # above 0, so that answers keep their order
+
+
+def fit_platt(
+    confidence: Float[np.ndarray, "rows"], correct: Bool[np.ndarray, "rows"]
+) -> tuple[float, float]:
+    """The likeliest slope and intercept under a unit Gaussian prior around no change.
+
+    Without the prior, held-out data with no errors would make every answer certain.
+    """
+    from scipy.optimize import minimize  # slow to import
+    from scipy.special import expit, log_expit, logit
+
+    inputs = np.stack([logit(confidence), np.ones(len(confidence))], -1) * np.where(correct, 1, -1)[:, None]
+
+    def loss(line: Float[np.ndarray, "2"]) -> tuple[float, Float[np.ndarray, "2"]]:
+        margins, change = inputs @ line, line - _NO_CHANGE
+        return change @ change / 2 - log_expit(margins).sum(), change - expit(-margins) @ inputs
+
+    slope, intercept = minimize(loss, _NO_CHANGE, jac=True, bounds=[(_LEAST_SLOPE, None), (None, None)]).x
+    return float(slope), float(intercept)
+
+
+def apply_platt(confidence: float, slope: float, intercept: float) -> float:
+    from scipy.special import expit, logit
+
+    return float(expit(slope * logit(confidence) + intercept))
+
 
 _ABSTAINED = -1.0  # below every threshold
 _NOT_SHOWN = "is not shown for answers of this confidence"

@@ -20,9 +20,9 @@ from cbns.executors.errors import InputError
 from cbns.executors.interpreter import Execution
 from cbns.executors.scenes import Scene
 from cbns.inference.predictive import paper_scores
-from cbns.inference.predictive.batches import QuestionBatch
+from cbns.inference.predictive.batches import QuestionBatch, answer_batch, batch_with_labels
 from cbns.inference.predictive.novelty import NoveltyDetector
-from cbns.inference.predictive.paper_decision import (
+from cbns.inference.predictive.paper_scores import (
     Candidate,
     Draws,
     ScoredScenes,
@@ -36,7 +36,6 @@ from cbns.inference.predictive.prediction import PaperScores, Prediction, answer
 from cbns.inference.predictive.programs import ProgramPredictive, Programs, Weights, cell_centres
 from cbns.inference.predictive.reasons import Reasons, typical_draws
 from cbns.inference.predictive.traces import PosteriorTrace
-from cbns.inference.predictive.whole_batch import answer_batch, batch_with_labels
 from cbns.inference.randomness import seeded
 from cbns.models.bayesian import weight_site
 from cbns.models.cbns import CBNSModel

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
+from cbns.domains.data.answers import spellings
 from cbns.domains.data.splits import Question, Split
 from cbns.domains.data.text import answer_label
 from cbns.executors.errors import InputError, located
@@ -25,7 +26,7 @@ def outside_predictions(
     predictions = []
     for number, row in enumerate(rows):
         with located(f"row {number}"):
-            predictions.append(_prediction(*row))
+            predictions.append(_prediction(spellings(split.domain.answers), *row))
     return predictions
 
 
@@ -42,7 +43,9 @@ def _column(name: str, given: Any, questions: int) -> list[Any]:
     return column
 
 
-def _prediction(question: Question, given: Any, confidence: Any, abstain: Any) -> Prediction:
+def _prediction(
+    spelled: Mapping[str, str], question: Question, given: Any, confidence: Any, abstain: Any
+) -> Prediction:
     missing = given is None or (isinstance(given, float) and math.isnan(given))
     stated = (
         {}
@@ -54,7 +57,7 @@ def _prediction(question: Question, given: Any, confidence: Any, abstain: Any) -
     chances: dict[str, float] = defaultdict(float)
     for answer, chance in stated.items():
         if label := answer_label(answer):
-            chances[label] += _probability(chance)
+            chances[spelled.get(label, label)] += _probability(chance)
     if sum(chances.values()) > 1 + _ROUNDING:
         raise InputError(f"the probabilities must add up to at most 1, not {sum(chances.values()):g}")
     ranked = sorted(chances, key=lambda answer: -chances[answer])

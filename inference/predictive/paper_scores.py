@@ -1,19 +1,34 @@
-"""CBNS's own scores (Eq. 9, 10 and 12 to 14). They say how steady the draws are, and are no probabilities.
+"""How the paper answers, by the best-ranked program that runs on the likeliest scene, and its own scores.
 
-All work in float64 from log probabilities, with the draws on the first axis, and all are finite.
+The scores are Eq. 9, 10 and 12 to 14. They say how steady the draws are, and are no probabilities. All work
+in float64 from log probabilities, with the draws on the first axis, and all are finite.
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Bool, Float, Int
+from pyro import poutine
 from torch import Tensor
+from tqdm.auto import tqdm
 
+from cbns.domains.data.batch import Batch, Objects
+from cbns.domains.data.text import Words
+from cbns.domains.data.usable import UsableImages
+from cbns.executors.bitmask import DrawnRuns
 from cbns.executors.domain import Domain
 from cbns.executors.programs import Program
+from cbns.executors.scenes import Scene, free_relations, grid_relations, one_hot_attributes
+from cbns.inference.predictive.beam_search import beam_search
 from cbns.inference.predictive.prediction import Step
+from cbns.inference.predictive.reasons import Reasons, typical_draws
+from cbns.models.cbns import CBNSModel
+from cbns.models.parsers.sequences import Reading, SequenceDistribution
+from cbns.models.perception.scenes import given_scene
+from cbns.models.perception.slots import Slots
 
 EVEN_SHARE = 0.5
 _READERS = ("filter", "query", "alike", "odd", "all_same", "commonest", "kinds")  # of their input's objects
@@ -95,3 +110,147 @@ def tuned_share(
     # Neither score is dropped: a model may make no error of one kind on the data that it was fitted on.
     shares = sorted((tenths / 10 for tenths in range(1, 10)), key=lambda share: abs(share - EVEN_SHARE))
     return max(shares, key=lambda a: round(roc_auc_score(correct, perception**a * program ** (1 - a)), 12))
+
+
+_ROWS_AT_ONCE = 384
+
+Draws = Float[Tensor, "draws hidden inputs"]
+
+
+class Candidate(NamedTuple):
+    program: Program
+    probability: float  # the mean over the draws
+    log_calibrated: float  # Eq. 9
+    confidence: float  # Eq. 10
+    agreement_loss: float  # Eq. 5
+
+
+@torch.no_grad()
+def ranked_beams(model: CBNSModel, weights: Draws, questions: Sequence[Words]) -> list[list[Candidate]]:
+    """Each question's candidates, best first."""
+    distinct, size = sorted(dict.fromkeys(questions), key=len), max(_ROWS_AT_ONCE // model.parts.beam, 1)
+    found: dict[Words, list[Candidate]] = {}
+    for start in tqdm(range(0, len(distinct), size), "parsing", unit="batch", delay=2):
+        some = distinct[start : start + size]
+        found |= dict(zip(some, _beams(model, weights, some), strict=True))
+    return [found[question] for question in questions]
+
+
+@torch.no_grad()
+def rescored(
+    model: CBNSModel, weights: Draws, words: Int[Tensor, "rows words"], programs: Int[Tensor, "rows steps"]
+) -> list[Candidate]:
+    reading, parts = SequenceDistribution(model.parser, words, weights[0]).read(programs), model.parts
+    log_probs = _under_each_draw(model, weights, reading)
+    columns = (
+        log_moments(log_probs)[0].exp(),
+        log_calibrated_probability(log_probs, parts.variance_floor),
+        steadiness(log_probs, parts.program_confidence),
+        reading.agreement_loss().double(),
+    )
+    rows = zip(programs.cpu(), torch.stack(columns, -1).tolist(), strict=True)
+    return [Candidate(model.domain.decode(ids), *scores) for ids, scores in rows]
+
+
+def _beams(model: CBNSModel, weights: Draws, questions: Sequence[Words]) -> Iterator[list[Candidate]]:
+    parts, words = model.parts, model.vocabulary.encode(questions).to(weights.device)
+    searched = weights if parts.averaging else weights.mean(0, keepdim=True)
+    programs, scores = beam_search(model.parser, words, searched, parts.beam, mean_logits=True)
+    found = scores.isfinite()
+    candidates = iter(rescored(model, weights, words[found.nonzero()[:, 0]], programs[found]))
+    for count in found.sum(-1).tolist():
+        beam = [next(candidates) for _ in range(count)]
+        yield (
+            sorted(beam, key=lambda candidate: -candidate.log_calibrated)
+            if parts.calibrated_ranking
+            else beam
+        )
+
+
+def _under_each_draw(model: CBNSModel, weights: Draws, reading: Reading) -> Float[Tensor, "draws rows"]:
+    """In float64, as a float32 softmax is exactly 1 long before the draws agree."""
+    running = reading.running
+    logits = model.parser.head(reading.features[running], weights[:, None]).double()
+    log_probs = logits.masked_fill_(~reading.allowed[running], -torch.inf).log_softmax(-1)
+    chosen = log_probs.take_along_dim(reading.tokens[running][None, :, None], -1)[..., 0]
+    return chosen.new_zeros(len(weights), *running.shape).masked_scatter_(running, chosen).sum(-1)
+
+
+_PIXELS_AT_ONCE = 1_000_000
+
+
+class ScoredScenes(NamedTuple):
+    objects: Objects
+    scores: Float[Tensor, "images slots attributes"]  # of Eq. 12
+
+
+@torch.no_grad()
+def likeliest_scenes(
+    model: CBNSModel, weights: Float[Tensor, "draws hidden inputs"], slots: Slots
+) -> ScoredScenes:
+    domain, perception = model.domain, model.perception
+    presence, embeddings, place = perception.read(slots, weights[:, None])
+    choices, scores = [], []
+    for concepts, embedding in zip(perception.concepts, embeddings, strict=True):
+        each = concepts(embedding).double().log_softmax(-1)
+        steady, at_mean = concept_scores(each), concepts(embedding.mean(0)).softmax(-1)
+        choices.append((steady * at_mean if model.parts.concept_confidence else at_mean).argmax(-1))
+        scores.append(steady.mean(-1))
+    exists = presence.sigmoid().mean(0) > 0.5
+    if slots.anchors is None or perception.placement is None:
+        centres = presence.new_full((*exists.shape, 2), torch.nan)
+        relations = grid_relations(domain, exists.device).expand(len(exists), -1, -1, -1)
+    else:
+        centres = slots.anchors + place[..., :2].mean(0)
+        relations = free_relations(
+            domain, perception.placement(centres, one_hot_attributes(domain, choices))[0]
+        )
+    objects = Objects(exists, torch.stack(choices, -1), centres, relations)
+    return ScoredScenes(objects, torch.stack(scores, -1))
+
+
+@torch.no_grad()
+def perceived_scenes(
+    model: CBNSModel,
+    weights: Float[Tensor, "draws hidden inputs"],
+    images: UsableImages,
+    names: Sequence[str],
+) -> Objects:
+    width, height = model.domain.layout.image_size
+    size, found = min(max(_PIXELS_AT_ONCE // (width * height), 1), 256), []
+    for start in tqdm(range(0, len(names), size), "perceiving", unit="batch", delay=2):
+        batch = Batch(images=torch.stack([images.pixels(name) for name in names[start : start + size]]))
+        found.append(
+            likeliest_scenes(
+                model, weights, model.perception.slots(batch.to(weights.device), views=False)
+            ).objects
+        )
+    return Objects(*map(torch.cat, zip(*found, strict=True)))
+
+
+@torch.no_grad()
+def decide(
+    domain: Domain,
+    beams: list[list[Candidate]],
+    likeliest: Objects,
+    drawn: DrawnRuns,
+    centres: Float[Tensor, "images slots 2"],
+) -> tuple[list[int], list[Reasons]]:
+    """Each question's answer and its reasons. A step's agreement is among the scenes that were `drawn`."""
+    width, image_of = max(map(len, beams)), drawn.image_of
+    filled = [beam[min(rank, len(beam) - 1)].program for rank in range(width) for beam in beams]
+    candidates = domain.encode(filled).to(image_of.device).unflatten(0, (width, -1))
+    with poutine.block():
+        scene = given_scene(domain, likeliest)
+    rank = (
+        (DrawnRuns.of(domain, candidates, scene, image_of).invalid_at == 0).byte().argmax(0)
+    )  # or the first
+    programs = candidates[rank, torch.arange(len(beams), device=rank.device)]
+
+    fields = zip(vars(scene).values(), vars(drawn.scenes.scene).values(), strict=True)
+    stacked: list[Any] = [None if one is None else torch.cat([one[None], others]) for one, others in fields]
+    scenes = Scene(*stacked)
+    draws = len(scenes.exists)
+    runs = DrawnRuns.of(domain, programs.expand(draws, -1, -1), scenes, image_of)
+    first = (torch.arange(draws, device=rank.device) == 0)[:, None].expand(-1, len(beams))
+    return runs.result[0].tolist(), typical_draws(domain, runs, first, centres)

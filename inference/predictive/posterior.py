@@ -23,11 +23,17 @@ from cbns.domains.data.text import Words
 from cbns.executors.errors import InputError, first_call
 from cbns.executors.programs import Program
 from cbns.guides.model_guides import RandomLayers
-from cbns.inference.predictive.batches import QuestionBatch, in_batches, most_images, progress_bar, shards
+from cbns.inference.predictive.batches import (
+    QuestionBatch,
+    answer_batch,
+    in_batches,
+    most_images,
+    progress_bar,
+    shards,
+)
 from cbns.inference.predictive.prediction import Prediction, answer_probabilities, confidence
 from cbns.inference.predictive.reasons import Reasons
 from cbns.inference.predictive.traces import PosteriorTrace, replayed
-from cbns.inference.predictive.whole_batch import answer_batch
 from cbns.inference.randomness import KeyedNoise, seeded
 from cbns.models.bayesian import IMAGES, QUESTIONS, Model, weight_site
 from cbns.models.parts import IMAGINARY_DRAWS, LOW_P_VALID
@@ -78,15 +84,18 @@ class PosteriorPredictive(Generic[AnyModel]):
         if am_i_wrapped():
             guide = self.guide.under_handlers()
             predictive = replace(self, model=guide.model, guide=guide)
-            if self._fits_one_batch(
-                split, gold_scenes
-            ):  # so that each site comes once, with the split's rows
+            if self._fits_one_batch(split, gold_scenes):  # each site then comes once, with the split's rows
                 whole = QuestionBatch.of(split, gold_scenes)
                 yield from replace(predictive, draws_at_once=self.draws)._predictions(whole)
                 return
         with progress_bar("predicting", split) as progress:
-            for shard in shards(split):
-                yield from predictive.predict_shard(shard, gold_scenes, progress.update)
+            try:
+                for shard in shards(split):
+                    yield from predictive.predict_shard(shard, gold_scenes, progress.update)
+            except RuntimeError as error:
+                if predictive is not self:
+                    error.add_note("Sites come once for each batch. A trace needs fewer questions or draws.")
+                raise
 
     def predict_shard(
         self, shard: Split, gold_scenes: bool, advance: Callable[[int], object] = int

@@ -10,11 +10,12 @@ from jaxtyping import Int
 from torch import Tensor, nn
 
 from cbns.domains.data.batch import Batch
-from cbns.domains.data.splits import Question
+from cbns.domains.data.splits import Question, Split, rows_by_image
 from cbns.executors.domain import END
 from cbns.guides.model_guides import RandomLayers, policy_guide
 from cbns.inference.elbo import Baseline, ScoreFunctionELBO, elbo_for
 from cbns.inference.predictive.cbns import CBNSPredictive
+from cbns.inference.predictive.paper_scores import EVEN_SHARE, tuned_share
 from cbns.inference.stages.answers import beams_for
 from cbns.inference.stages.cbns_data import CBNSData
 from cbns.inference.stages.minibatches import (
@@ -29,7 +30,7 @@ from cbns.inference.stages.recipes import Preset
 from cbns.inference.svi import Stage
 from cbns.models.cbns import CBNSModel
 from cbns.models.parser_losses import answer_likelihood, answer_reward, composed, question_terms
-from cbns.models.program_model import PARSER, PERCEPTION
+from cbns.models.program_model import PARSER, PERCEPTION, PROGRAM_LAYERS
 
 CURRICULUM, ANSWERS = "curriculum", "answer-loss"  # the other two are named after their random layers
 _REINFORCE_QUESTIONS, _BEAM_QUESTIONS = 64, 48
@@ -165,3 +166,22 @@ def _easy(
     objects = np.array([len(data.positions[q.image].attributes) if data.positions else 0 for q in questions])
     lengths, few = (programs != END).sum(-1).numpy(), objects <= np.median(objects)
     return np.flatnonzero(few & (lengths <= np.median(lengths[few]))).tolist()
+
+
+_IMAGES, _QUESTIONS, _DRAWS = 128, 1500, 8
+
+
+def tune_share(predictive: CBNSPredictive, split: Split) -> float:
+    if predictive.guide.points >= set(PROGRAM_LAYERS):  # every score is 1
+        return EVEN_SHARE
+    split = split[[question.answer is not None and question.image in split.images for question in split]]
+    groups = rows_by_image(split)
+    chosen = np.random.default_rng(0).permutation(len(groups))[:_IMAGES]
+    split = split[[row for group in chosen for row in groups[group]][:_QUESTIONS]]
+    predictions = replace(predictive, draws=_DRAWS).predict(split, gold_scenes=False)
+    rows = [
+        (scores.perception, scores.program, prediction.answer == question.answer)
+        for question, prediction in zip(split, predictions, strict=True)
+        if prediction.paper_score and (scores := prediction.paper_scores)
+    ]
+    return tuned_share(*map(np.array, zip(*rows, strict=True))) if rows else EVEN_SHARE

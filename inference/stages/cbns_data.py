@@ -20,7 +20,7 @@ from cbns.executors.programs import Program
 from cbns.inference.config import FitOptions
 from cbns.inference.predictive.cbns import CBNSPredictive
 from cbns.inference.predictive.novelty import MOST_IMAGES, NoveltyDetector
-from cbns.inference.predictive.paper_decision import perceived_scenes
+from cbns.inference.predictive.paper_scores import perceived_scenes
 from cbns.inference.randomness import seed_of
 from cbns.inference.stages.answers import AnsweredQuestions
 from cbns.inference.stages.data import TrainingData

@@ -10,7 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from cbns.domains.augment.lexicon import Pair
+from cbns.domains.augment.questions import Pair
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import Question, SceneLabels, Split, rows_by_image
 from cbns.domains.data.text import Words

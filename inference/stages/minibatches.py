@@ -8,10 +8,8 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from cbns.domains.augment.crops import random_crops
-from cbns.domains.augment.lexicon import Pair
-from cbns.domains.augment.occlusion import Occluder
-from cbns.domains.augment.questions import QuestionAugmenter
+from cbns.domains.augment.images import Occluder, random_crops
+from cbns.domains.augment.questions import Pair, QuestionAugmenter
 from cbns.domains.data.batch import Batch, Objects
 from cbns.domains.data.splits import Question, SceneLabels, rows_by_image
 from cbns.domains.data.usable import UsableImages

@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from cbns.domains.augment.occlusion import Occluder
+from cbns.domains.augment.images import Occluder
 from cbns.domains.augment.questions import QuestionAugmenter
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.vocabulary import Vocabulary

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from cbns.domains.data.text import Words
-from cbns.inference.predictive.paper_decision import Candidate
+from cbns.inference.predictive.paper_scores import Candidate
 from cbns.models.cbns import CBNSModel
 
 SELECTED, PAST_THE_LIMIT = "selected", "the calibrated probability is too low"

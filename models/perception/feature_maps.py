@@ -9,7 +9,7 @@ from jaxtyping import Float, UInt8
 from torch import Tensor, nn
 from torch.nn.functional import avg_pool2d, interpolate, pad
 
-from cbns.domains.data.outlines import outlines, with_outlines
+from cbns.domains.data.images import outlines, with_outlines
 from cbns.executors.domain import Free, Grid
 from cbns.models.perception.trunks import convolution
 

@@ -108,7 +108,7 @@ class SceneNetwork(nn.Module):
     ) -> tuple[Tensor, list[Tensor], Tensor]:
         """By slot: the log odds of an object, what `concepts` take, and the centre's offset and spread."""
         presence, *embeddings, place = self.head(slots.features, weight).split(self.outputs, -1)
-        return presence[..., 0] + slots.evidence, embeddings, place
+        return presence[..., 0] + slots.log_odds, embeddings, place
 
     def _read_one_view(
         self, slots: Slots, weight: Float[Tensor, "*draws hidden inputs"]
@@ -123,7 +123,7 @@ class SceneNetwork(nn.Module):
         )
         presence, *embeddings, place = outputs.unflatten(-2, features.shape[-3:-1]).split(self.outputs, -1)
         across = place[..., :1] * weight.new_tensor(VIEWS)[view, :1, None].sign()
-        return presence[..., 0] + slots.evidence, embeddings, torch.cat([across, place[..., 1:]], -1)
+        return presence[..., 0] + slots.log_odds, embeddings, torch.cat([across, place[..., 1:]], -1)
 
     def forward(self, batch: Batch, weight: Float[Tensor, "*draws hidden inputs"]) -> Scene:
         """What has labels is observed. The rest is summed out if answers are observed, and else drawn."""

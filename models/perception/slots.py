@@ -6,13 +6,69 @@ import pyro
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor, nn
-from torch.nn.functional import grid_sample, interpolate, pad
+from torch.nn.functional import binary_cross_entropy_with_logits, grid_sample, interpolate, max_pool2d, pad
 
 from cbns.domains.data.batch import Batch, Objects
-from cbns.domains.data.outlines import with_outlines
+from cbns.domains.data.images import with_outlines
 from cbns.executors.domain import Free, Grid
-from cbns.models.perception.detector import Detector, Heatmap
 from cbns.models.perception.trunks import Trunk, convolution, resnet_trunk, shape_trunk, small_trunk
+
+CELL = 8  # pixels from one cell of the heatmap to the next
+_SPREAD = 5.0  # of a centre's bump, in pixels
+_VOTING_RADIUS = 10.0  # cells this near to a centre learn to point at it
+_WIDTH = 32
+
+
+class Heatmap(NamedTuple):
+    logits: Float[Tensor, "images rows columns"]
+    cells: Float[Tensor, "cells 2"]  # each cell's own middle, in pixels
+    votes: Float[Tensor, "images cells 2"]  # where each cell puts the nearest centre
+
+    def peaks(self, count: int) -> tuple[Float[Tensor, "images count"], Float[Tensor, "images count 2"]]:
+        """The highest local maxima, with their votes."""
+        local = self.logits.masked_fill(self.logits < max_pool2d(self.logits, 3, 1, 1), -torch.inf)
+        logits, cell = pad(local.flatten(1), (0, count), value=-torch.inf).topk(count)
+        cell = cell.clamp(max=len(self.cells) - 1)
+        return logits, self.votes.gather(1, cell[..., None].expand(-1, -1, 2))
+
+    def height_at(self, centres: Float[Tensor, "images objects 2"]) -> Float[Tensor, "images objects"]:
+        near = (centres[:, :, None] - self.cells).abs().amax(-1) <= CELL
+        return torch.where(near, self.logits.flatten(1)[:, None], self.logits.min()).amax(-1)
+
+    def log_likelihood(
+        self, centres: Float[Tensor, "images objects 2"], exists: Bool[Tensor, "images objects"]
+    ) -> Float[Tensor, "images"]:
+        """Of a Gaussian bump at each centre, and of the votes near it under Laplace noise."""
+        distances = (centres[:, :, None] - self.cells).norm(dim=-1).masked_fill(~exists[..., None], torch.inf)
+        distance, nearest = distances.min(1)
+        bumps = (-0.5 * (distance / _SPREAD) ** 2).exp()
+        heat = binary_cross_entropy_with_logits(self.logits.flatten(1), bumps, reduction="none")
+        miss = (self.votes - centres.gather(1, nearest[..., None].expand(-1, -1, 2))).abs().sum(-1) / CELL
+        return -(heat + miss * (distance < _VOTING_RADIUS)).sum(-1)
+
+
+class Detector(nn.Module):
+    """Looks at the image at half its size, through a trunk whose fine map has a stride of 4."""
+
+    def __init__(self, trunk: Trunk) -> None:
+        super().__init__()
+        fine, coarse = trunk.channels
+        self.trunk = trunk
+        self.enlarge = nn.Sequential(nn.Conv2d(coarse, 4 * fine, 1), nn.PixelShuffle(2))
+        self.fuse = convolution(fine, _WIDTH)
+        self.output = nn.Conv2d(_WIDTH, 3, 1)
+        with torch.no_grad():
+            assert self.output.bias is not None
+            self.output.bias[0] = -4.0  # few cells hold a centre
+
+    def forward(self, images: Float[Tensor, "images 4 height width"]) -> Heatmap:
+        fine, coarse = self.trunk(interpolate(images, scale_factor=0.5, mode="bilinear"))
+        rows, columns = fine.shape[-2:]
+        output = self.output(self.fuse(fine + self.enlarge(coarse)[..., :rows, :columns]))
+        down, across = (torch.arange(size, device=images.device) for size in (rows, columns))
+        cells = (torch.cartesian_prod(down, across).flip(-1) + 0.5) * CELL
+        return Heatmap(output[:, 0], cells, cells + CELL * output[:, 1:].flatten(2).mT)
+
 
 FEATURES = 128
 _RADIUS = 52.0  # pixels from a glimpse's middle to its edge
@@ -80,7 +136,7 @@ VIEWS = ((1.0, 1.0), (-1.0, 1.0), (0.92, 0.92), (-1.08, 1.08))  # how a glimpse 
 
 class Slots(NamedTuple):
     features: Float[Tensor, "images slots features"]
-    evidence: Float[Tensor, "images slots"]  # log odds of an object, before a close look
+    log_odds: Float[Tensor, "images slots"]  # log odds of an object, before a close look
     anchors: Float[Tensor, "images slots 2"] | None = None  # where that look was aimed, in pixels
     labels: Objects | None = None
     views: Float[Tensor, "images views slots features"] | None = None  # `features`, under each of `VIEWS`
@@ -120,17 +176,17 @@ class DetectedSlots(nn.Module):
         images = with_outlines(batch.images)
         heatmap, labels = self.detector(images[: batch.searched]), batch.objects
         if labels is None:
-            evidence, anchors = heatmap.peaks(self.layout.slots)
-            used = evidence > _FAINTEST_PEAK
+            log_odds, anchors = heatmap.peaks(self.layout.slots)
+            used = log_odds > _FAINTEST_PEAK
             used[:, 0] = True
         else:
             searched = Objects(*(field[: batch.searched] for field in labels))
             each = heatmap.log_likelihood(searched.centres.nan_to_num(), searched.exists)
             pyro.factor("scene.heatmap", pad(each, (0, batch.scenes - len(each))))
-            evidence, anchors, used = self._around_labels(heatmap, searched)
+            log_odds, anchors, used = self._around_labels(heatmap, searched)
             if len(each) < batch.scenes:  # in the other images, the labelled objects are taken for granted
                 given = Objects(*(field[len(each) :] for field in labels)).with_empty_slots(_FALSE_PEAKS)
-                evidence = torch.cat([evidence, -EMPTY * given.exists])
+                log_odds = torch.cat([log_odds, -EMPTY * given.exists])
                 anchors = torch.cat([anchors, _jittered(given.centres.nan_to_num())])
                 used = torch.cat([used, given.exists])
             labels = labels.with_empty_slots(_FALSE_PEAKS)
@@ -142,7 +198,7 @@ class DetectedSlots(nn.Module):
             seen = self.glimpses(glimpses)
             return seen.new_zeros(*used.shape, FEATURES).index_put((used,), seen)
 
-        slots = Slots(look(VIEWS[0]), torch.where(used, evidence, EMPTY), anchors, labels)
+        slots = Slots(look(VIEWS[0]), torch.where(used, log_odds, EMPTY), anchors, labels)
         if not (views and self.several_views) or labels is not None or batch.answers is not None:
             return slots
         return slots._replace(views=torch.stack([slots.features, *map(look, VIEWS[1:])], 1))

@@ -110,7 +110,7 @@ def in_order_of(labels: Objects, slots: Slots) -> Slots:
     from scipy.optimize import linear_sum_assignment  # slow to import
 
     assert slots.anchors is not None
-    lacking = labels.exists.shape[1] - slots.evidence.shape[1]
+    lacking = labels.exists.shape[1] - slots.log_odds.shape[1]
     labels, spare = labels.with_empty_slots(max(-lacking, 0)), max(lacking, 0)
     distance = pad(torch.cdist(labels.centres.nan_to_num(), slots.anchors.detach()), (0, spare), value=_FAR)
     matched = [linear_sum_assignment(cost)[1] for cost in (distance * labels.exists[..., None]).cpu().numpy()]
@@ -119,7 +119,7 @@ def in_order_of(labels: Objects, slots: Slots) -> Slots:
         pad(part, (0, 0, 0, spare)).take_along_dim(order[..., None], 1)
         for part in (slots.features, slots.anchors)
     )
-    return Slots(features, pad(slots.evidence, (0, spare), value=EMPTY).gather(1, order), anchors, labels)
+    return Slots(features, pad(slots.log_odds, (0, spare), value=EMPTY).gather(1, order), anchors, labels)
 
 
 class UserFeatures(nn.Module):

@@ -6,7 +6,7 @@ import torch
 
 import cbns
 from cbns import InputError
-from cbns.analysis.check_statistics import Check, statistics
+from cbns.analysis.checks import Check, statistics
 from cbns.inference.predictive.replicates import Replicates, replicate
 
 

@@ -43,6 +43,7 @@ def test_generate_train_and_evaluate(cli, tmp_path):
     assert "Scored 8 of 8" in printed and "inconclusive" in printed
 
 
+@pytest.mark.slow
 def test_a_shortened_demo_learns_and_shows_answers(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(
         "cbns.cli.demo.generate", lambda name, **options: cbns.generate(name, **{"images": 2048} | options)

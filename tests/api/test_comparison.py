@@ -117,6 +117,7 @@ def test_the_report_stands_alone_and_a_users_text_stays_text(hurried, shapes, tm
     assert arviz.from_netcdf(tmp_path / "b.nc").posterior_predictive["answer"].shape == (1, 4, len(val))
 
 
+@pytest.mark.slow
 def test_the_command_groups_seeds_and_replaces_only_its_own_files(
     cli, refusal, hurried, shapes_run, shapes_folder, tmp_path
 ):

@@ -33,6 +33,7 @@ def test_the_stand_in_catches_a_tensor_made_on_the_wrong_device(elsewhere):
 
 
 @pytest.mark.parametrize(("method", "name"), CASES)
+@pytest.mark.slow
 def test_a_run_made_on_another_device_opens_on_the_cpu_and_agrees(request, elsewhere, tmp_path, method, name):
     train, kind = request.getfixturevalue(name)["train"], getattr(cbns, METHODS[method])
     train = train[::32] if name == "shapes" else train[:12]

@@ -32,8 +32,7 @@ from PIL import Image
 
 import cbns
 from cbns.analysis.arviz_export import Loo
-from cbns.analysis.check_statistics import Check
-from cbns.analysis.checks import Checks
+from cbns.analysis.checks import Check, Checks
 from cbns.analysis.comparison import Comparison
 from cbns.analysis.curves import Curves
 from cbns.analysis.diagnosis import Diagnosis, Finding

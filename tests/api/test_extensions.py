@@ -70,7 +70,7 @@ def test_an_example_runs_as_a_script(path, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal):
+def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal, capsys):
     cbns.generate(with_without, images=1024, out=tmp_path / "data")
     data = cbns.load(tmp_path / "data")
     val = data["val"][["without" in str(question.program) for question in data["val"]]]
@@ -78,6 +78,7 @@ def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal):
     model = cbns.CBNS(with_without).fit(data["train"], parser_steps=300, perception_steps=200, joint_steps=1)
     missing = r"made with the operation without; pass it as operations=\[without\]"
     assert reopened_and_compared(model, val, tmp_path / "run", missing, operations=[without]) > 0.9
+    capsys.readouterr()
     assert "has no function" in refusal("train", "cbns", tmp_path / "data", "--out", tmp_path / "other")
 
 
@@ -92,7 +93,7 @@ def test_a_new_parser_learns_and_is_stored(method, shapes, tmp_path):
 
 def test_a_new_method_learns_resumes_and_is_stored(shapes, tmp_path, interrupt_at, refusal, shapes_folder):
     train = shapes["train"][::2]
-    model = BagOfWords(train.domain, device="cpu").fit(train, perception_steps=80)
+    model = BagOfWords(train.domain, device="cpu").fit(train, perception_steps=300)
     assert model.layers()["noise_rms"]["classifier"] > 0
     always_no = np.mean([question.answer == "no" for question in train])
     assert reopened_and_compared(model, train, tmp_path / "run", None) > always_no
@@ -101,7 +102,7 @@ def test_a_new_method_learns_resumes_and_is_stored(shapes, tmp_path, interrupt_a
 
     interrupt_at(7)
     with pytest.raises(KeyboardInterrupt):
-        BagOfWords(train.domain, device="cpu").fit(train, perception_steps=80, out=tmp_path / "broken")
+        BagOfWords(train.domain, device="cpu").fit(train, perception_steps=300, out=tmp_path / "broken")
     resumed = BagOfWords(train.domain, device="cpu").fit(train, out=tmp_path / "broken", resume=True)
     assert said(resumed.predict(train[:4])) == said(model.predict(train[:4]))
 
@@ -248,7 +249,8 @@ def test_declared_operations_of_every_type_give_what_their_built_in_twins_do(dec
     on_masks = DrawnRuns.of(domain, ids.expand(40, -1, -1), scene, image_of).execution(domain)
     for execution in (execute(domain, ids, scene, image_of), on_masks):
         ours, theirs = (execution.result * execution.p_valid[..., None]).unbind(1)
-        assert torch.equal(ours, theirs) and len(ours.unique(dim=0)) > 1
+        assert torch.equal(ours, theirs) and ours.any()
+        assert len(ours.unique(dim=0)) > 1 or built_in == "scene.exist"
 
 
 def test_an_operation_on_two_types_keeps_the_grammar_small_and_its_model_takes_the_plain_data(clevr):

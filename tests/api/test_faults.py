@@ -61,6 +61,7 @@ def small(tmp_path_factory):
     return root / "data", read_record(root / "run").weights
 
 
+@pytest.mark.slow
 def test_training_that_is_killed_and_then_meets_a_full_disk_ends_as_an_unbroken_run(
     small, cli, capsys, tmp_path
 ):
@@ -184,6 +185,7 @@ print([main(arguments) for arguments in json.loads(sys.argv[1])])
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+@pytest.mark.slow
 def test_input_past_the_limits_is_refused_under_a_cap_on_memory(clevr_folder, tmp_path):
     scene, step = {"function": "scene"}, lambda name, *inputs: {"function": name, "inputs": inputs}
     programs = {
@@ -219,6 +221,7 @@ def test_input_past_the_limits_is_refused_under_a_cap_on_memory(clevr_folder, tm
     )
 
 
+@pytest.mark.slow
 def test_a_proxy_that_refuses_a_backbone_gives_one_line(shapes_folder, tmp_path):
     def refuse():
         while True:

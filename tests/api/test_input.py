@@ -164,6 +164,7 @@ print([name for name in ("pandas", "scipy", "sklearn", "python_calamine") if nam
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="the cap is Linux's")
+@pytest.mark.slow
 def test_every_number_of_a_domain_has_a_limit_that_holds_under_a_cap_on_memory(tmp_path):
     huge, grid = 10**12, {"type": "grid", "rows": 2, "columns": 2}
     changes = [

@@ -37,6 +37,7 @@ def test_a_domain_in_another_order_is_told_the_right_one(shapes_model, shapes):
         shapes_model.predict(replace(shapes["val"], domain=turned))
 
 
+@pytest.mark.slow
 def test_real_clevr_questions_are_parsed_after_a_short_fit(real_data):
     data = cbns.load(real_data / "clevr")
     model = cbns.CBNS(data.domain).fit(

@@ -14,7 +14,7 @@ from pyro.infer import Predictive
 import cbns
 from cbns.cli.options import METHODS
 from cbns.domains.data.images import GivenImages
-from cbns.inference.predictive import paper_decision as candidates
+from cbns.inference.predictive import paper_scores as candidates
 from cbns.inference.stages import selection as program_selection
 from cbns.models.perception.slots import foveated
 from cbns.runs.record import read_record
@@ -32,6 +32,7 @@ def same_weights(first, second):
     return all(torch.equal(tensor, weights(second)[name]) for name, tensor in weights(first).items())
 
 
+@pytest.mark.slow
 def test_every_baseline_is_trained_evaluated_and_compared_by_the_same_commands(clevr_original, tmp_path, cli):
     names = [name for name in METHODS if "nmn" not in name]
     for name in names:
@@ -66,6 +67,7 @@ def test_every_baseline_is_trained_evaluated_and_compared_by_the_same_commands(c
     )
 
 
+@pytest.mark.slow
 def test_the_concept_learner_reads_nothing_of_a_scene_but_its_centres(clevr, clevr_folder):
     def strip(scene):
         scene["objects"] = [{"pixel_coords": thing["pixel_coords"][:2]} for thing in scene["objects"]]
@@ -85,6 +87,7 @@ def test_the_concept_learner_reads_nothing_of_a_scene_but_its_centres(clevr, cle
     assert refitted.layers()["examples"].tolist() == [9, 6]
 
 
+@pytest.mark.slow
 def test_the_concept_learner_learns_colours_from_answers_and_predicts_from_pixels(clevr, clevr_folder):
     model = cbns.CBNSCL(clevr.domain).fit(clevr["train"], parser_steps=60, perception_steps=100)
     shutil.rmtree(clevr_folder / "scenes")
@@ -118,6 +121,7 @@ def test_an_interrupted_stage_ends_as_an_unbroken_one(
     assert same_weights(whole, kind.load(tmp_path))
 
 
+@pytest.mark.slow
 def test_answers_teach_the_parser_a_word_that_no_labelled_question_has(clevr, tmp_path):
     train = clevr["train"]
     reworded = [replace(q, text=q.text.replace("green", "emerald"), read_program=None) for q in train]
@@ -215,6 +219,7 @@ def test_the_presets_have_the_published_sizes(clevr, shapes):
     assert drawn["answer"].shape == (2, 3) and mac.layers()["weights"].tolist() == [512 * 512, 512 * 1024]
 
 
+@pytest.mark.slow
 def test_mac_learns_what_its_questions_alone_cannot_tell(shapes):
     train = shapes["train"]
     simple = train[[not {"above", "below", "left", "right"} & set(question.words) for question in train]]

@@ -55,6 +55,7 @@ def test_every_pair_trains_or_is_refused_with_the_reason(barely_fitted, few, pri
 
 
 @pytest.mark.parametrize("name", AUTOGUIDES)
+@pytest.mark.slow
 def test_an_autoguide_learns_and_reopens_by_its_name(prob_nmn, shapes, name, tmp_path):
     refit = partial(prob_nmn.refit, shapes["train"], prior="normal", steps=2, examples=8)
     if name in ("AutoMultivariateNormal", "AutoIAFNormal"):
@@ -111,6 +112,7 @@ def test_an_interrupted_fit_under_a_hierarchical_prior_resumes_exactly(few, inte
     assert whole == broken
 
 
+@pytest.mark.slow
 def test_a_users_own_code_reopens_in_a_fresh_process_and_is_never_replaced(few, shapes_folder, tmp_path):
     model = fitted(cbns.CBNS, few, prior={"parser": own_code.learned_scale}, guide=own_code.shared_noise)
     model.save(tmp_path)

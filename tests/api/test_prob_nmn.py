@@ -102,6 +102,7 @@ def test_predict_is_the_mean_over_stock_predictive(few, guide, parallel):
 @pytest.mark.parametrize("kind", [cbns.ProbNMN, cbns.NMN])
 @pytest.mark.parametrize("options", [{}, {"modules": "operation", "prior": cbns.priors.Normal()}])
 @pytest.mark.parametrize("name", ["shapes", "clevr"])
+@pytest.mark.slow
 def test_a_reloaded_run_predicts_the_same(request, tmp_path, kind, options, name):
     data = request.getfixturevalue(name)
     model = kind(data.domain, **options).fit(data["train"][::5][:100], **SHORT, out=tmp_path)
@@ -120,6 +121,7 @@ def test_an_answer_does_not_depend_on_its_neighbours_or_on_global_state(few):
     assert torch.equal(torch.get_rng_state(), state)
 
 
+@pytest.mark.slow
 def test_no_other_program_and_no_scene_is_learned_from(clevr, tmp_path):
     train = clevr["train"]
     rows = cbns.ProbNMN(clevr.domain).fit(train, **SHORT, out=tmp_path / "true").supervision.program_rows
@@ -173,6 +175,7 @@ def test_a_parser_that_finds_no_program_abstains(few):
     assert prediction.confidence < 0.5 and prediction.steps[-1].result == "invalid"
 
 
+@pytest.mark.slow
 def test_the_paper_preset_runs_tbd_modules_on_a_frozen_backbone(clevr, tmp_path):
     from safetensors.torch import save_file
     from torchvision.models.resnet import Bottleneck, ResNet

@@ -16,6 +16,7 @@ def weights(folder):
     return read_weights(folder, read_record(folder))
 
 
+@pytest.mark.slow
 def test_two_processes_under_torchrun_train_the_weights_of_one(cli, tmp_path):
     cbns.generate("shapes", images=63, out=tmp_path / "data")  # an odd batch, so that the shares differ
     train = [
@@ -72,6 +73,7 @@ def test_distributed_training_needs_torchrun(shapes):
 
 
 @pytest.mark.parametrize("gold", [[], ["--gold-scenes"]])
+@pytest.mark.slow
 def test_shards_in_two_workers_give_the_lines_of_one(cli, monkeypatch, clevr_folder, clevr_run, gold):
     monkeypatch.setattr("cbns.inference.predictive.batches.SHARD", 3)
     monkeypatch.chdir(clevr_folder)  # the workers may be older, and in another folder
@@ -79,6 +81,7 @@ def test_shards_in_two_workers_give_the_lines_of_one(cli, monkeypatch, clevr_fol
     assert cli(*predict, "--jobs", 2) == cli(*predict)
 
 
+@pytest.mark.slow
 def test_a_sweep_in_two_workers_makes_the_runs_that_fit_does(cli, clevr_folder, clevr, tmp_path):
     steps = {"programs": 8, "parser_steps": 2, "perception_steps": 1, "joint_steps": 1}
     flags = [part for name, value in steps.items() for part in (f"--{name.replace('_', '-')}", value)]

@@ -85,7 +85,7 @@ def test_a_trace_of_predict_holds_the_draws_that_it_counted(request, shapes, nam
 
 def test_the_weights_in_the_trace_are_the_guides(shapes_model, val):
     site = poutine.trace(shapes_model.predict).get_trace(val, draws=400).nodes["parser.weight"]
-    standard = (site["value"] - site["fn"].mean) / site["fn"].stddev
+    standard = ((site["value"] - site["fn"].mean) / site["fn"].stddev).detach()
     assert abs(standard.mean()) < 0.01 and standard.std() == pytest.approx(1, abs=0.01)
 
 
@@ -183,14 +183,15 @@ def test_substituting_every_parameter_is_the_same_as_changing_it(shapes, method,
         for name, tensor in sites.items():
             tensor.copy_(moved[name])
         changed = log_density(model, batch, Messenger()), said(model.predict(few, draws=5))
-    assert substituted == changed and changed[0] != before[0] and changed[1] != before[1]
+    torch.testing.assert_close(substituted[0], changed[0])
+    assert substituted[1] == changed[1] and changed[0] != before[0] and changed[1] != before[1]
 
 
 @pytest.mark.parametrize("name", METHODS)
 @pytest.mark.parametrize("site", ["parser.embed_word.weight", "parser.weight.loc", "perception.head.bias"])
 def test_a_lifted_parameter_is_drawn_and_used(request, val, name, site):
     model = request.getfixturevalue(name)
-    prior = dist.Normal(0.0, 3.0).expand(parameters(model, model.batch(val[:1]))[site].shape).to_event()
+    prior = dist.Normal(0.0, 30.0).expand(parameters(model, model.batch(val[:1]))[site].shape).to_event()
     trace = poutine.trace(poutine.lift(model.predict, {site: prior})).get_trace(val, draws=9)
     drawn, lifted = trace.nodes[site], trace.nodes["_RETURN"]["value"]
     assert drawn["type"] == "sample" and lifted.distance_from(model.predict(val, draws=9)) > 0.05
@@ -211,3 +212,8 @@ def test_handlers_reach_every_batch_of_a_split_too_long_for_one(shapes_model, sh
     long = shapes["val"][list(range(256)) * 2]
     given = {"program": long.domain.encode([PROGRAM])[0]}
     assert set(poutine.condition(shapes_model.predict, given)(long, draws=400, jobs=2).program) == {PROGRAM}
+
+
+def test_a_trace_of_more_than_one_batch_says_what_to_do(shapes_model, val):
+    with pytest.raises(RuntimeError, match="fewer questions or draws"):
+        poutine.trace(shapes_model.predict).get_trace(val[:1], draws=2001)

@@ -68,7 +68,8 @@ def test_another_system_stands_beside_ours_in_a_report(shapes_model, shapes, tmp
     comparison = cbns.compare({"always no": theirs, "CBNS": shapes_model.predict(val, draws=4)})
     table = comparison.to_frame()
     assert table.accuracy["always no"] == table.accuracy["majority"] and np.isfinite(theirs.log_score())
-    assert comparison.conditions().loc["draws"].tolist() == ["n/a", "4"]
+    assert comparison.conditions().loc["draws"].tolist() == ["not known", "4"]
+    assert "may not be like for like" in repr(comparison) and "prediction seed" not in repr(comparison)
     assert "always no" in comparison.save(tmp_path).read_text(encoding="utf-8")
     with pytest.raises(InputError, match="these predictions are always no's"):
         cbns.diagnose(theirs)
@@ -98,3 +99,9 @@ def test_the_log_score_is_a_number_with_its_interval(shapes_model, shapes):
     )
     assert score == shapes_model.evaluate(shapes["val"], draws=3).log_score
     assert copy.deepcopy(score).low == score.low and json.loads(json.dumps(score)) == score.value
+
+
+def test_another_systems_answers_are_read_as_those_of_a_file_are(clevr):
+    written = ["grey", "Three", "ball", "Y", {"03": 0.3, "three": 0.3, "2": 0.4}, "mauve"]
+    result = cbns.Result.from_answers(clevr["val"][:6], written)
+    assert result.answer == ["gray", "3", "sphere", "yes", "3", "mauve"]

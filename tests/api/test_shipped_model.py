@@ -10,8 +10,7 @@ from sklearn.datasets import load_sample_image
 
 import cbns
 from cbns.domains.clevr.everyday_questions import EverydayWriter
-from cbns.domains.clevr.ray_caster import render
-from cbns.domains.clevr.solids import Arrangement, Camera, Solid
+from cbns.domains.clevr.renderer import Arrangement, Camera, Solid, render
 from cbns.domains.data.images import as_pillow
 from cbns.domains.data.spelling import meant
 from cbns.executors.programs import EVERYDAY
@@ -138,6 +137,7 @@ def test_an_image_saved_in_any_ordinary_way_gives_the_same_answer(model, image, 
         assert (prediction.answer, prediction.abstain) == ("cylinder", False), name
 
 
+@pytest.mark.slow
 def test_the_commands_need_no_model_and_ask_imports_nothing_heavy(
     cli, refusal, image, shapes_folder, tmp_path
 ):

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import cbns
-from cbns.domains.clevr import ray_caster
-from cbns.domains.clevr.solids import Arrangement, Camera, Solid
+from cbns.domains.clevr import renderer
+from cbns.domains.clevr.renderer import Arrangement, Camera, Solid
 
 CAMERA = Camera((7.48, -6.51, 5.34))
 
@@ -30,21 +30,19 @@ def solid(shape, x=0, y=0, size="large", color="red", rotation=0):
 def test_a_ray_meets_a_solid_where_geometry_says(shape, rotation, beside, front):
     origins = torch.tensor([[5, beside, 0.7], [5, 1, 0.7], [5, beside, 1.5], [-5, beside, 0.7], [0, 0, 5]])
     rays = torch.tensor([[-1.0, 0, 0]] * 4 + [[0, 0, -1]])
-    hits = ray_caster.cast(
-        [solid("cube", x=-3, size="small"), solid(shape, rotation=rotation)], origins, rays
-    )
+    hits = renderer.cast([solid("cube", x=-3, size="small"), solid(shape, rotation=rotation)], origins, rays)
     assert hits.solid.tolist() == [1, -1, -1, -1, 1]
     assert hits.points[[0, 4]].flatten().tolist() == pytest.approx([front, beside, 0.7, 0, 0, 1.4], abs=1e-4)
 
 
 def test_a_solid_is_drawn_where_its_scene_says_and_hides_what_is_behind_it():
     scene = Arrangement(CAMERA, (solid("cube", 1, 2, color="blue"), solid("sphere", -2, -2, color="red")))
-    pixels = ray_caster.render(scene).float()
+    pixels = renderer.render(scene).float()
     for thing, channel in zip(scene.record()["objects"], (2, 0), strict=True):
         colored = (pixels[channel] > pixels[1] + 15).nonzero().float().mean(0).flip(0) + 0.5
         assert colored.tolist() == pytest.approx(thing["pixel_coords"][:2], abs=3)
     hidden = Arrangement(CAMERA, (solid("cube", rotation=49), solid("sphere", -1, 0.87, "small")))
-    assert ray_caster.visible_shares(hidden).tolist() == [1, 0]
+    assert renderer.visible_shares(hidden).tolist() == [1, 0]
 
 
 def test_the_camera_sees_published_scenes_as_clevrs_does(real_data):
@@ -92,7 +90,7 @@ def test_each_shift_changes_only_the_held_out_splits():
     usual, crowded = ([len(scene.solids) for scene in split] for split in scenes("Objects"))
     assert max(usual) <= 10 < min(crowded)
     usual, hidden = (
-        [ray_caster.visible_shares(scene).min() for scene in split] for split in scenes("occlusion")
+        [renderer.visible_shares(scene).min() for scene in split] for split in scenes("occlusion")
     )
     assert 0.1 <= min(hidden) <= max(hidden) <= 0.4 <= min(usual)
     with pytest.raises(cbns.InputError, match="only for clevr"):

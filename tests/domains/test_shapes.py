@@ -6,7 +6,7 @@ import torch
 
 import cbns
 from cbns import SHAPES, Domain, Grid, InputError
-from cbns.domains.shapes.programs import from_s_expression, to_s_expression
+from cbns.domains.shapes.reader import from_s_expression, to_s_expression
 
 
 def contents(split):

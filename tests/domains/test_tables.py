@@ -7,8 +7,7 @@ from hypothesis import strategies as st
 
 from cbns import InputError
 from cbns.domains.tables.columns import Columns
-from cbns.domains.tables.numbers import decimal_marks, read_number
-from cbns.domains.tables.table import Table, read_table, write_table
+from cbns.domains.tables.table import Table, decimal_marks, read_number, read_table, write_table
 
 COLUMNS = Columns(("image", "question"), ("answer",))
 CLEAN = 'image,question,answer\n007,"Red, or ""blue""; é?",None\nb.png,Any?,\n'

@@ -138,6 +138,7 @@ def run_on_gold_scenes(split):
 
 
 @pytest.mark.parametrize("pattern", ["clevr/questions/CLEVR_train_questions.json", "closure/**/*.json"])
+@pytest.mark.slow
 def test_every_published_step_output(real_data, pattern):
     paths = sorted(real_data.glob(pattern))
     assert paths

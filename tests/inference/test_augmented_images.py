@@ -3,8 +3,7 @@ import pytest
 import torch
 
 from cbns import CLEVR
-from cbns.domains.augment.crops import random_crops
-from cbns.domains.augment.occlusion import Occluder
+from cbns.domains.augment.images import Occluder, random_crops
 from cbns.domains.data.batch import Objects
 from cbns.domains.data.usable import UsableImages
 

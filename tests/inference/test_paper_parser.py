@@ -14,7 +14,7 @@ from cbns.domains.data.vocabulary import Vocabulary
 from cbns.guides.model_guides import RandomLayers, policy_guide
 from cbns.inference.elbo import ScoreFunctionELBO
 from cbns.inference.predictive.beam_search import beam_search
-from cbns.inference.predictive.paper_decision import Candidate, ranked_beams
+from cbns.inference.predictive.paper_scores import Candidate, ranked_beams
 from cbns.inference.stages import selection
 from cbns.inference.stages.answers import beams_for
 from cbns.models.cbns import CBNSModel

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import expit
 
-from cbns.inference.predictive.platt import apply_platt, fit_platt
+from cbns.inference.predictive.calibration import apply_platt, fit_platt
 
 
 def test_the_line_that_made_the_data_is_found():

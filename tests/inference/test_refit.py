@@ -26,7 +26,7 @@ MEAN = OBSERVED.sum().item() / KL_WEIGHT / PRECISION
 class OneWeight(cbns.Model):
     def __init__(self, prior):
         super().__init__(None, None)
-        self.parser = RandomHead(1, 1, 1)
+        self.parser, self.perception = (RandomHead(1, 1, 1) for _ in range(2))
         self.with_priors({"parser": prior})
 
 

@@ -7,8 +7,7 @@ from flat_clevr import SCENES, edit
 
 import cbns
 from cbns import CLEVR, SHAPES, InputError
-from cbns.domains.augment.lexicon import Pair, induce_lexicon
-from cbns.domains.augment.questions import QuestionAugmenter
+from cbns.domains.augment.questions import Pair, QuestionAugmenter, induce_lexicon
 from cbns.domains.data.text import question_words
 from cbns.domains.shapes.questions import wording
 from cbns.inference.stages.supervision import choose_programs

@@ -23,6 +23,7 @@ def weights(folder):
 
 
 @pytest.mark.parametrize(("name", "update"), [("shapes", 3), ("shapes", 6), ("shapes", 9), ("clevr", 9)])
+@pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one(request, interrupt_at, tmp_path, name, update):
     train = request.getfixturevalue(name)["train"]
     cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "whole")
@@ -37,6 +38,7 @@ def test_a_resumed_run_ends_as_an_unbroken_one(request, interrupt_at, tmp_path, 
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
 
 
+@pytest.mark.slow
 def test_a_model_in_memory_resumes_too(shapes, interrupt_at, tmp_path):
     cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], **SHORT, out=tmp_path / "whole")
     interrupt_at(8)
@@ -91,6 +93,7 @@ def test_an_orthogonalised_update_keeps_its_directions_and_evens_their_sizes():
     assert 0.6 < sizes.diag().min() <= sizes.diag().max() < 1.3
 
 
+@pytest.mark.slow
 def test_one_seed_gives_one_result_on_two_threads(shapes, request):
     request.addfinalizer(partial(torch.set_num_threads, torch.get_num_threads()))
     torch.set_num_threads(2)

@@ -8,7 +8,7 @@ from pyro import poutine
 from pyro.infer import SVI, Predictive, Trace_ELBO, TraceMeanField_ELBO
 
 import cbns
-from cbns.models.log_uniform import LogUniformDistribution
+from cbns.models.priors import LogUniformDistribution
 
 WEIGHTS = ("parser.weight", "perception.weight")
 
@@ -57,6 +57,7 @@ def test_stock_svi_fits_a_new_model(shapes):
 
 
 @pytest.mark.parametrize(("name", "parallel"), [("shapes", True), ("shapes", False), ("clevr", True)])
+@pytest.mark.slow
 def test_predict_matches_the_valid_draws_of_stock_predictive(request, name, parallel):
     data, draws = request.getfixturevalue(name), 1500 if parallel else 400
     # Half trained, so that the answers are spread and some draws are invalid.

@@ -1,10 +1,12 @@
-"""Makes half-hidden objects, which are rare in the data and cause most errors.
+"""Augmentation of images: degradations, random crops, and half-hidden objects.
 
-Objects that stand alone are cut out along their outlines, and pasted behind the objects of other images.
-Where the ground is too rough for outlines to be found, nothing is cut out and nothing is pasted.
+Half-hidden objects are rare in the data and cause most errors. So objects that stand alone are cut out along
+their outlines, and pasted behind the objects of other images. Where the ground is too rough for outlines to
+be found, nothing is cut out and nothing is pasted.
 """
 
-from collections.abc import Callable, Mapping
+import io
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
@@ -12,11 +14,108 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int, UInt8
+from PIL import Image, ImageFilter
 from torch import Tensor
 from torch.nn.functional import pad
 
-from cbns.domains.data.outlines import outlines
-from cbns.domains.data.splits import SceneLabels
+from cbns.domains.data.batch import Batch, Objects
+from cbns.domains.data.images import as_pillow, outlines, read_image
+from cbns.domains.data.splits import UNLABELLED, SceneLabels
+
+Pixels = UInt8[Tensor, "3 height width"]
+
+
+def as_jpeg(image: Pixels, quality: float) -> Pixels:
+    as_pillow(image).save(file := io.BytesIO(), "JPEG", quality=int(quality))
+    return read_image(Image.open(file)).pixels
+
+
+def coarsened(image: Pixels, share: float) -> Pixels:
+    """Shrunk to a share of its size, and enlarged again."""
+    from torchvision.transforms.v2.functional import resize  # slow to import
+
+    size = list(image.shape[1:])
+    return resize(resize(image, [int(side * share) + 1 for side in size]), size)
+
+
+def blurred(image: Pixels, pixels: float) -> Pixels:
+    return read_image(as_pillow(image).filter(ImageFilter.GaussianBlur(pixels))).pixels
+
+
+def noisy(image: Pixels, levels: float, rng: np.random.Generator) -> Pixels:
+    noise = torch.from_numpy(rng.standard_normal(image.shape, np.float32))
+    return (image + levels * noise).round_().clamp_(0, 255).to(torch.uint8)
+
+
+def with_palette(image: Pixels, dithered: bool) -> Pixels:
+    """The web's 216 colours with dithering, or else the 256 that suit it best."""
+    palette = Image.Palette.WEB if dithered else Image.Palette.ADAPTIVE
+    return read_image(as_pillow(image).convert("P", palette=palette)).pixels
+
+
+def patched(image: Pixels, pixels: int, rng: np.random.Generator) -> Pixels:
+    """A square of a random grey hides part of the middle."""
+    top, left = (int(max(side - pixels, 0) * rng.uniform(0.2, 0.8)) for side in image.shape[1:])
+    hidden = image.clone()
+    hidden[:, top : top + pixels, left : left + pixels] = int(rng.integers(256))
+    return hidden
+
+
+_CROP = (320, 224)
+_BRIGHTNESS = 0.12
+_RESAVED = 0.1  # the chance of JPEG compression, and of a lower resolution
+_ROUGH = 0.3  # the chance of one heavier change, where those are asked for
+
+
+def random_crops(
+    images: Sequence[UInt8[Tensor, "3 height width"]],
+    objects: Objects,
+    rng: np.random.Generator,
+    crop: bool = True,
+    rough: bool = False,
+) -> Batch:
+    """Half are mirrored. Relations keep their labels, because `view` leads back to the whole image."""
+    whole = np.array(images[0].shape[:0:-1])
+    width, height = size = np.minimum(_CROP, whole) if crop else whole
+    crops, views = [], []
+    for image in images:
+        # More crops touch the border than chance would give, or the objects there would seldom be seen.
+        left, top = (rng.uniform(-0.25, 1.25, 2).clip(0, 1) * (whole - size)).astype(int)
+        part, mirrored = image[:, top : top + height, left : left + width], rng.random() < 0.5
+        part = _resaved(part.flip(-1) if mirrored else part, rng)
+        crops.append((_roughened(part, rng) if rough and rng.random() < _ROUGH else part).permute(1, 2, 0))
+        views.append([[-1 if mirrored else 1, 1], [left + width * mirrored, top]])
+    view = torch.tensor(np.array(views), dtype=torch.float)
+    centres = (objects.centres - view[:, None, 1]) / view[:, None, 0]
+    inside = objects.exists & ((centres >= 0) & (centres <= torch.from_numpy(size))).all(-1)
+    attributes = objects.attributes.masked_fill(~inside[..., None], UNLABELLED)
+    labels = Objects(inside, attributes, centres, objects.relations)
+    return Batch(images=torch.stack(crops).permute(0, 3, 1, 2), objects=labels, view=view)
+
+
+def _resaved(crop: UInt8[Tensor, "3 height width"], rng: np.random.Generator) -> Tensor:
+    crop = (crop * (1 + rng.uniform(-1, 1) * _BRIGHTNESS)).clamp_(max=255).to(torch.uint8)
+    if rng.random() < _RESAVED:
+        crop = coarsened(crop, rng.uniform(0.5, 1))
+    if rng.random() < _RESAVED:
+        crop = as_jpeg(crop, rng.integers(60, 96).item())
+    return crop
+
+
+def _roughened(crop: UInt8[Tensor, "3 height width"], rng: np.random.Generator) -> Tensor:
+    match rng.integers(6):
+        case 0:
+            return as_jpeg(crop, rng.uniform(10, 90))
+        case 1:
+            return coarsened(crop, rng.uniform(0.2, 0.7))
+        case 2:
+            return blurred(crop, rng.uniform(0.5, 3))
+        case 3:
+            return noisy(crop, rng.uniform(1, 20), rng)
+        case 4:
+            return patched(crop, int(rng.integers(20, 80)), rng)
+    return with_palette(crop, dithered=rng.random() < 0.5)
+
 
 _IMAGES = 500  # more than this show enough hidden objects of their own
 _OUTLINE = 110  # the least strength of an outline, out of 255
@@ -25,8 +124,6 @@ _LEAST_SHOWN = 150  # pixels
 _NEIGHBOURS = 60  # a cutout is one of this many nearest, as size and tilt depend on the place
 _SHARE_SHOWN = (0.2, 0.7)
 _ATTEMPTS, _MOST_ADDED = 10, 3
-
-Pixels = UInt8[Tensor, "3 height width"]
 
 
 class _Cutout(NamedTuple):
