@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from cbns.analysis.comparison_scores import BASELINES, FEWEST_CLUSTERS, KINDS, Row
+from cbns.analysis.conditions import UNKNOWN
 from cbns.analysis.curves import curves_of, plot_curves
 from cbns.analysis.plots import Figure
 from cbns.domains.data.answers import some_of
