@@ -213,12 +213,12 @@ class _Shortcuts:
 
     @staticmethod
     def _at(
-        table: Int[Tensor, "a b choices words draws"], entry: Int[Tensor, "calls"], choice: Masks
-    ) -> Masks:
+        table: Int[Tensor, "a b choices parts draws"], entry: Int[Tensor, "rows"], choice: Masks
+    ) -> Int[Tensor, "rows parts draws"]:
         """`entry` runs over the first two axes together, and each draw makes its own `choice`."""
-        choices, words, draws = table.shape[2:]
-        within = torch.arange(words * draws, device=entry.device).view(words, draws)
-        return table.take((entry[:, None, None] * choices + choice[:, :1]) * (words * draws) + within)
+        choices, parts, draws = table.shape[2:]
+        within = torch.arange(parts * draws, device=entry.device).view(parts, draws)
+        return table.take((entry[:, None, None] * choices + choice[:, :1]) * (parts * draws) + within)
 
 
 _MOST_SPARE_RUNS = 16  # for each that is needed; past this, a program meets only its own draw's scene

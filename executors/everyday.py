@@ -6,7 +6,7 @@ Distances are between centres in the picture, which is how a person judges them.
 from functools import partial
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Shaped
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -119,7 +119,7 @@ class EverydayOperations(Operations):
     def _having(self, call: Call, members: Value) -> Float[Tensor, "calls values slots"]:
         return members[:, None, : self.slots] * self._attribute(call).mT
 
-    def _unbeaten(self, members: Value, beaten_by: Float[Tensor, "calls slots slots"]) -> Value:
+    def _unbeaten(self, members: Value, beaten_by: Shaped[Tensor, "calls slots slots"]) -> Value:
         return members * self._padded((1 - members[:, None, : self.slots] * beaten_by).prod(-1))
 
     def _highest(self, members: Value, score: BySlot) -> Value:

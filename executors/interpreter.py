@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import pyro
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Int, Num
 from pyro.distributions import Delta
 from torch import Tensor
 
@@ -19,8 +19,8 @@ _NO_TYPE = 0
 
 @dataclass(frozen=True)
 class Execution:
-    result: Float[Tensor, "*batch width"]  # the last step's; zeros for an ill-typed program
-    p_valid: Float[Tensor, "*batch"]
+    result: Num[Tensor, "..."]  # (*batch, *blank): the last step's; zeros for an ill-typed program
+    p_valid: Num[Tensor, "*batch"]
     invalid_at: Int[Tensor, "*batch"]  # the first step that surely fails, counted from 1; else 0
 
 
@@ -28,7 +28,7 @@ def interpret(
     domain: Domain,
     programs: Int[Tensor, "*batch steps"],
     operations: Mapping[str, Rule],
-    blank: Float[Tensor, "..."],
+    blank: Num[Tensor, "..."],
     watch: Callable[[Tensor], None] | None = None,
 ) -> Execution:
     """Run all programs together, one step at a time. Step t's results are the site `step.t`.

@@ -28,9 +28,13 @@ if SIDE_BY_SIDE:
     os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     """The long ones go first, so that no worker is left waiting at the end."""
     items.sort(key=lambda item: item.path.name != "test_notebooks.py")
+    for item in items:
+        if "clevr_run" in item.fixturenames:  # whose training alone would take a sixth of `make test`
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

@@ -228,7 +228,7 @@ class CBNS(Estimator):
         """
         options, predictive = data.options, partial(self._predictive, seed=data.options.seed)
         if options.joint_steps and not data.for_parser:
-            _log.warning(f"joint_steps has no effect, as no answer teaches the parser in this fit.")
+            _log.warning("joint_steps has no effect, as no answer teaches the parser in this fit.")
         if not self._state.is_done(PARSER):
             yield parser_stage(model, guide, data)
         seeing = [CURRICULUM] * (self.parts.curriculum and not data.scenes) + [PERCEPTION]

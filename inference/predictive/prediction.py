@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Integer, Real
 
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
@@ -110,7 +110,7 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     probabilities: dict[str, float] = {}  # of the answers that were drawn, given that the program runs
     steps: tuple[Step, ...] = ()
     objects: tuple[SeenObject, ...] = ()
-    draws: Int[np.ndarray, "draws"] | None = None  # into `Domain.answers`; one past them where invalid
+    draws: Integer[np.ndarray, "draws"] | None = None  # into `Domain.answers`; one past them where invalid
     paper_score: float | None = None  # CBNS's Eq. 14, which is no probability
     paper_scores: PaperScores | None = None
 
@@ -127,7 +127,7 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
         return fields | {name: [row._asdict() for row in fields[name]] for name in ("steps", "objects")}
 
     @classmethod
-    def from_dict(cls, fields: Mapping[str, Any], draws: Int[np.ndarray, "draws"] | None) -> "Prediction":
+    def from_dict(cls, fields: Mapping[str, Any], draws: Integer[np.ndarray, "draws"] | None) -> "Prediction":
         """The reverse of `to_dict`."""
 
         def rows(named: Any, kind: Any) -> Any:
@@ -159,13 +159,13 @@ def answer_table(domain: Domain, predictions: Sequence[Prediction]) -> Float[np.
 _UNRESOLVED_DISCOUNT = 0.25  # the parser is guessing, and the posterior knows nothing of that
 
 
-def answer_counts(draws: Int[np.ndarray, "draws"], answers: int) -> Int[np.ndarray, "answers"]:
+def answer_counts(draws: Integer[np.ndarray, "draws"], answers: int) -> Int[np.ndarray, "answers"]:
     """Of the draws in which the program ran."""
     return np.bincount(draws, minlength=answers + 1)[:answers]
 
 
 def answer_probabilities(
-    counts: Int[np.ndarray, "answers"], imaginary: float = IMAGINARY_DRAWS
+    counts: Real[np.ndarray, "answers"], imaginary: float = IMAGINARY_DRAWS
 ) -> Float[np.ndarray, "answers"]:
     """The posterior predictive given that the program runs.
 

@@ -28,8 +28,8 @@ BEAM_WIDTH = 3
 _RUNS_AT_ONCE = 20_000  # draws times questions
 _BEAM_DRAWS, _BEAM_QUESTIONS = 16, 256
 
-Programs = Int[Tensor, "... draws questions steps"]
-Weights = Float[Tensor, "draws 1 outputs inputs"]
+Programs = Int[Tensor, "... #draws questions steps"]
+Weights = Float[Tensor, "#draws 1 outputs inputs"]
 AnyProgramModel = TypeVar("AnyProgramModel", bound=ProgramModel)
 
 

@@ -33,11 +33,11 @@ class ModuleNetwork(nn.Module):
 
     def forward(
         self,
-        programs: Int[Tensor, "... questions steps"],
+        programs: Int[Tensor, "... steps"],
         images: Pixels,
         image_of: Int[Tensor, "questions"],
         weight: Float[Tensor, "*draws hidden inputs"],
-        features: Float[Tensor, "images channels height width"] | None = None,
+        features: Float[Tensor, "_ channels rows columns"] | None = None,
     ) -> Execution:
         """`result` is over the domain's answers. Only an ill-typed program fails."""
         features = self.features(images) if features is None else features
@@ -59,7 +59,7 @@ ModuleExecutor = Callable[[ModuleNetwork, Tensor, Tensor, Batch], Execution]
 def run_modules(
     network: ModuleNetwork,
     weight: Float[Tensor, "*draws hidden inputs"],
-    programs: Int[Tensor, "... questions steps"],
+    programs: Int[Tensor, "... steps"],
     batch: Batch,
 ) -> Execution:
     """Each step is a site."""
@@ -69,7 +69,7 @@ def run_modules(
 def run_distinct(
     network: ModuleNetwork,
     weight: Float[Tensor, "*draws hidden inputs"],
-    programs: Int[Tensor, "... questions steps"],
+    programs: Int[Tensor, "... steps"],
     batch: Batch,
 ) -> Execution:
     """For prediction. No step is a site, and under one weight no program runs twice on an image."""

@@ -39,7 +39,7 @@ class PaperTransducer(SequenceNetwork):
         memory: Memory,
         state: State,
         previous: Int[Tensor, "rows steps"],
-        stack: Int[Tensor, "rows steps"],
+        stack: Int[Tensor, "rows steps"] | None,
     ) -> tuple[Float[Tensor, "rows steps features"], State]:
         """Eq. 2, whose attention matrix is the identity."""
         before = state.view(len(state), 2, self.decoder.num_layers, -1).permute(1, 2, 0, 3).contiguous()

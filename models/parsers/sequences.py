@@ -61,7 +61,7 @@ class SequenceDistribution(OverSequences):
     def __init__(
         self,
         network: SequenceNetwork,
-        words: Int[Tensor, "... questions words"],
+        words: Int[Tensor, "... words"],
         weight: Float[Tensor, "*draws hidden inputs"],
         dropout: bool = True,
     ) -> None:
@@ -75,7 +75,7 @@ class SequenceDistribution(OverSequences):
         """For other questions, under the same weights."""
         return SequenceDistribution(self.network, words, self.weight, dropout and self.dropout)
 
-    def log_prob(self, value: Int[Tensor, "... questions steps"]) -> Float[Tensor, "... questions"]:
+    def log_prob(self, value: Int[Tensor, "... #questions steps"]) -> Float[Tensor, "... #questions"]:
         with self._mode():
             return self.score(self._kept_reading(value) or self.read(value))
 

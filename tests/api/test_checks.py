@@ -72,6 +72,7 @@ def test_replicates_are_not_copies_of_the_observations(name, seen, request):
     assert (blind.answers == [seen.domain.answers.index(q.answer) for q in flipped]).mean() < 0.1
 
 
+@pytest.mark.slow
 def test_a_prior_check_needs_no_fit_and_leaves_none(seen):
     model = cbns.CBNS(seen.domain, prior="normal", device="cpu")
     checks = model.prior_check(seen)

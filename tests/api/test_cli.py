@@ -65,6 +65,7 @@ def test_a_shortened_demo_learns_and_shows_answers(cli, tmp_path, monkeypatch):
     assert "The answer is" in (tmp_path / "report.html").read_text(encoding="utf-8")
 
 
+@pytest.mark.slow
 def test_a_finished_run_is_replaced_only_by_force(cli, refusal, clevr_folder, tmp_path):
     train = ("train", "cbns", clevr_folder, "--out", tmp_path / "run")
     cli(*train, *SHORT)

@@ -106,6 +106,7 @@ def test_scenes_that_taught_only_the_parser_do_not_calibrate(clevr_folder):
 
 
 @pytest.mark.parametrize(("kind", "more"), [(cbns.CBNS, {}), (cbns.NMN, {"joint_steps": 1})])
+@pytest.mark.slow
 def test_reserved_images_survive_a_resume_and_not_a_new_fit(kind, more, shapes, tmp_path, interrupt_at):
     train, options = shapes["train"][::16], SHORT | more
     whole = kind(shapes.domain, device="cpu").fit(train, **options, calibration_images=20)

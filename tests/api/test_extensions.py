@@ -190,7 +190,7 @@ def test_each_labelled_object_gets_the_proposal_that_is_nearest(proposals):
     )
     labels = Objects(exists, torch.zeros(1, 3, 1).long(), centres, torch.zeros(1, 0, 3, 3).bool())
     slots = in_order_of(labels, Slots(anchors, anchors[..., 0], anchors))
-    assert slots.evidence[slots.labels.exists].tolist() == [10, 90]
+    assert slots.log_odds[slots.labels.exists].tolist() == [10, 90]
     assert slots.features[slots.labels.exists].tolist() == [[10, 0], [90, 0]]
 
 

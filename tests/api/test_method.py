@@ -48,6 +48,7 @@ def test_real_clevr_questions_are_parsed_after_a_short_fit(real_data):
 
 @pytest.mark.parametrize("prior", [cbns.priors.LogUniform(), cbns.priors.Normal(np.float64(0.2))])
 @pytest.mark.parametrize("guide", [cbns.guides.VariationalDropout(), cbns.guides.MeanField(np.float32(0.01))])
+@pytest.mark.slow
 def test_a_reloaded_run_predicts_the_same(shapes, tmp_path, prior, guide):
     model = cbns.CBNS(shapes.domain, prior=prior, guide=guide).fit(shapes["train"], **SHORT)
     model.save(tmp_path)
@@ -56,6 +57,7 @@ def test_a_reloaded_run_predicts_the_same(shapes, tmp_path, prior, guide):
     assert said(reloaded.predict(shapes["val"][::16])) == said(model.predict(shapes["val"][::16]))
 
 
+@pytest.mark.slow
 def test_a_run_with_ones_own_prior_needs_it_again(shapes, tmp_path):
     def laplace(like):
         return dist.Laplace(torch.zeros_like(like), 0.1).to_event(2)
@@ -67,6 +69,7 @@ def test_a_run_with_ones_own_prior_needs_it_again(shapes, tmp_path):
     assert said(reloaded.predict(shapes["val"][:4])) == said(model.predict(shapes["val"][:4]))
 
 
+@pytest.mark.slow
 def test_two_models_never_touch_each_other_or_global_state(shapes):
     questions, state = shapes["val"][::16], torch.get_rng_state()
     first = cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], **SHORT)

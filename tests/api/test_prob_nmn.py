@@ -88,6 +88,7 @@ def test_stock_svi_trains_all_but_the_program_prior(few):
 
 @pytest.mark.parametrize("guide", [None, cbns.guides.MeanField(0.3)])
 @pytest.mark.parametrize("parallel", [False, True])
+@pytest.mark.slow
 def test_predict_is_the_mean_over_stock_predictive(few, guide, parallel):
     model, asked = cbns.ProbNMN(few.domain, guide=guide).fit(few, **SHORT), few[:3]
     count = 2000 if parallel else 100
@@ -243,6 +244,7 @@ def test_a_later_stage_in_python_takes_the_options_of_the_first(few, tmp_path):
         cbns.ProbNMN.load(run).fit(few, stage=3, out=run, force=True)
 
 
+@pytest.mark.slow
 def test_question_coding_is_trained_and_scored_without_images(cli, refusal, clevr_folder, tmp_path):
     shutil.rmtree(clevr_folder / "images")
     cli("train", "prob-nmn", clevr_folder, "--out", tmp_path / "run", "--parser-steps", 150)

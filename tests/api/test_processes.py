@@ -47,7 +47,7 @@ def test_the_shares_of_a_batch_weigh_each_row_as_the_whole_does():
     objects = Objects(*(torch.arange(5) for _ in range(4)))
     image_of = torch.tensor([0, 3, 3, 1, 4, 2, 0])
     whole = Batch(
-        images=torch.arange(5),
+        images=torch.arange(5).byte().view(5, 1, 1, 1).expand(5, 3, 1, 1),
         objects=objects,
         programs=image_of[:, None],
         image_of=image_of,
@@ -58,9 +58,9 @@ def test_the_shares_of_a_batch_weigh_each_row_as_the_whole_does():
     shares = [ProcessGroup(rank, 2).share(whole) for rank in (0, 1)]
     assert [share.searched for share in shares] == [2, 1] and sum(share.questions for share in shares) == 7
     for share in shares:
-        assert torch.equal(share.images[share.image_of], share.programs[:, 0]) and torch.equal(
-            share.objects.exists, share.images
-        )
+        images = share.images[:, 0, 0, 0].long()
+        assert torch.equal(images[share.image_of], share.programs[:, 0])
+        assert torch.equal(share.objects.exists, images)
         assert (share.total_images / share.scenes / 2, share.total_questions / share.questions / 2) == (
             10,
             100,

@@ -215,5 +215,6 @@ def test_handlers_reach_every_batch_of_a_split_too_long_for_one(shapes_model, sh
 
 
 def test_a_trace_of_more_than_one_batch_says_what_to_do(shapes_model, val):
-    with pytest.raises(RuntimeError, match="fewer questions or draws"):
+    with pytest.raises(RuntimeError, match="Multiple sample sites") as raised:
         poutine.trace(shapes_model.predict).get_trace(val[:1], draws=2001)
+    assert "fewer questions or draws" in raised.value.__cause__.__notes__[0]

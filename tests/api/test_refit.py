@@ -88,6 +88,7 @@ def test_a_refit_keeps_the_calibration_images_out_and_calibrates_again(shapes):
     assert model.with_mean_weights().calibration is None
 
 
+@pytest.mark.slow
 def test_elbos_are_compared_only_as_bounds_on_one_evidence(shapes_model, shapes):
     def result(prior, steps, guide="mean-field", seed=0):
         model = shapes_model.refit(

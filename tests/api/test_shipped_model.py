@@ -166,6 +166,7 @@ def test_the_writer_has_well_typed_programs_for_every_operation():
     }
 
 
+@pytest.mark.slow
 def test_it_reads_real_images_and_real_peoples_questions(model, real_data):
     val = cbns.load(real_data / "clevr")["val"]
     assert (

@@ -121,6 +121,7 @@ def test_a_graph_that_doubles_at_every_node_is_refused():
         from_graph(CLEVR, [*graph, {"function": "count", "inputs": [38]}])
 
 
+@pytest.mark.slow
 def test_real_programs_convert_both_ways(real_data):
     data = cbns.load(real_data / "clevr")
     for program in {question.program for split in data.values() for question in split}:

@@ -336,6 +336,7 @@ def test_a_bad_domain_file_names_its_cause(folder, refusal, tmp_path, old, new, 
 
 
 @pytest.mark.parametrize("method", ["cbns", "prob-nmn"])
+@pytest.mark.slow
 def test_the_commands_run_on_the_shortest_domain_file(frame, folder, cli, refusal, tmp_path, method):
     (folder / "domain.json").unlink()
     frame.drop([1, 2]).to_csv(folder / "questions.csv")

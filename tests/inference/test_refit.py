@@ -35,10 +35,10 @@ negative_elbo = WeightELBO().differentiable_loss
 
 class GaussianLayer(FrozenLayer):
     def _with_features(self, number):
-        return Batch(programs=OBSERVED.view(2, 2, 1)[number])
+        return Batch(programs=torch.arange(4).view(2, 2, 1)[number])
 
     def _log_likelihood(self, batch, weight):
-        return dist.Normal(weight[0], 1.0).log_prob(batch.programs).sum()
+        return dist.Normal(weight[0], 1.0).log_prob(OBSERVED[batch.programs]).sum()
 
 
 def layer(prior=None):

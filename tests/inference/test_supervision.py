@@ -30,6 +30,7 @@ def test_on_a_grid_distinct_questions_count(shapes):
 
 
 @pytest.mark.parametrize("name", ["shapes", "clevr"])
+@pytest.mark.slow
 def test_no_other_program_is_learned_from(request, name, tmp_path):
     train = request.getfixturevalue(name)["train"]
     chosen = choose_programs(train, 12, 0)
