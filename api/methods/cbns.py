@@ -309,17 +309,7 @@ class CBNS(Estimator):
 class CBNSCL(CBNS):
     """`CBNS` with the concept learner, which is given objects' centres and answers, and no other label.
 
-    Args:
-        domain: As for `CBNS`.
-        preset: As for `CBNS`.
-        parts: As for `CBNS`.
-        prior: As for `CBNS`.
-        guide: As for `CBNS`.
-        kl_weight: As for `CBNS`.
-        backbone: As for `CBNS`.
-        parser: As for `CBNS`.
-        perception: As for `CBNS`.
-        device: As for `CBNS`.
+    It takes the arguments of `CBNS`.
 
     Example:
         ```python
@@ -338,17 +328,7 @@ class CBNSCL(CBNS):
 class MLE(CBNS):
     """`CBNS` with point weights, and a parser that learns from the labelled programs alone.
 
-    Args:
-        domain: As for `CBNS`.
-        preset: As for `CBNS`.
-        parts: As for `CBNS`.
-        prior: As for `CBNS`. With no `prior` and no `guide`, the weights are point estimates.
-        guide: As for `CBNS`.
-        kl_weight: As for `CBNS`.
-        backbone: As for `CBNS`.
-        parser: As for `CBNS`.
-        perception: As for `CBNS`.
-        device: As for `CBNS`.
+    It takes the arguments of `CBNS`. With no `prior` and no `guide`, the weights are point estimates.
 
     Example:
         ```python
@@ -364,17 +344,7 @@ class MLE(CBNS):
 class NSVQA(CBNS):
     """Yi et al. (2018): `MLE`, and then REINFORCE on the answers.
 
-    Args:
-        domain: As for `CBNS`.
-        preset: As for `CBNS`.
-        parts: As for `CBNS`.
-        prior: As for `CBNS`. With no `prior` and no `guide`, the weights are point estimates.
-        guide: As for `CBNS`.
-        kl_weight: As for `CBNS`.
-        backbone: As for `CBNS`.
-        parser: As for `CBNS`.
-        perception: As for `CBNS`.
-        device: As for `CBNS`.
+    It takes the arguments of `CBNS`. With no `prior` and no `guide`, the weights are point estimates.
 
     Example:
         ```python
@@ -393,17 +363,7 @@ class NSVQA(CBNS):
 class NSCL(CBNS):
     """Mao et al. (2019): `NSVQA`'s parser and a concept learner with point weights, easy questions first.
 
-    Args:
-        domain: As for `CBNS`.
-        preset: As for `CBNS`.
-        parts: As for `CBNS`.
-        prior: As for `CBNS`. With no `prior` and no `guide`, the weights are point estimates.
-        guide: As for `CBNS`.
-        kl_weight: As for `CBNS`.
-        backbone: As for `CBNS`.
-        parser: As for `CBNS`.
-        perception: As for `CBNS`.
-        device: As for `CBNS`.
+    It takes the arguments of `CBNS`. With no `prior` and no `guide`, the weights are point estimates.
 
     Example:
         ```python

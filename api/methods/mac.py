@@ -87,11 +87,7 @@ class MAC(Estimator):
 class MACPU(MAC):
     """`MAC` as a prior network (Malinin and Gales 2018), which the CBNS paper calls predictive uncertainty.
 
-    Args:
-        domain: As for `MAC`.
-        preset: As for `MAC`.
-        backbone: As for `MAC`.
-        device: As for `MAC`.
+    It takes the arguments of `MAC`.
 
     Example:
         ```python
@@ -106,11 +102,7 @@ class MACPU(MAC):
 class MACEDL(MAC):
     """`MAC` with the evidential loss (Sensoy et al. 2018).
 
-    Args:
-        domain: As for `MAC`.
-        preset: As for `MAC`.
-        backbone: As for `MAC`.
-        device: As for `MAC`.
+    It takes the arguments of `MAC`.
 
     Example:
         ```python

@@ -292,22 +292,7 @@ class ProbNMN(Estimator):
 class NMN(ProbNMN):
     """Johnson et al. (2017): Prob-NMN's parser and modules, with no program prior and no reconstructor.
 
-    Args:
-        domain: As for `ProbNMN`.
-        modules: As for `ProbNMN`.
-        preset: As for `ProbNMN`.
-        supervision_weight: As for `ProbNMN`.
-        answer_weight: As for `ProbNMN`.
-        baseline: As for `ProbNMN`.
-        samples: As for `ProbNMN`.
-        length_normalised: As for `ProbNMN`.
-        prior: As for `ProbNMN`.
-        guide: As for `ProbNMN`.
-        kl_weight: As for `ProbNMN`.
-        backbone: As for `ProbNMN`.
-        parser: As for `ProbNMN`.
-        perception: As for `ProbNMN`.
-        device: As for `ProbNMN`.
+    It takes the arguments of `ProbNMN`, without `beta` and `program_prior`.
 
     Example:
         ```python

@@ -137,7 +137,15 @@ def test_everything_public_has_a_docstring():
 @pytest.mark.parametrize("name", CALLS)
 def test_a_call_names_its_parameters_and_has_an_example(name):
     parameters = () if PUBLIC[name] in NO_CONSTRUCTOR else inspect.signature(PUBLIC[name]).parameters
-    assert entries(name, "Args") == [one for one in parameters if one not in ("self", "cls")]
+    parameters = [one for one in parameters if one not in ("self", "cls")]
+    if parent := re.search(
+        r"It takes the arguments of `(\w+)`(, without [^.]*)?", PUBLIC[name].__doc__ or ""
+    ):
+        assert [
+            one for one in entries(parent[1], "Args") if f"`{one}`" not in (parent[2] or "")
+        ] == parameters
+    else:
+        assert entries(name, "Args") == parameters
     assert example(name)
     compile(example(name), name, "exec")
 
