@@ -335,10 +335,8 @@ class Estimator:
                 if last and self._state.is_done(last):
                     break
                 if not self._state.is_done(each.name):
-                    start, checkpoint = (
-                        self._state.progress_in(each.name),
-                        partial(self._checkpoint, kept_in, each),
-                    )
+                    start = self._state.progress_in(each.name)
+                    checkpoint = partial(self._checkpoint, kept_in, each)
                     run_svi(each, data.options.seed, start, checkpoint, processes)
             if not self._state.finished and all(map(self._state.is_done, self.stage_names)):
                 self._conclude(data, reserved)

@@ -75,10 +75,8 @@ def sweep(
     named = {_name(model): model for model in models}
     if len({_folder(name) for name in named}) < len(models):
         raise InputError("two of the priors, or two of the guides, have the same name")
-    root, split = (
-        Path(out).expanduser().absolute() if out else None,
-        replace(split, read_scenes=dict(split.scenes).copy),
-    )
+    root = Path(out).expanduser().absolute() if out else None
+    split = replace(split, read_scenes=dict(split.scenes).copy)
     work = [
         delayed(_fitted)(model, split, seed, root and root / f"{_folder(name)}-seed-{seed}", options)
         for name, model in named.items()

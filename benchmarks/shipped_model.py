@@ -156,10 +156,8 @@ def _table(rows: dict[str, Callable[[], cbns.Result]]) -> None:
         result = result[[answer is not None for answer in result.answer]]
         right, sure = result.to_frame()["correct"].to_numpy(bool), result.confidence >= 0.9
         clusters = metrics.clusters_of(result.domain, result._origin.split)
-        judged, mark = (
-            (right, result.confidence, clusters),
-            " †" * int((~right).sum() < metrics.FEWEST_ERRORS),
-        )
+        judged = (right, result.confidence, clusters)
+        mark = " †" * int((~right).sum() < metrics.FEWEST_ERRORS)
         cells = (
             f"{len(result):,}",
             _cell(metrics.proportion(right, clusters), ".1%"),

@@ -156,10 +156,8 @@ class _Shortcuts:
         )
 
     def shift(self, call: Call, members: Masks) -> Masks:
-        related, reached = (
-            self.scenes.related[self.image_of[call.rows], call.argument],
-            torch.zeros_like(members),
-        )
+        related = self.scenes.related[self.image_of[call.rows], call.argument]
+        reached = torch.zeros_like(members)
         for slot in range(self.slots):
             reached |= related[:, slot] * (members[:, slot // BITS, None] >> slot % BITS & 1)
         return reached

@@ -117,10 +117,8 @@ def _setting(name: str, given: Any, parts: Parts) -> Any:
             raise InputError(f"the part {name} is on or off, not {given!r}")
         return bool(int(value))
     if isinstance(value, bool):
-        now, off = (
-            getattr(parts, name),
-            {"answer_loss": "off", "beam": 1, "least_p_valid": 1e-9}.get(name, 0.0),
-        )
+        now = getattr(parts, name)
+        off = {"answer_loss": "off", "beam": 1, "least_p_valid": 1e-9}.get(name, 0.0)
         return (on if now == off else now) if value else off
     if name == "answer_loss":
         if value not in get_args(AnswerLoss):

@@ -126,10 +126,8 @@ def convergence(stage: str, losses: Float[np.ndarray, "steps"]) -> Finding:
             topic, "not judged", f"Its steps ({len(losses)}) are too few to show whether it has settled."
         )
     before, last = losses[-2 * tenth : -tenth], losses[-tenth:]
-    gain, noise = (
-        before.mean() - last.mean(),
-        np.sqrt((np.diff(before).var() + np.diff(last).var()) / 2 / tenth),
-    )
+    gain = before.mean() - last.mean()
+    noise = np.sqrt((np.diff(before).var() + np.diff(last).var()) / 2 / tenth)
     change = f"Late in {len(losses):,} steps, the loss went from {before.mean():.4g} to {last.mean():.4g}"
     if abs(gain) <= max(_SETTLED_NATS, _SETTLED_SHARE * abs(last.mean())):
         return Finding(topic, "fine", f"{change}, so it has settled.")

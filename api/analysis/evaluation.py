@@ -181,18 +181,14 @@ def evaluate(
         )
 
     scores = {name: np.array(column) for name, column in columns.items()}
-    correct, cluster, programmed = (
-        scores["correct"],
-        metrics.clusters_of(split.domain, scored),
-        scores["has_program"],
-    )
+    correct = scores["correct"]
+    cluster = metrics.clusters_of(split.domain, scored)
+    programmed = scores["has_program"]
     judged, errors = (correct, scores["confidence"], cluster), int((~correct).sum())
     types = {str(kind): scores["type"] == kind for kind in np.unique(scores["type"])}
     guesses = baselines.answers(split.domain, scored) if baselines else {}
-    truth, images = (
-        np.array([question.answer for question in scored]),
-        {question.image for question in scored},
-    )
+    truth = np.array([question.answer for question in scored])
+    images = {question.image for question in scored}
     return Evaluation(
         questions=len(split),
         scored=len(correct),

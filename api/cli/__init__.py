@@ -133,10 +133,8 @@ def predict(
 
     is_file = str(out) != "-" and (out.is_file() or not out.exists())
     with sole_writer(out, is_folder=False) if is_file else nullcontext():
-        model, asked = (
-            shared.open_run(run, device),
-            cbns.load(data, questions=questions, domain=domain)[split],
-        )
+        model = shared.open_run(run, device)
+        asked = cbns.load(data, questions=questions, domain=domain)[split]
         lines_of: Callable = partial(prediction_lines, model, **options)
         resume = resume and out.is_file()
         lines, written, unanswered = lines_of(asked), 0, 0

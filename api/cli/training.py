@@ -207,10 +207,8 @@ def sweep(
     **options: Any,
 ) -> None:
     """Train a run for each prior, guide and seed, side by side. Called again, it goes on where it stopped."""
-    kind, given = (
-        getattr(cbns, shared.METHODS[method]),
-        {n: value for n, value in options.items() if value not in (None, ())},
-    )
+    kind = getattr(cbns, shared.METHODS[method])
+    given = {n: value for n, value in options.items() if value not in (None, ())}
     _require_options(
         method,
         [

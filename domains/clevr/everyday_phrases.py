@@ -102,10 +102,8 @@ class PhraseWriter:
         if self.chance(0.008):
             return self._not_an_object("s" * plural)
         if "color" not in unsaid and self.chance(0.015):
-            color, (tokens, text) = (
-                self.choice(CLEVR.attributes["color"]),
-                self.noun({"size", "color"}, plural),
-            )
+            color = self.choice(CLEVR.attributes["color"])
+            tokens, text = self.noun({"size", "color"}, plural)
             return Phrase(
                 ["scene", filter_of(color), "others", *tokens], f"non {self.adjective(color)} {text}"
             )

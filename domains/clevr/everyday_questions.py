@@ -38,10 +38,8 @@ class EverydayWriter(ClevrWordings):
             text = f"are the {things.text} {self.pick('all|all|both')} {said}"
         elif self.chance(0.15):
             noun, (filters, said) = self.noun({name}, False), self.predicate(others, False)
-            things, text = (
-                Phrase(["scene", *noun.tokens], ""),
-                f"is {self.pick('every|each')} {noun.text} {said}",
-            )
+            things = Phrase(["scene", *noun.tokens], "")
+            text = f"is {self.pick('every|each')} {noun.text} {said}"
         elif self.chance(0.08):
             filters, said = self.predicate((), False)
             things, text = Phrase(["scene"], ""), f"is everything {said}"

@@ -135,10 +135,8 @@ def _questions(
         phrases = [writer.question(family) for family in families for _ in range(_CANDIDATES)]
         programs = [domain.program(phrase.tokens) for phrase in phrases]
         executed = execute(domain, domain.encode(programs), scene)
-        answers, failed = (
-            [domain.answers[best] for best in executed.result.argmax(-1)],
-            executed.invalid_at.tolist(),
-        )
+        answers = [domain.answers[best] for best in executed.result.argmax(-1)]
+        failed = executed.invalid_at.tolist()
         for start, family in zip(range(0, len(phrases), _CANDIDATES), families, strict=True):
             rows = [
                 r for r in range(start, start + _CANDIDATES) if not failed[r] and programs[r] not in asked

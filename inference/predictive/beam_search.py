@@ -47,10 +47,8 @@ def beam_search(
         stack = grammar.successor[stack[parent], token].masked_fill(kept.isinf(), DEAD)
         going_on = ((stack != DONE) & (stack != DEAD)).any(-1)
         if not going_on.all():
-            unfinished, memory = (
-                unfinished[going_on],
-                memory.rows(going_on.repeat_interleave(width).nonzero()[:, 0]),
-            )
+            unfinished = unfinished[going_on]
+            memory = memory.rows(going_on.repeat_interleave(width).nonzero()[:, 0])
             if not len(unfinished):
                 break
         parent, token, stack = (column[going_on].flatten() for column in (parent, token, stack))

@@ -107,11 +107,9 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         domain, questions, batch = self.model.domain, asked.usable, self.seen(batch)
         assert batch.image_of is not None and batch.words is not None
         first, trace = self.drawn(asked, batch)
-        centres, invalid, conditioned = (
-            self._slot_centres(asked, batch, trace),
-            len(domain.answers),
-            trace.conditioned,
-        )
+        centres = self._slot_centres(asked, batch, trace)
+        invalid = len(domain.answers)
+        conditioned = trace.conditioned
         self._paper_weights.update(
             (layer, weight.reshape(-1, *weight.shape[-2:])[:PAPER_DRAWS])
             for layer in PROGRAM_LAYERS
@@ -183,10 +181,8 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
             for thing in reasons.objects
         }
         steps = paper_scores.step_scores(domain, reasons.program, reasons.steps, objects)
-        perception, attributes = (
-            paper_scores.perception_score(steps),
-            paper_scores.image_scores(domain, objects),
-        )
+        perception = paper_scores.perception_score(steps)
+        attributes = paper_scores.image_scores(domain, objects)
         parts = PaperScores(
             program,
             perception,

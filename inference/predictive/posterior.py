@@ -101,11 +101,9 @@ class PosteriorPredictive(Generic[AnyModel]):
         self, shard: Split, gold_scenes: bool, advance: Callable[[int], object] = int
     ) -> Iterator[Prediction]:
         """Its questions are answered image by image, and given out as soon as their turn has come."""
-        order, ready, turn = (
-            [row for rows in rows_by_image(shard) for row in rows],
-            dict[int, Prediction](),
-            0,
-        )
+        order = [row for rows in rows_by_image(shard) for row in rows]
+        ready = dict[int, Prediction]()
+        turn = 0
         waiting = iter(order)
         for asked in in_batches(shard[order], gold_scenes, self._batch_size(1)):
             ready |= {next(waiting): prediction for prediction in self._predictions(asked)}
@@ -266,10 +264,8 @@ class PosteriorPredictive(Generic[AnyModel]):
         itself in doubt.
         """
         answers, doubts = self.model.domain.answers, [*self._doubts(), *filter(None, [strange])]
-        probabilities, p_valid = (
-            answer_probabilities(counts, self.imaginary_draws).tolist(),
-            round(counts.sum()) / self.draws,
-        )
+        probabilities = answer_probabilities(counts, self.imaginary_draws).tolist()
+        p_valid = round(counts.sum()) / self.draws
         if unresolved := self.model.vocabulary.unresolved(question.words):
             doubts.append(f"the parser does not know {', '.join(map(reprlib.repr, unresolved))}")
         guessing = bool(doubts) or unexpressed > MOST_UNEXPRESSED

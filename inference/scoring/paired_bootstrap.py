@@ -43,6 +43,6 @@ class Resampled:
         return None if np.isnan(self.value) else percentile_interval(self.value, self.resamples, self.count)
 
 
-def _mean_of_defined(scores: Float[np.ndarray, "... runs"]) -> Float[np.ndarray, "..."] | float:
+def _mean_of_defined(scores: Float[np.ndarray, "... runs"]) -> Float[np.ndarray, "..."]:
     with np.errstate(invalid="ignore"):
-        return np.nansum(scores, -1) / (~np.isnan(scores)).sum(-1)
+        return np.asarray(np.nansum(scores, -1) / (~np.isnan(scores)).sum(-1))

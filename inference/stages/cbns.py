@@ -86,12 +86,10 @@ def perception_stage(predictive: CBNSPredictive, data: CBNSData, curriculum: boo
             batches = located_batches(domain, data.images, data.positions, questions, programs)
             usual = min(1200, 200 + 10 * len({question.image for question in questions}))
         else:
-            batches, usual, rate, decay = (
-                answered_batches(domain, data.images, questions, programs),
-                600,
-                4e-3,
-                0.05,
-            )
+            batches = answered_batches(domain, data.images, questions, programs)
+            usual = 600
+            rate = 4e-3
+            decay = 0.05
     steps = data.options.perception_steps or usual
     return Stage(
         name=CURRICULUM if curriculum else PERCEPTION,

@@ -184,10 +184,8 @@ def test_a_new_perception_is_trained_refitted_and_stored(request, tmp_path, meth
 @pytest.mark.parametrize("proposals", [2, 4])
 def test_each_labelled_object_gets_the_proposal_that_is_nearest(proposals):
     anchors = torch.tensor([[[90.0, 0], [10, 0], [50, 0], [200, 0]]])[:, :proposals]
-    centres, exists = (
-        torch.tensor([[[12.0, 0], [torch.nan] * 2, [80, 0]]]),
-        torch.tensor([[True, False, True]]),
-    )
+    centres = torch.tensor([[[12.0, 0], [torch.nan] * 2, [80, 0]]])
+    exists = torch.tensor([[True, False, True]])
     labels = Objects(exists, torch.zeros(1, 3, 1).long(), centres, torch.zeros(1, 0, 3, 3).bool())
     slots = in_order_of(labels, Slots(anchors, anchors[..., 0], anchors))
     assert slots.log_odds[slots.labels.exists].tolist() == [10, 90]
@@ -236,15 +234,11 @@ def first_in_picture(scene, members):
     ],
 )
 def test_declared_operations_of_every_type_give_what_their_built_in_twins_do(declared, built_in):
-    domain, rng = (
-        cbns.CLEVR.with_operations(tell, only, tally, as_many, first_in_picture),
-        np.random.default_rng(0),
-    )
+    domain = cbns.CLEVR.with_operations(tell, only, tally, as_many, first_in_picture)
+    rng = np.random.default_rng(0)
     fields = zip(*(vars(random_scene(domain, rng, 4)[0]).values() for _ in range(40)), strict=True)
-    scene, ids = (
-        Scene(*(torch.stack(field)[:, None] for field in fields)),
-        domain.encode([declared, built_in]),
-    )
+    scene = Scene(*(torch.stack(field)[:, None] for field in fields))
+    ids = domain.encode([declared, built_in])
     image_of = torch.zeros(2).long()
     on_masks = DrawnRuns.of(domain, ids.expand(40, -1, -1), scene, image_of).execution(domain)
     for execution in (execute(domain, ids, scene, image_of), on_masks):

@@ -133,10 +133,8 @@ def test_a_verdict_needs_enough_clusters_and_a_difference_that_shows(clusters, i
 
 @pytest.mark.parametrize(("name", "file"), [("shapes", "train.large.input.npy"), ("clevr", "000000.png")])
 def test_generate_names_the_file_on_a_full_disk_and_can_be_run_again(cli, refusal, tmp_path, name, file):
-    command, limits = (
-        ("generate", name, "--images", 1, "--out", tmp_path),
-        resource.getrlimit(resource.RLIMIT_FSIZE),
-    )
+    command = ("generate", name, "--images", 1, "--out", tmp_path)
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     (tmp_path / ".unfinished").mkdir()  # as a killed one leaves
     resource.setrlimit(resource.RLIMIT_FSIZE, (2000, limits[1]))
     try:

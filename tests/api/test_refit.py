@@ -112,8 +112,6 @@ def test_elbos_are_compared_only_as_bounds_on_one_evidence(shapes_model, shapes)
 @pytest.mark.parametrize("guide", ["low-rank", "auto-normal", "nuts:draws=4,warmup=4,max_tree_depth=2"])
 def test_a_refit_and_its_checks_run_on_a_gpu(shapes_run, shapes, guide):
     model = cbns.CBNS.load(shapes_run, device="cuda")
-    new, val = (
-        model.refit(shapes["train"], prior="horseshoe", guide=guide, steps=5, examples=8),
-        shapes["val"][:8],
-    )
+    new = model.refit(shapes["train"], prior="horseshoe", guide=guide, steps=5, examples=8)
+    val = shapes["val"][:8]
     assert new.predict(val).uncertainty().notna().all(axis=None) and "agreement" in new.prior_check(val)

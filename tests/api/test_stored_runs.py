@@ -66,10 +66,8 @@ def test_each_method_answers_as_the_release_that_stored_it_did(method):
 
 def test_a_run_of_a_users_method_answers_as_when_it_was_stored():
     folder = STORED / "format-6-bag-of-words"
-    then, now = (
-        json.loads((folder / "answers.json").read_text()),
-        answers(BagOfWords.load(folder, device="cpu")),
-    )
+    then = json.loads((folder / "answers.json").read_text())
+    now = answers(BagOfWords.load(folder, device="cpu"))
     np.testing.assert_allclose(now["yes"], then["yes"], atol=0.01)
 
 

@@ -49,10 +49,8 @@ def test_distinct_rows_are_those_that_torch_finds(rows, scale):
 @given(seed=st.integers(0, 10**6))
 def test_every_step_of_every_draw_agrees_with_the_interpreter(domain, slots, seed):
     rng = np.random.default_rng(seed)
-    cases, programs = (
-        [random_scene(domain, rng, slots) for _ in range(6)],
-        [random_program(domain, rng) for _ in range(16)],
-    )
+    cases = [random_scene(domain, rng, slots) for _ in range(6)]
+    programs = [random_program(domain, rng) for _ in range(16)]
     scenes, image_of = PackedScenes.of(domain, stacked(cases, 3, 2)), torch.arange(16) % 2
     runs = execute_exactly(domain, domain.encode(programs), scenes, image_of, keep_steps=True)
     for (row, program), draw in itertools.product(enumerate(programs), range(3)):
@@ -100,10 +98,8 @@ def test_each_draws_own_program_gets_what_the_table_gives(distinct):
     ],
 )
 def test_on_uncertain_members_an_everyday_operation_is_the_mean_over_scenes(program):
-    scene, chances = (
-        random_scene(CLEVR_PLUS, np.random.default_rng(1), 5)[0],
-        torch.tensor([0.9, 0.2, 0.5, 0.7, 0.4]),
-    )
+    scene = random_scene(CLEVR_PLUS, np.random.default_rng(1), 5)[0]
+    chances = torch.tensor([0.9, 0.2, 0.5, 0.7, 0.4])
     every = torch.tensor(list(itertools.product((0.0, 1.0), repeat=5)))
     ids, weights = CLEVR_PLUS.encode([program]), torch.where(every > 0, chances, 1 - chances).prod(-1)
     soft, each = (

@@ -111,10 +111,8 @@ def test_draws_and_questions_broadcast():
     stacked = Scene(
         *(torch.stack([torch.stack([getattr(s, f) for s in row]) for row in scenes]) for f in fields)
     )
-    programs, scene_of = (
-        CLEVR.encode(random_program(CLEVR, rng) for _ in range(5)),
-        torch.tensor([0, 1, 1, 0, 1]),
-    )
+    programs = CLEVR.encode(random_program(CLEVR, rng) for _ in range(5))
+    scene_of = torch.tensor([0, 1, 1, 0, 1])
     together = execute(CLEVR, programs, stacked, scene_of)
     for draw, question in itertools.product(range(3), range(5)):
         alone = execute(CLEVR, programs[question], scenes[draw][scene_of[question]])
