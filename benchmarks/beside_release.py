@@ -62,7 +62,7 @@ def _measured(clevr: Path, seed: int, folder: Path) -> dict[str, float]:
     trained = command(
         "-m", "cbns", "train", "cbns", clevr, "--programs", 630, "--seed", seed, "--out", run, *on_cpu
     )
-    predict = partial(command, "-m", "cbns", "predict", clevr, "--split", "val", *on_cpu)
+    predict = partial(command, "-m", "cbns", "predict", clevr, "--split", "val", "--out", "-", *on_cpu)
     predicted, shipped = predict("--model", run), predict()
     pairs = zip(map(json.loads, predicted.output.splitlines()), cbns.load(clevr)["val"], strict=True)
     right = 100 * statistics.mean(
