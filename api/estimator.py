@@ -22,6 +22,7 @@ from cbns.domains.data.images import GivenImages, ImageSource
 from cbns.domains.data.splits import Question, Split
 from cbns.domains.data.text import question_words, split_words
 from cbns.domains.data.vocabulary import Vocabulary
+from cbns.domains.data.writing import sole_writer
 from cbns.executors.declarations import Operation
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located, unknown
@@ -44,7 +45,7 @@ from cbns.inference.randomness import seeded
 from cbns.inference.scoring.baselines import Baselines
 from cbns.inference.stages.data import AnswerData, TrainingData
 from cbns.inference.stages.supervision import Supervision
-from cbns.inference.svi import Progress, Stage, run_svi
+from cbns.inference.svi import Progress, Stage, run_svi, try_out
 from cbns.models.bayesian import Model, weight_site
 from cbns.models.parsers.user_parser import ParserFactory
 from cbns.models.perception.backbones import load_backbone
@@ -52,15 +53,17 @@ from cbns.models.perception.user_networks import PerceptionChoice
 from cbns.refitting import at_means, refitted
 from cbns.requirements import (
     backbone_name,
+    named_stages,
     require_covered,
     require_domain,
     require_method,
     require_turn,
+    warn_of_unstored_arguments,
     with_code,
     with_functions,
 )
 from cbns.results import Result
-from cbns.runs.files import Folder, sole_writer
+from cbns.runs.files import Folder
 from cbns.runs.migrate import FORMAT, migrate_user_guides
 from cbns.runs.origin import Origin
 from cbns.runs.record import (
@@ -149,6 +152,7 @@ class Estimator:
     ) -> None:
         require_method(type(self), Estimator)
         require_domain(type(self), domain)
+        warn_of_unstored_arguments(type(self), self.config_class)
         self.domain, self.device = domain, choose_device(device)
         self._choices = LayerChoices.of(self.layer_names, prior, guide, self.random_by_default)
         self._choices.require_trainable()
@@ -329,15 +333,18 @@ class Estimator:
 
         with sole_writer(kept_in) if kept_in else nullcontext():
             data, reserved = self._begin(split, given, folder, resume, force, last)
-            for each in () if self._state.finished else self.stages(*self._model_and_guide(), data):
-                if not isinstance(each, Stage):
-                    raise InputError(f"stages must yield cbns.Stage, not {type(each).__name__}")
+            for each in (
+                () if self._state.finished else named_stages(self.stages(*self._model_and_guide(), data))
+            ):
                 if last and self._state.is_done(last):
                     break
                 if not self._state.is_done(each.name):
+                    try_out(each, data.options.seed)
                     start = self._state.progress_in(each.name)
                     checkpoint = partial(self._checkpoint, kept_in, each)
                     run_svi(each, data.options.seed, start, checkpoint, processes)
+            if not self._state.stages and not self._state.finished:
+                raise InputError("stages must yield at least one cbns.Stage")
             if not self._state.finished and all(map(self._state.is_done, self.stage_names)):
                 self._conclude(data, reserved)
                 self._state = self._state.with_training(finished=True)
@@ -484,7 +491,9 @@ class Estimator:
             ```
         """
         predictions = self._ready_for(split, draws, seed, gold_scenes).predict(split, gold_scenes)
-        if require_jobs(jobs) != 1 and not am_i_wrapped():  # a handler does not reach another process
+        if require_jobs(jobs) and am_i_wrapped():  # a handler reaches no other process, and no later time
+            predictions = iter(list(predictions))
+        elif jobs != 1:
             from cbns.inference.predictive.shards import predict_in_shards
 
             predictions = predict_in_shards(self, split, draws, seed, gold_scenes, jobs)
@@ -686,9 +695,8 @@ class Estimator:
             options = with_code(stored | code, networks, cls.name)
             domain = with_functions(run.domain, operations)
         accepted = constructor_options(cls)
-        model = cls(
-            domain, **{name: value for name, value in options.items() if name in accepted}, device=device
-        )
+        options["device"] = device
+        model = cls(domain, **{name: value for name, value in options.items() if name in accepted})
         model._restore(folder, run)
         return model
 
@@ -823,7 +831,7 @@ class Estimator:
         model, guide = self._model_and_guide()
         layers = {
             weight_site(layer): RandomLayer(
-                model.head(layer).weight_shape,
+                model.random_head(layer).weight_shape,
                 count,
                 steps,
                 done,
@@ -944,7 +952,7 @@ def constructor_options(method: Callable) -> set[str]:
     parameters = signature(method).parameters
     open_ended = any(parameter.kind is Parameter.VAR_KEYWORD for parameter in parameters.values())
     config = getattr(getattr(method, "func", method), "config_class", Config)
-    return {*parameters, *(config.__struct_fields__ if open_ended else ())}
+    return {*parameters, *(("device", *config.__struct_fields__) if open_ended else ())}
 
 
 def _answered(prediction: Prediction) -> Prediction:

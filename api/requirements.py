@@ -2,7 +2,8 @@
 
 import logging
 import os
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from inspect import signature
 from typing import Any
 
 from msgspec import structs
@@ -12,6 +13,7 @@ from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.executors.operations import require_runnable
 from cbns.inference.config import Custom
+from cbns.inference.svi import Stage
 from cbns.runs.state import FitState
 
 _log = logging.getLogger("cbns")
@@ -27,6 +29,30 @@ def require_method(kind: type, base: type) -> None:
     layers: Any = getattr(kind, "layer_names", ())
     if isinstance(layers, str) or not all(isinstance(name, str) and name.isidentifier() for name in layers):
         raise InputError(f"layer_names must be a tuple of the model's attributes, not {layers!r}")
+
+
+def warn_of_unstored_arguments(kind: type, config: Any) -> None:
+    _, *arguments = signature(kind).parameters.values()
+    for one in arguments:
+        if one.kind is not one.VAR_KEYWORD and one.name not in ("device", *config.__struct_fields__):
+            _log.warning(
+                f"{kind.__name__}'s argument {one.name!r} is no field of its config_class, "
+                "so a run does not store it, and load cannot give it."
+            )
+
+
+def named_stages(stages: object) -> Iterator[Stage]:
+    """A run knows its stages by their names."""
+    if not isinstance(stages, Iterable):
+        raise InputError(f"stages must yield each cbns.Stage, but it returned {type(stages).__name__}")
+    names = set()
+    for stage in stages:
+        if not isinstance(stage, Stage):
+            raise InputError(f"stages must yield cbns.Stage, not {type(stage).__name__}")
+        if stage.name in names:
+            raise InputError(f"each stage needs its own name, but two are called {stage.name!r}")
+        names.add(stage.name)
+        yield stage
 
 
 def require_domain(kind: type, domain: object) -> None:

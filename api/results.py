@@ -79,8 +79,9 @@ class Result(Sequence[Prediction]):
 
         Args:
             split: The questions that it answered.
-            answers: One for each question: an answer, a dictionary of answers and their probabilities, or
-                None if it had no image. The probability that is left is spread over the other answers.
+            answers: One for each question: an answer, a dictionary of answers and their probabilities, a row
+                of the probabilities of `domain.answers`, or None if it had no image.
+                The probability that is left is spread over the other answers.
             confidence: For each question, the chance that its answer is right. By default this is the
                 answer's probability, and 1 for an answer that comes without one.
             abstain: For each question, whether the system would rather not answer.

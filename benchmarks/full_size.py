@@ -19,7 +19,7 @@ _READERS = {
     ),
     "cbns.load": ("from cbns import load", "load(sys.argv[1])['val']"),
 }
-_TIMED = "import sys, time; {}; t = time.perf_counter(); own = {}; print(time.perf_counter() - t, len(own))"
+_TIMED = "import sys, time; {}; t = time.perf_counter(); read = {}; print(time.perf_counter() - t, len(read))"
 
 
 @click.group()

@@ -8,8 +8,8 @@ from pathlib import Path
 import numpy as np
 
 from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS
-from cbns.domains.data.folders import require_empty, staged
 from cbns.domains.data.splits import Dataset
+from cbns.domains.data.writing import claimed, staged
 from cbns.domains.shapes.generator import DrawCell, grid_splits
 from cbns.domains.shapes.reader import SHAPES
 from cbns.executors.domain import Domain
@@ -68,12 +68,9 @@ def generate(
     if (draw_cell if rendered else shift) is not None:
         raise InputError("shift is only for clevr, and draw_cell only for a grid")
     root = None if out is None else Path(out).expanduser()
-    if root:
-        require_empty(root, force)
-
     rng, held_out = np.random.default_rng(seed), -(-images // _HELD_OUT_SHARE)
     sizes = {"train": images, "val": held_out, "test": held_out}
-    with staged(root) if root else nullcontext() as stage:
+    with claimed(root, force) if root else nullcontext(), staged(root) if root else nullcontext() as stage:
         if rendered:
             from cbns.domains.clevr.generator import rendered_splits
 

@@ -199,8 +199,8 @@ def require_runnable(domain: Domain) -> None:
         inputs = [torch.eye(table.width)[[0] * calls] for _ in declared.inputs]
         names = ", ".join(["scene", *declared.inputs, *(["argument="] if declared.takes else [])])
         with first_call(f"operation {declared.name!r}", f"It is called with ({names})"):
-            value = table.declared(declared, call, *inputs).value
-        if ((value < -_ROUNDING) | (value > 1 + _ROUNDING)).any():
+            value = torch.cat([one.flatten() for one in table.declared(declared, call, *inputs)])
+        if not ((value >= -_ROUNDING) & (value <= 1 + _ROUNDING)).all():
             raise InputError(
                 f"the operation {declared.name!r} must give probabilities, "
                 f"but gave numbers from {value.min():g} to {value.max():g}"

@@ -39,7 +39,7 @@ class RandomLayers(nn.Module):
         self.points: set[str] = set()  # the layers whose draws are all the same
         self.mean_field: set[str] = set()  # those that are one site, in the guide and in the prior
         # Drawn first, so that one seed starts every guide from the same weights.
-        initials, left_out = {layer: model.head(layer).initial_weight() for layer in model.priors}, {}
+        initials, left_out = {layer: model.random_head(layer).initial_weight() for layer in model.priors}, {}
         for layer, initial in initials.items():
             prior = model.priors[layer]
             posterior = layer_guide(family[layer] if isinstance(family, Mapping) else family, prior, initial)

@@ -86,7 +86,7 @@ class LayerChoices:
         for layer in self.priors:
             if model or all(isinstance(chosen[layer], Named | None) for chosen in (self.priors, self.guides)):
                 with located(f"the {layer} layer"), seeded(torch.device("cpu"), "pair"):
-                    like = torch.zeros(model.head(layer).weight_shape if model else (1, 1))
+                    like = torch.zeros(model.random_head(layer).weight_shape if model else (1, 1))
                     require_pair(self.densities[layer], self.families[layer], like)
 
     def stored(self, kl_weight: float) -> dict[str, Any]:
@@ -204,5 +204,5 @@ def prior_fingerprints(model: Model, config: Config) -> dict[str, float]:
         if isinstance(config.of_layer(layer)[0], Custom):
             # Some distributions have no support to find a point in.
             with seeded(model.device, "fingerprint"), suppress(NotImplementedError):
-                found[layer] = fingerprint(prior, model.head(layer).weight_template())
+                found[layer] = fingerprint(prior, model.random_head(layer).weight_template())
     return {layer: value for layer, value in found.items() if math.isfinite(value)}

@@ -79,7 +79,7 @@ class FrozenLayer:
     def _with_features(self, number: int) -> Batch:
         batch = self.data.batches[number]().to(self.device)
         if batch.words is not None and batch.programs is not None:
-            template = self.model.head("parser").weight_template()
+            template = self.model.random_head("parser").weight_template()
             reading = SequenceDistribution(self.model.parser, batch.words, template).read(batch.programs)
             return replace(batch, features=reading)
         assert batch.images is not None
@@ -134,7 +134,7 @@ def run_chains(
     with bar, _frozen(model), torch.enable_grad():
         for chain in range(nuts.chains):
             with seeded(layer.device, seed, layer.part, "chain", chain):
-                start = model.head(layer.part).initial_weight()
+                start = model.random_head(layer.part).initial_weight()
                 inside = look_at(model.priors[layer.part], start)[0].support.check(start).all()
                 kernel = Kernel(
                     partial(layer, batches),

@@ -15,7 +15,9 @@ import numpy as np
 import pyro
 import torch
 from jaxtyping import Float
+from pyro import poutine
 from pyro.infer import ELBO, SVI
+from pyro.poutine.util import prune_subsample_sites
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
@@ -42,7 +44,7 @@ class Stage:
         guide: Its guide.
         batches: Makes a step's `Batch` from a NumPy generator.
         examples: The size of the data. Losses and gradients are taken for one example.
-        loss: Any of Pyro's ELBOs. The default suits a model in which only weights are latent.
+        loss: One of Pyro's ELBOs, without JIT. The default suits a model in which only weights are latent.
         learning_rate: AdamW's. It rises for a tenth of the steps, and then falls along a cosine.
         weight_decay: Of the matrices that are point estimates.
         kernel_rate: Muon's, for convolution kernels. None is Adam for all, at one rate throughout.
@@ -109,6 +111,29 @@ class Progress:
     step: int = 0
     optimizer: dict[str, Tensor] = field(default_factory=dict)
     losses: Float[Tensor, "steps"] = field(default_factory=lambda: torch.zeros(0))  # for one example
+
+
+def try_out(stage: Stage, seed: int) -> None:
+    """Refuses a stage that `SVI` would run without a word, and of which it would leave a part unlearned."""
+    device = next(nn.ModuleList(stage.trained).parameters()).device
+    with located(f"the stage {stage.name!r}"), seeded(device, seed, stage.name, "trial") as rng:
+        if not isinstance(batch := stage.batches(rng), Batch):
+            raise InputError(
+                f"batches must give a Batch, as answer_batches(64) does, not {type(batch).__name__}"
+            )
+        with torch.no_grad(), poutine.block(), pyro.get_param_store().scope() as store:
+            guided = poutine.trace(stage.guide).get_trace(batch := batch.to(device))
+            modelled = poutine.trace(poutine.replay(stage.model, trace=guided)).get_trace(batch)
+        if store["params"]:
+            raise InputError(
+                f"{min(store['params'])!r} is in Pyro's global store, which is not trained or saved; "
+                "make it a parameter of a torch module, and call that through cbns.module"
+            )
+        for name, site in prune_subsample_sites(modelled).iter_stochastic_nodes():
+            if name not in guided and not site["infer"].get("enumerate"):
+                raise InputError(
+                    f"the site {name!r} would not be inferred; observe it with obs=, or draw it in the guide"
+                )
 
 
 def run_svi(
@@ -191,6 +216,9 @@ def _in_fixed_order(device: torch.device) -> Iterator[None]:
 def _training(network: nn.Module) -> Iterator[None]:
     """Dropout and batch statistics are on only here, so that Pyro's sites are the only noise elsewhere."""
     network.train()
+    for part in network.modules():
+        if (weights := list(part.parameters())) and not any(one.requires_grad for one in weights):
+            part.eval()  # a frozen network keeps its batch statistics too
     try:
         # A check of a distribution's arguments would wait for the device, or stop one process alone. A NaN
         # reaches the loss instead, where the loop finds it.

@@ -168,6 +168,8 @@ class Model(nn.Module):
     def with_priors(self, priors: Mapping[str, WeightPrior], kl_weight: float = 1.0) -> Self:
         """Makes the named layers random."""
         for layer in priors:
+            if hasattr(Model, layer):
+                raise InputError(f"a random layer cannot be called {layer!r}, which is a name of Model's")
             found = getattr(self, layer, None)
             heads = (
                 sum(isinstance(m, RandomHead) for m in found.modules()) if isinstance(found, nn.Module) else 0
@@ -186,9 +188,11 @@ class Model(nn.Module):
     def draw_weight(self, layer: str) -> Float[Tensor, "... outputs inputs"]:
         """Draw one random layer's weight from its prior. `draw` also weighs its KL."""
         with Prefixed(f"{layer}."):
-            return pyro.sample("weight", for_pyro(self.priors[layer](self.head(layer).weight_template())))
+            return pyro.sample(
+                "weight", for_pyro(self.priors[layer](self.random_head(layer).weight_template()))
+            )
 
-    def head(self, layer: str) -> RandomHead:
+    def random_head(self, layer: str) -> RandomHead:
         """The `RandomHead` of one random layer."""
         return next(part for part in getattr(self, layer).modules() if isinstance(part, RandomHead))
 

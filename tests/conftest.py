@@ -171,6 +171,7 @@ def refusal(capsys):
     """Runs a command that must exit 2 with one line, and gives that line."""
 
     def run(*arguments):
+        capsys.readouterr()  # on a slow machine, earlier work has shown its progress
         status, printed = main([str(argument) for argument in arguments]), capsys.readouterr()
         assert (status, printed.out, printed.err.count("\n")) == (2, "", 1), printed
         return printed.err

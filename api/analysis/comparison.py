@@ -15,9 +15,9 @@ from cbns.analysis.comparison_scores import BASELINES, KINDS, Row, elbo_table, s
 from cbns.analysis.conditions import conditions_table
 from cbns.analysis.plots import Figure
 from cbns.domains.data.splits import Question, Split
+from cbns.domains.data.writing import sole_writer
 from cbns.executors.errors import InputError
 from cbns.results import Result
-from cbns.runs.files import sole_writer
 
 
 @dataclass(frozen=True, repr=False, eq=False)

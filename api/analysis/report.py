@@ -12,12 +12,12 @@ from cbns.analysis import pages
 from cbns.analysis.comparison_views import Summary, plot_all_curves, plot_scores, tables
 from cbns.domains.data.images import as_pillow
 from cbns.domains.data.splits import Question, Split
+from cbns.domains.data.writing import write_whole
 from cbns.domains.tables.table import spreadsheet_text
 from cbns.executors.errors import InputError
 from cbns.inference.predictive.prediction import Prediction
 from cbns.inference.scoring.metrics import clusters_of
 from cbns.results import Result
-from cbns.runs.files import write_whole
 
 REPORT, TABLE = "report.html", "table.csv"
 _OUR_MARK = '<meta name="generator" content="cbns">'

@@ -129,7 +129,7 @@ def predict(
     --coverage and --max-error need a run that was trained with --calibration-images.
     """
     from cbns.cli.prediction_lines import lines_after, prediction_lines
-    from cbns.runs.files import sole_writer
+    from cbns.domains.data.writing import sole_writer
 
     is_file = str(out) != "-" and (out.is_file() or not out.exists())
     with sole_writer(out, is_folder=False) if is_file else nullcontext():
@@ -175,6 +175,7 @@ def ask(
 ) -> None:
     """Answer one question about one image, and show each step."""
     from cbns.analysis.readable import readable
+    from cbns.domains.data.writing import write_whole
 
     if plot and plot.suffix.lower() not in _PLOT_FORMATS:
         raise InputError(f"{plot}: a plot's name ends in one of {', '.join(_PLOT_FORMATS)}")
@@ -184,8 +185,8 @@ def ask(
     if plot:
         [prediction] = result = model._result_of(image, text, **options)
         plot.parent.mkdir(parents=True, exist_ok=True)
-        with naming_the_file(plot):
-            plot.write_bytes(result.explain(0).as_bytes(plot.suffix[1:].lower(), dpi=130))
+        picture = result.explain(0).as_bytes(plot.suffix[1:].lower(), dpi=130)
+        write_whole(plot.resolve(), picture, by_way_of=f".{plot.name}.partial")
     else:
         prediction = model.ask(image, text, **options)
     click.echo(json.dumps(prediction.to_dict()) if as_json else readable(prediction))

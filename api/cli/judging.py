@@ -74,7 +74,7 @@ def compare(
     """Score runs on the same questions. Those that differ only in their seed count as one method."""
     from cbns.analysis import report
     from cbns.cli.run_groups import predict_in_groups
-    from cbns.runs.files import sole_writer
+    from cbns.domains.data.writing import sole_writer
 
     with sole_writer(out := out.expanduser()):
         report.claim(out)

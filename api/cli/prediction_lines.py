@@ -1,6 +1,9 @@
 """What `cbns predict` writes for each question, and how it goes on from a file that was cut short."""
 
 import json
+import math
+import os
+import re
 from collections import deque
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -15,6 +18,7 @@ from cbns.inference.predictive.calibration import required
 from cbns.inference.predictive.prediction import Prediction
 
 _FEWEST_CHECKED = 50  # lines that are predicted again, before any is added
+_NUMBER, _ROUNDING = re.compile(r"\d+\.\d+(?:e-\d+)?|\d+e-\d+"), 1e-6
 
 
 def prediction_lines(
@@ -44,7 +48,7 @@ def prediction_lines(
 
 
 def lines_after(path: Path, split: Split, lines_of: Callable[[Split], Iterator[str]]) -> Iterator[str]:
-    """What the file lacks, from the middle of a line if need be. Its last lines are checked first."""
+    """What the file lacks. Its last lines are checked first, and one that was cut short is taken off."""
     shard, count, last = batches.SHARD, 0, deque[bytes](maxlen=batches.SHARD + _FEWEST_CHECKED)
     with path.open("rb") as file:
         for line in file:
@@ -53,13 +57,25 @@ def lines_after(path: Path, split: Split, lines_of: Callable[[Split], Iterator[s
     if count > len(split):
         raise InputError(f"{path}: it has {count:,} lines, but there are only {len(split):,} questions")
     start = max(count - _FEWEST_CHECKED, 0) // shard * shard
-    lines, rest = lines_of(split[start:]), ""
+    lines, cut = lines_of(split[start:]), list[str]()
     for number, kept in enumerate(list(last)[len(last) - (count - start) :], start + 1):
         ours, theirs = next(lines), kept.decode(errors="replace").replace("\r\n", "\n")
-        if not ours.startswith(theirs):
+        if not _begins_alike(ours, theirs):
             raise InputError(
                 f"{path}: line {number:,} is from other questions, options or weights, or another machine; "
                 "leave out --resume to start again"
             )
-        rest = ours.removeprefix(theirs)
-    return chain([rest] if rest else [], lines)
+        if not theirs.endswith("\n"):
+            os.truncate(path, path.stat().st_size - len(kept))
+            cut.append(ours)
+    return chain(cut, lines)
+
+
+def _begins_alike(ours: str, theirs: str) -> bool:
+    """Another release, or another processor, may round a probability otherwise."""
+    if not theirs.endswith("\n"):  # it may be cut within a number
+        theirs = theirs.rstrip("0123456789.e-")
+    pairs = zip(_NUMBER.findall(ours), _NUMBER.findall(theirs), strict=False)
+    return _NUMBER.sub("#", ours).startswith(_NUMBER.sub("#", theirs)) and all(
+        math.isclose(float(one), float(other), abs_tol=_ROUNDING) for one, other in pairs
+    )

@@ -257,7 +257,7 @@ def refit(
     **options: Any,
 ) -> None:
     """Keep RUN's feature networks, and fit its random layers again under another prior or guide."""
-    from cbns.runs.files import sole_writer
+    from cbns.domains.data.writing import sole_writer
     from cbns.runs.record import claim_run
 
     model = shared.open_run(run, device)

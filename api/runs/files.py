@@ -7,9 +7,7 @@ step. So the folder holds a whole pair, whenever its writer is stopped.
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from itertools import takewhile
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated
 
@@ -18,50 +16,23 @@ import safetensors.torch
 from safetensors import SafetensorError
 from torch import Tensor
 
+from cbns.domains.data.writing import write_whole
 from cbns.executors.domain import Domain
-from cbns.executors.errors import InputError, naming_the_file
+from cbns.executors.errors import InputError
 
 Folder = str | os.PathLike[str]
 TENSORS = r"(weights|draws)-[0-9a-f]{16}\.safetensors"
 TensorFile = Annotated[str, msgspec.Meta(pattern=f"^{TENSORS}$")]
 
 
-@contextmanager
-def sole_writer(target: Path, is_folder: bool = True) -> Iterator[None]:
-    """The lock is the operating system's, so a writer that is killed leaves none behind."""
-    from filelock import FileLock, Timeout  # slow to import
-
-    path = target / ".lock" if is_folder else target.resolve().with_name(f".{target.name}.lock")
-    if is_folder and target.exists() and not target.is_dir():
-        raise InputError(f"{target}: not a folder")
-    made = list(takewhile(lambda folder: not folder.exists(), path.absolute().parents))
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        held = FileLock(path, blocking=False).acquire()
-    except Timeout:
-        raise InputError(
-            f"{target}: another process is writing it; wait for that, or choose another"
-        ) from None
-    except PermissionError as error:
-        raise InputError(f"{target}: {error.strerror}") from None
-    try:
-        with held:
-            try:
-                yield
-            finally:
-                with suppress(OSError):  # Windows deletes no open file, and there the library does it
-                    path.unlink()
-    finally:
-        with suppress(OSError):
-            for folder in made:
-                folder.rmdir()
-
-
 def write_pair(
     record: Path, kind: str, tensors: Mapping[str, Tensor], naming: Callable[[str], object]
 ) -> None:
     """`naming` gives the record's contents, from the name of the file of this `kind` of tensors."""
-    content = safetensors.torch.save({name: tensor.cpu().contiguous() for name, tensor in tensors.items()})
+    # Cloned, since safetensors refuses tied weights.
+    content = safetensors.torch.save(
+        {name: tensor.cpu().contiguous().clone() for name, tensor in tensors.items()}
+    )
     name = _named(kind, content)
     text = msgspec.json.format(msgspec.json.encode(naming(name), enc_hook=_without_code)) + b"\n"
     record.parent.mkdir(parents=True, exist_ok=True)
@@ -83,18 +54,6 @@ def read_tensors(path: Path) -> dict[str, Tensor]:
         raise InputError(f"{path}: {error.strerror}") from None
     except SafetensorError:
         raise InputError(f"{path}: not a safetensors file") from None
-
-
-def write_whole(path: Path, content: bytes) -> None:
-    partial = path.with_name(".partial")
-    try:
-        with naming_the_file(path), partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
 
 
 def ordered(domain: Domain, order: Sequence[str]) -> Domain:

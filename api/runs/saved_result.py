@@ -12,10 +12,11 @@ from msgspec import structs
 from cbns.domains.data.files import read_json
 from cbns.domains.data.images import GivenImages
 from cbns.domains.data.splits import Question, Split
+from cbns.domains.data.writing import sole_writer
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located
 from cbns.inference.predictive.prediction import Prediction
-from cbns.runs.files import TensorFile, ordered, read_tensors, sole_writer, write_pair
+from cbns.runs.files import TensorFile, ordered, read_tensors, write_pair
 from cbns.runs.origin import Origin
 from cbns.runs.record import as_run
 from cbns.runs.state import FitState

@@ -36,6 +36,7 @@ _SYNONYMS = {
     **{str(number): (word,) for number, word in enumerate(_NUMBERS)},
 }
 _NAMED = 5
+TRUTHS = {"1": "yes", "0": "no"}
 
 _ASKS_FOR_A_COUNT = re.compile(
     r"how\W*many|what\W+number|(^|[.;:?!])\W*((please\W+)?count\b|(whats?|give|state)\b.*\b(number|count)\b)",
@@ -46,6 +47,7 @@ _ASKS_WHETHER = re.compile(
     r"(?! you (please )?(count|tell|give|say))",
     re.IGNORECASE,
 )
+_SAYS_WHETHER = re.compile(r"\b(true or false|yes or no|whether|(is|are) there an?y?)\b", re.IGNORECASE)
 
 
 @cache
@@ -73,7 +75,8 @@ def asks_whether(question: str) -> bool:
     words, sentences = split_words(question), re.split(r"[.;:?!](?=.*\w)", " ".join(question.split()))
     choices = (word for before, word in pairwise(words) if before == "or")
     offers_a_number = any(word.isdigit() or word in ("none", *_NUMBERS) for word in choices)
-    return bool(_ASKS_WHETHER.search(sentences[-1])) and not offers_a_number
+    inverted = _ASKS_WHETHER.search(sentences[-1]) or _SAYS_WHETHER.search(question)
+    return bool(inverted) and not offers_a_number
 
 
 def known_answers(domain: Domain) -> str:

@@ -16,6 +16,7 @@ Schema = TypeVar("Schema")
 DOMAIN_FILE = "domain.json"
 ZIP, OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"
 _ENCODINGS = ("utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "utf-32-le", "utf-32-be")
+_KEYS_SEARCHED = 1_000_000  # bytes
 _FORMATS = {
     b"\x89HDF": "an HDF5 file",
     b"PAR1\x15": "a Parquet file",
@@ -93,6 +94,7 @@ def _fault(source: str | bytes, message: str) -> str:
 
 def parse_records(source: str | bytes, schema: Any, key: str) -> list[Any]:
     """From a list, from an object that has the list under `key`, or from one record on each line."""
+    source = _with_keys_in_lower_case(source, [key, *getattr(schema, "__struct_encode_fields__", ())])
     documents = parse_json(source, _listing(schema, key), lines=True)
     if not documents:
         raise InputError("the file is empty")
@@ -100,6 +102,15 @@ def parse_records(source: str | bytes, schema: Any, key: str) -> list[Any]:
     if None in lists:
         return parse_json(source, schema, lines=True)
     return [record for records in lists for record in records]
+
+
+def _with_keys_in_lower_case(source: str | bytes, keys: list[str]) -> str | bytes:
+    """Only the start is searched for one that is not, since a file may be very large."""
+    pattern = re.compile(f'"({"|".join(map(re.escape, keys))})"(?=\\s*:)'.encode(), re.IGNORECASE)
+    start = source[:_KEYS_SEARCHED]
+    if all(map(bytes.islower, pattern.findall(start.encode() if isinstance(start, str) else start))):
+        return source
+    return pattern.sub(lambda key: key[0].lower(), source.encode() if isinstance(source, str) else source)
 
 
 @cache

@@ -22,8 +22,6 @@ from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located
 from cbns.executors.programs import BOOLEAN, Program
 
-_TRUTHS = {"1": "yes", "0": "no"}
-
 _log = logging.getLogger("cbns")
 
 
@@ -89,8 +87,8 @@ def read_questions(
     def read(text: str) -> tuple[str | None, str | None, bool]:
         """The answer or else the unusable text, and whether it is 1 or 0."""
         label = answer_label(text) or ""
-        answer = spelled.get(label if counts else _TRUTHS.get(label, label))
-        return answer, text.strip() if label and not answer else None, counts and label in _TRUTHS
+        answer = spelled.get(label if counts else answers.TRUTHS.get(label, label))
+        return answer, text.strip() if label and not answer else None, counts and label in answers.TRUTHS
 
     questions, undecided = list[Question](), list[int]()
     try:
@@ -106,7 +104,7 @@ def read_questions(
             if is_bit and not answers.asks_for_a_count(text):
                 if (whether := _asks_whether(text, reader)) is None:
                     undecided.append(len(questions))
-                answer = _TRUTHS[answer or ""] if whether else answer
+                answer = answers.TRUTHS[answer or ""] if whether else answer
             if reader:
                 reader.answer = answer
             index = number if row.question_index is None else row.question_index
@@ -114,7 +112,12 @@ def read_questions(
             questions.append(Question(index, text, image, answer, family, reader, unusable))
     except InputError as error:
         raise InputError(f"{file.places.of(numbers[len(questions)])}: {error}") from None
-    if undecided and not any(read(str(row.answer))[0] in ("yes", "no") for row in file.rows):
+    if undecided and any(read(str(row.answer))[0] in ("yes", "no") for row in file.rows):
+        _log.warning(
+            f"{len(undecided):,} answers of 1 or 0 are read as counts, only because the file writes "
+            f"yes or no elsewhere. The first: {file.places.of(numbers[undecided[0]])}"
+        )
+    elif undecided:
         _set_ambiguous_aside(questions, undecided)
     _report_answers(domain, questions, lambda at: file.places.of(numbers[at]), strict)
     return questions
@@ -130,7 +133,9 @@ def _asks_whether(text: str, read_program: Callable[[], Program] | None) -> bool
 
 def _set_ambiguous_aside(questions: list[Question], undecided: Iterable[int]) -> None:
     """In any language, a question that starts like one whose answer is 2 or more asks for a count."""
-    counting = {q.words[0] for q in questions if q.answer and q.answer.isdigit() and q.answer not in _TRUTHS}
+    counting = {
+        q.words[0] for q in questions if q.answer and q.answer.isdigit() and q.answer not in answers.TRUTHS
+    }
     for at in undecided:
         if (question := questions[at]).words[0] not in counting:
             questions[at] = replace(question, answer=None, unusable_answer=question.answer)
@@ -143,8 +148,9 @@ def _report_answers(
         return
     at, text = next(iter(unusable.items()))
     fault = f"{place(at)}: {text!r} " + (
-        f"is ambiguous, as the question may ask for a count or for {_TRUTHS[text]!r}; write it as a word"
-        if text in _TRUTHS
+        f"is ambiguous, as the question may ask for a count or for {answers.TRUTHS[text]!r}; "
+        "write it as a word"
+        if text in answers.TRUTHS
         else f"is not an answer (known: {answers.known_answers(domain)}; a blank is none)"
     )
     if strict:

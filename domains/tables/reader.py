@@ -8,10 +8,10 @@ from functools import cache, partial
 from pathlib import Path
 
 from cbns.domains.data.files import DOMAIN_FILE, write_domain
-from cbns.domains.data.folders import require_empty
 from cbns.domains.data.images import GivenImages, ImageSource
 from cbns.domains.data.names import match_names, name_finder
 from cbns.domains.data.splits import TRAIN, Dataset, SceneLabels, Split
+from cbns.domains.data.writing import claimed
 from cbns.domains.tables.images import find_files, write_images
 from cbns.domains.tables.questions import read_questions, rows_by_split
 from cbns.domains.tables.rows import QUESTION_COLUMNS, QuestionRows
@@ -67,9 +67,11 @@ class TableDataset(Dataset):
             cbns.from_frame(pd.DataFrame([row]), cbns.CLEVR).save("my-data")
             ```
         """
-        root, objects = Path(path).expanduser(), self._objects()
-        require_empty(root, force)
-        root.mkdir(parents=True, exist_ok=True)
+        with claimed(root := Path(path).expanduser(), force):
+            self._write(root)
+
+    def _write(self, root: Path) -> None:
+        objects = self._objects()
         stored = write_images(self._images, root / IMAGES)
         write_domain(self.domain, root / DOMAIN_FILE)
         if objects is not None:

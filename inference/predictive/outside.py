@@ -1,16 +1,20 @@
 """Another system's answers as our predictions."""
 
+import logging
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from numbers import Real
 from typing import Any
 
-from cbns.domains.data.answers import spellings
+from cbns.domains.data.answers import TRUTHS, asks_whether, some_of, spellings
 from cbns.domains.data.splits import Question, Split
 from cbns.domains.data.text import answer_label
+from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located
 from cbns.inference.predictive.prediction import LEAST_STATED, Prediction
+
+_log = logging.getLogger("cbns")
 
 Answer = str | int | bool
 _ROUNDING = 1e-3  # by which probabilities may add up to more than 1
@@ -26,7 +30,13 @@ def outside_predictions(
     predictions = []
     for number, row in enumerate(rows):
         with located(f"row {number}"):
-            predictions.append(_prediction(spellings(split.domain.answers), *row))
+            predictions.append(_prediction(split.domain, *row))
+    if foreign := [
+        one.answer for one in predictions if one.answer and one.answer not in split.domain.answers
+    ]:
+        _log.warning(
+            f"{len(foreign):,} answers are not the domain's, and count as wrong: {some_of(foreign)}."
+        )
     return predictions
 
 
@@ -43,21 +53,32 @@ def _column(name: str, given: Any, questions: int) -> list[Any]:
     return column
 
 
-def _prediction(
-    spelled: Mapping[str, str], question: Question, given: Any, confidence: Any, abstain: Any
-) -> Prediction:
-    missing = given is None or (isinstance(given, float) and math.isnan(given))
-    stated = (
-        {}
-        if missing
-        else given
-        if isinstance(given, Mapping)
-        else {given: 1 if confidence is None else confidence}
-    )
+def _meaning(domain: Domain, question: Question, given: Any) -> str:
+    """As in a file of questions. The true answer shows the kind of question, and so what 1 and 0 mean."""
+    if not (label := answer_label(given)):
+        raise InputError("the answer is blank; give None if there was no image, or else the best guess")
+    whether = question.answer in TRUTHS.values() if question.answer else asks_whether(question.text)
+    if whether or "count" not in domain.operations:
+        label = TRUTHS.get(label, label)
+    return spellings(domain.answers).get(label, label)
+
+
+def _stated(domain: Domain, given: Any, confidence: Any) -> Mapping[Any, Any]:
+    if given is None or (isinstance(given, float) and math.isnan(given)):
+        return {}
+    if isinstance(given, list | tuple):
+        if len(given) != len(domain.answers):
+            raise InputError(
+                f"expected a probability for each of {len(domain.answers)} answers, not {len(given)}"
+            )
+        return dict(zip(domain.answers, given, strict=True))
+    return given if isinstance(given, Mapping) else {given: 1 if confidence is None else confidence}
+
+
+def _prediction(domain: Domain, question: Question, given: Any, confidence: Any, abstain: Any) -> Prediction:
     chances: dict[str, float] = defaultdict(float)
-    for answer, chance in stated.items():
-        if label := answer_label(answer):
-            chances[spelled.get(label, label)] += _probability(chance)
+    for answer, chance in _stated(domain, given, confidence).items():
+        chances[_meaning(domain, question, answer)] += _probability(chance)
     if sum(chances.values()) > 1 + _ROUNDING:
         raise InputError(f"the probabilities must add up to at most 1, not {sum(chances.values()):g}")
     ranked = sorted(chances, key=lambda answer: -chances[answer])

@@ -106,8 +106,7 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
 
 def with_programs(predictive: PosteriorPredictive) -> ProgramPredictive:
     if not isinstance(predictive, ProgramPredictive):
-        name = type(predictive.model).__name__.removesuffix("Model")
-        raise InputError(f"{name} has no programs and no scenes, and this needs them")
+        raise InputError("this method has no programs and no scenes, and this needs them")
     return predictive
 
 

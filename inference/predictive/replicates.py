@@ -70,7 +70,7 @@ def prior_weights(
         drawn = set() if model.priors["perception"] is flat_prior else {"perception"}
     for part in sorted(drawn):
         with seeded(predictive.device, "look"):
-            name = _if_it_cannot_be_sampled(model.priors[part], model.head(part).weight_template())
+            name = _if_it_cannot_be_sampled(model.priors[part], model.random_head(part).weight_template())
         if name:
             raise InputError(
                 f"the {part} layer's prior is {name}, which cannot be sampled, so it has no prior "

@@ -1,12 +1,15 @@
 """One pass of prediction: the guide is run, and replayed through the whole model to the answer."""
 
+import warnings
 from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from pyro import poutine
+from pyro.poutine.condition_messenger import ConditionMessenger
 from pyro.poutine.messenger import Messenger
+from pyro.poutine.runtime import _PYRO_STACK
 from torch import Tensor
 
 from cbns.domains.data.batch import Batch
@@ -49,10 +52,12 @@ def replayed(
     here, as it has met them all in `RandomLayers.under_handlers`.
     """
 
+    def shown(site: Any) -> bool:
+        return site["name"] in weights or bool(site["cond_indep_stack"])
+
     def run(function: Callable, given: Mapping[str, Tensor], seen: Collection[str]) -> dict[str, Any]:
         def hidden(site: Any) -> bool:
-            shown = site["name"] in weights or site["cond_indep_stack"]
-            return site["type"] != "sample" or site["name"] in seen or not shown
+            return site["type"] != "sample" or site["name"] in seen or not shown(site)
 
         with poutine.block(hide_fn=hidden), poutine.trace() as record, noise, _Given(given):
             function(batch)
@@ -60,7 +65,18 @@ def replayed(
 
     guided = run(guide, weights, ())
     modelled = run(model, {name: site["value"] for name, site in guided.items()}, guided)
+    _warn_of_idle_conditions({name for name, site in (modelled | guided).items() if shown(site)})
     return PosteriorTrace(modelled | guided, noise.draws)
+
+
+def _warn_of_idle_conditions(sites: Collection[str]) -> None:
+    """Pyro passes over a name that is no site, and prediction has fewer sites than the model."""
+    for handler in _PYRO_STACK:
+        if isinstance(handler, ConditionMessenger) and isinstance(handler.data, Mapping):
+            for name in handler.data.keys() - sites:
+                warnings.warn(
+                    f"prediction has no site {name!r}, so its condition has no effect", stacklevel=1
+                )
 
 
 class _Given(Messenger):

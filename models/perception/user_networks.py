@@ -145,4 +145,8 @@ def _tried(choice: object, domain: Domain) -> tuple[nn.Module, Any]:
         raise InputError(f"perception must be a torch module, or make one, not {type(network).__name__}")
     width, height = domain.layout.image_size
     with torch.no_grad(), first_call("perception", f"It is called with images of (n, 3, {height}, {width})"):
-        return network, network.cpu().eval()(torch.zeros(_TRIED_IMAGES, 3, height, width))
+        found = network.cpu().eval()(images := torch.zeros(_TRIED_IMAGES, 3, height, width))
+    for part in found if isinstance(found, tuple) else [found]:
+        if isinstance(part, Tensor) and part.dtype != images.dtype:
+            raise InputError(f"perception must give tensors of {images.dtype}, not of {part.dtype}")
+    return network, found

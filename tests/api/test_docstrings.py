@@ -77,7 +77,7 @@ INNER = {
     "MAC": "build stages refit",
     "Config": "of_layer is_point",
     "Domain": "token as_data matches covers",
-    "Model": "plate with_priors with_weights draw_weight head kl_scale layers_in",
+    "Model": "plate with_priors with_weights draw_weight random_head kl_scale layers_in",
     "RandomHead": "weight_template paired",
     "Split": "check_programs with_readable_programs",
     "Program": "inputs check chains",

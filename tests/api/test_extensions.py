@@ -3,6 +3,7 @@
 import ast
 import copy
 import runpy
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -70,7 +71,7 @@ def test_an_example_runs_as_a_script(path, tmp_path, monkeypatch, capsys):
 
 
 @pytest.mark.slow
-def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal, capsys):
+def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal):
     cbns.generate(with_without, images=1024, out=tmp_path / "data")
     data = cbns.load(tmp_path / "data")
     val = data["val"][["without" in str(question.program) for question in data["val"]]]
@@ -78,7 +79,6 @@ def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal, caps
     model = cbns.CBNS(with_without).fit(data["train"], parser_steps=300, perception_steps=200, joint_steps=1)
     missing = r"made with the operation without; pass it as operations=\[without\]"
     assert reopened_and_compared(model, val, tmp_path / "run", missing, operations=[without]) > 0.9
-    capsys.readouterr()
     assert "has no function" in refusal("train", "cbns", tmp_path / "data", "--out", tmp_path / "other")
 
 
@@ -93,7 +93,7 @@ def test_a_new_parser_learns_and_is_stored(method, shapes, tmp_path):
 
 def test_a_new_method_learns_resumes_and_is_stored(shapes, tmp_path, interrupt_at, refusal, shapes_folder):
     train = shapes["train"][::2]
-    model = BagOfWords(train.domain, device="cpu").fit(train, perception_steps=300)
+    model = BagOfWords(train.domain, device="cpu", kl_weight=0.01).fit(train, perception_steps=300)
     assert model.layers()["noise_rms"]["classifier"] > 0
     always_no = np.mean([question.answer == "no" for question in train])
     assert reopened_and_compared(model, train, tmp_path / "run", None) > always_no
@@ -102,8 +102,12 @@ def test_a_new_method_learns_resumes_and_is_stored(shapes, tmp_path, interrupt_a
 
     interrupt_at(7)
     with pytest.raises(KeyboardInterrupt):
-        BagOfWords(train.domain, device="cpu").fit(train, perception_steps=300, out=tmp_path / "broken")
-    resumed = BagOfWords(train.domain, device="cpu").fit(train, out=tmp_path / "broken", resume=True)
+        BagOfWords(train.domain, device="cpu", kl_weight=0.01).fit(
+            train, perception_steps=300, out=tmp_path / "broken"
+        )
+    resumed = BagOfWords(train.domain, device="cpu", kl_weight=0.01).fit(
+        train, out=tmp_path / "broken", resume=True
+    )
     assert said(resumed.predict(train[:4])) == said(model.predict(train[:4]))
 
 
@@ -380,3 +384,64 @@ def test_a_guide_is_known_by_what_it_makes_and_not_by_its_arguments_name(shapes,
         shapes["train"][::64], perception_steps=2
     )
     assert model.layers()["noise_rms"]["classifier"] == pytest.approx(0.1, rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("before", "message"),
+    [
+        (lambda model, batch: pyro.param("offset", torch.zeros(2)), "'offset' is in Pyro's global store"),
+        (lambda model, batch: pyro.module("embed", model.embed), "is in Pyro's global store"),
+        (lambda model, batch: pyro.sample("heat", dist.LogNormal(0.0, 1.0)), "'heat' would not be inferred"),
+        (lambda model, batch: vars(batch).update(answers=None), "'answer' would not be inferred"),
+    ],
+)
+def test_a_model_that_svi_would_leave_partly_unlearned_is_refused(shapes, monkeypatch, before, message):
+    forward = BagOfWordsModel.forward
+    monkeypatch.setattr(BagOfWordsModel, "forward", lambda *given: (before(*given), forward(*given)))
+    with pytest.raises(InputError, match=message):
+        BagOfWords(shapes.domain).fit(shapes["train"][::64], perception_steps=2)
+    assert not pyro.get_param_store()
+
+
+@pytest.mark.parametrize(
+    ("changed", "message"),
+    [
+        (lambda stage: [stage, stage], "two are called 'all'"),
+        (lambda stage: [], "at least one"),
+        (lambda stage: stage, "it returned Stage"),
+        (lambda stage: [replace(stage, batches=lambda rng: None)], "must give a Batch.*not NoneType"),
+    ],
+)
+def test_stages_that_cannot_all_be_run_are_refused(shapes, monkeypatch, changed, message):
+    stages = BagOfWords.stages
+    monkeypatch.setattr(BagOfWords, "stages", lambda *given: changed(next(stages(*given))))
+    with pytest.raises(InputError, match=message):
+        BagOfWords(shapes.domain).fit(shapes["train"][::64], perception_steps=2)
+
+
+def test_an_argument_that_a_run_cannot_store_is_named(shapes, tmp_path, caplog):
+    class Wider(BagOfWords):
+        def __init__(self, domain, hidden=4):
+            super().__init__(domain)
+
+    Wider(shapes.domain, hidden=9).fit(shapes["train"][::64], perception_steps=2, out=tmp_path)
+    assert "'hidden' is no field of its config_class" in caplog.text and Wider.load(tmp_path).supervision
+
+
+def test_a_frozen_perception_with_tied_weights_is_stored_as_it_was_given(shapes, tmp_path):
+    tied = nn.Conv2d(8, 8, 1)
+    cells = nn.Sequential(nn.Conv2d(3, 8, 10, stride=10), nn.BatchNorm2d(8), tied, tied).requires_grad_(False)
+    cbns.NMN(shapes.domain, perception=cells).fit(shapes["train"][::64], **BRIEFLY, out=tmp_path)
+    stored = cbns.NMN.load(tmp_path, perception=cells)._networks.state_dict()
+    [mean] = (tensor for name, tensor in stored.items() if name.endswith("1.running_mean"))
+    assert not mean.any()
+
+
+@pytest.mark.parametrize("gives", [lambda members: members * torch.nan, lambda m: (m, 5 + m.sum(-1))])
+def test_an_operation_must_give_probabilities(gives):
+    @cbns.operation(inputs=["set"], output="set")
+    def odd(scene, members):
+        return gives(members)
+
+    with pytest.raises(InputError, match="must give probabilities"):
+        cbns.CBNS(cbns.SHAPES.with_operations(odd))

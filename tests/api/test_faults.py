@@ -17,6 +17,7 @@ from tqdm import tqdm
 
 import cbns
 from cbns.cli import main
+from cbns.cli.prediction_lines import lines_after
 from cbns.inference.predictive import posterior
 from cbns.models.parser_losses import composed
 from cbns.runs.record import read_record
@@ -177,6 +178,7 @@ def test_a_full_disk_keeps_the_lines_and_other_options_are_refused(
 CAPPED = """
 import json, resource, sys
 from cbns.cli import main
+from cbns.cli.prediction_lines import lines_after
 import cbns.methods.cbns, cbns.analysis.evaluation
 used = int(open("/proc/self/statm").read().split()[5]) * resource.getpagesize()
 resource.setrlimit(resource.RLIMIT_DATA, (used + 400_000_000, -1))
@@ -248,3 +250,13 @@ def test_very_many_draws_show_progress(shapes, shapes_model, monkeypatch, capsys
     monkeypatch.setattr(posterior, "tqdm", lambda *given, **named: tqdm(*given, **named | {"delay": 0}))
     shapes_model.predict(shapes["val"][:1], draws=1000)
     assert "drawing" in capsys.readouterr().err
+
+
+def test_a_line_that_was_rounded_otherwise_is_still_this_runs(tmp_path):
+    lines = ['{"answer": "3", "confidence": 0.51234567}\n', '{"answer": "2", "confidence": 1e-05}\n']
+    (path := tmp_path / "lines").write_text(lines[0].replace("567", "571") + lines[1][:-5])
+    assert list(lines_after(path, [None] * 2, lambda split: iter(lines))) == lines[1:]
+    for other in ('{"answer": "4", "confidence": 0.51234567}\n', '{"answer": "3", "confidence": 0.513}\n'):
+        path.write_text(other)
+        with pytest.raises(cbns.InputError, match="line 1 is from other"):
+            lines_after(path, [None] * 2, lambda split: iter(lines))

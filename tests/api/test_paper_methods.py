@@ -63,7 +63,7 @@ def test_every_baseline_is_trained_evaluated_and_compared_by_the_same_commands(c
     )
     assert (
         "object positions" in printed
-        and "No checks: MAC has no programs" in (tmp_path / "out/report.html").read_text()
+        and "No checks: this method has no programs" in (tmp_path / "out/report.html").read_text()
     )
 
 

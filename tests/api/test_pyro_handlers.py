@@ -218,3 +218,13 @@ def test_a_trace_of_more_than_one_batch_says_what_to_do(shapes_model, val):
     with pytest.raises(RuntimeError, match="Multiple sample sites") as raised:
         poutine.trace(shapes_model.predict).get_trace(val[:1], draws=2001)
     assert "fewer questions or draws" in raised.value.__cause__.__notes__[0]
+
+
+def test_a_handler_around_stream_acts_before_it_is_gone(shapes_model, val):
+    given = {"program": val.domain.encode([PROGRAM])[0]}
+    assert {one.program for one in poutine.condition(shapes_model.stream, given)(val, draws=3)} == {PROGRAM}
+
+
+def test_a_condition_that_prediction_cannot_meet_is_not_passed_over(shapes_model, val):
+    with pytest.warns(UserWarning, match="prediction has no site 'step.1'"):
+        poutine.condition(shapes_model.predict, {"step.1": torch.zeros(9)})(val, draws=3)

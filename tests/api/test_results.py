@@ -105,3 +105,19 @@ def test_another_systems_answers_are_read_as_those_of_a_file_are(clevr):
     written = ["grey", "Three", "ball", "Y", {"03": 0.3, "three": 0.3, "2": 0.4}, "mauve"]
     result = cbns.Result.from_answers(clevr["val"][:6], written)
     assert result.answer == ["gray", "3", "sphere", "yes", "3", "mauve"]
+
+
+def test_another_systems_ones_and_zeros_are_read_by_the_kind_of_question(clevr, shapes):
+    for split in (clevr["val"], shapes["val"]):
+        truth = [question.answer for question in split]
+        written = [{"yes": 1, "no": 0}.get(answer, answer) for answer in truth]
+        assert cbns.Result.from_answers(split, written).answer == truth
+
+
+def test_another_systems_answers_may_be_rows_but_not_blanks(shapes, caplog):
+    two = shapes["val"][:2]
+    assert cbns.Result.from_answers(two, np.array([[0.2, 0.8], [0.9, 0.1]])).answer == ["yes", "no"]
+    with pytest.raises(cbns.InputError, match="row 1: the answer is blank"):
+        cbns.Result.from_answers(two, ["yes", ""])
+    cbns.Result.from_answers(two, ["yes", "mauve"])
+    assert "count as wrong: 'mauve'" in caplog.text

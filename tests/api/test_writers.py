@@ -14,8 +14,8 @@ from new_method import BagOfWords
 
 import cbns
 from cbns import InputError
+from cbns.domains.data.writing import sole_writer
 from cbns.inference.distributed import choose_device
-from cbns.runs.files import sole_writer
 
 forking = pytest.mark.skipif(sys.platform != "linux", reason="it forks")
 
@@ -115,3 +115,15 @@ def test_more_processes_than_gpus_are_refused(monkeypatch):
     with pytest.raises(InputError, match="2 processes cannot share 1 GPU"):
         choose_device(None)
     assert choose_device("cpu").type == "cpu"
+
+
+def test_a_data_folder_has_one_writer(tmp_path, refusal):
+    with sole_writer(tmp_path / "data"):
+        assert "another process" in refusal("generate", "shapes", "--images", 64, "--out", tmp_path / "data")
+
+
+def test_a_link_has_the_lock_of_its_file(tmp_path):
+    (tmp_path / "link").symlink_to(tmp_path / "lines")
+    first, second = (sole_writer(tmp_path / name, is_folder=False) for name in ("lines", "link"))
+    with first, pytest.raises(cbns.InputError, match="another process"), second:
+        pass

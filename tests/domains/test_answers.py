@@ -62,6 +62,8 @@ def test_a_domains_own_word_is_no_synonym(tmp_path):
         ("There is a cube; does it shine?", None, "yes"),
         ("Is the number of cubes greater than the number of balls?", None, "yes"),
         ("Are there as many cubes as balls?", None, "yes"),
+        ("In the picture is there a cube?", None, "yes"),
+        ("True or false: the cube is red.", None, "yes"),
         ("Cubes?", "scene.exist", "yes"),
         ("Can you tell me how many cubes there are?", None, "1"),
         ("What is the number of cubes?", None, "1"),
@@ -79,8 +81,15 @@ def test_a_1_is_read_by_the_kind_of_question(tmp_path, caplog, question, program
 
 
 @pytest.mark.parametrize("other", [("Wie viele Kugeln?", 2), ("Gibt es Kugeln?", "no")])
-def test_other_rows_can_show_that_a_0_is_a_count(tmp_path, other):
+def test_other_rows_can_show_that_a_0_is_a_count(tmp_path, caplog, other):
     assert answers(tmp_path, toys.asked(("Wie viele Dinge?", 0), other))[0] == ("0", None)
+    assert ("are read as counts" in caplog.text) == (other[1] == "no")
+
+
+@pytest.mark.parametrize("case", [str.title, str.upper])
+def test_the_keys_of_json_may_have_any_case(tmp_path, case):
+    rows = [{case(key): value for key, value in row.items()} for row in toys.asked(("Any cubes?", "yes"))]
+    assert answers(tmp_path, rows) == [("yes", None)]
 
 
 def test_a_frame_refuses_an_ambiguous_answer():

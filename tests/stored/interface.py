@@ -36,7 +36,11 @@ def describe():
         described[f"$ cbns {name}"] = [f"{one.name} x{one.nargs}" for one in arguments]
         for one in command.params:
             flags = [*one.opts, *one.secondary_opts]
-            default = one.default if isinstance(one.default, str | int | float) else None
+            default = (
+                one.default
+                if isinstance(one.default, str | int | float) and one.default is not False
+                else None
+            )
             for flag in flags:
                 described[f"$ cbns {name} {flag}"] = [f"default {default}", f"repeats {one.multiple}"]
             for choice in getattr(one.type, "choices", ()):
