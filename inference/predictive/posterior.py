@@ -8,6 +8,7 @@ from functools import partial
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
+import pyro
 import torch
 from jaxtyping import Float, Int
 from pyro import poutine
@@ -138,6 +139,7 @@ class PosteriorPredictive(Generic[AnyModel]):
         """Before it is trained, refuses a model that could not answer."""
         with (
             poutine.block(),
+            pyro.get_param_store().scope(),
             first_call("model", "It is called with a Batch, and in prediction with many draws"),
         ):
             self._predictions(QuestionBatch.of(replace(split, questions=answered[:3]), gold_scenes=False))

@@ -3,6 +3,7 @@
 import ast
 import copy
 import runpy
+from collections import Counter
 from dataclasses import replace
 from pathlib import Path
 
@@ -91,23 +92,21 @@ def test_a_new_parser_learns_and_is_stored(method, shapes, tmp_path):
     assert reopened_and_compared(model, shapes["val"], tmp_path, missing, parser=GRUParser) > 0.85
 
 
-def test_a_new_method_learns_resumes_and_is_stored(shapes, tmp_path, interrupt_at, refusal, shapes_folder):
-    train = shapes["train"][::2]
-    model = BagOfWords(train.domain, device="cpu", kl_weight=0.01).fit(train, perception_steps=300)
+def test_a_new_method_learns_resumes_and_is_stored(clevr, tmp_path, interrupt_at, refusal, clevr_original):
+    train = clevr["train"]
+    model = BagOfWords(train.domain, device="cpu").fit(train, perception_steps=300)
     assert model.layers()["noise_rms"]["classifier"] > 0
-    always_no = np.mean([question.answer == "no" for question in train])
-    assert reopened_and_compared(model, train, tmp_path / "run", None) > always_no
+    majority = max(Counter(question.answer for question in train).values()) / len(train)
+    assert reopened_and_compared(model, train, tmp_path / "run", None) > majority + 0.1
     assert "Pareto k" in repr(cbns.diagnose(model.predict(train[:8])))
-    assert "not built in" in refusal("evaluate", shapes_folder, "--split", "val", "--model", tmp_path / "run")
+    assert "not built in" in refusal(
+        "evaluate", clevr_original, "--split", "val", "--model", tmp_path / "run"
+    )
 
     interrupt_at(7)
     with pytest.raises(KeyboardInterrupt):
-        BagOfWords(train.domain, device="cpu", kl_weight=0.01).fit(
-            train, perception_steps=300, out=tmp_path / "broken"
-        )
-    resumed = BagOfWords(train.domain, device="cpu", kl_weight=0.01).fit(
-        train, out=tmp_path / "broken", resume=True
-    )
+        BagOfWords(train.domain, device="cpu").fit(train, perception_steps=300, out=tmp_path / "broken")
+    resumed = BagOfWords(train.domain, device="cpu").fit(train, out=tmp_path / "broken", resume=True)
     assert said(resumed.predict(train[:4])) == said(model.predict(train[:4]))
 
 
@@ -440,8 +439,8 @@ def test_a_frozen_perception_with_tied_weights_is_stored_as_it_was_given(shapes,
 @pytest.mark.parametrize("gives", [lambda members: members * torch.nan, lambda m: (m, 5 + m.sum(-1))])
 def test_an_operation_must_give_probabilities(gives):
     @cbns.operation(inputs=["set"], output="set")
-    def odd(scene, members):
+    def unsound(scene, members):
         return gives(members)
 
     with pytest.raises(InputError, match="must give probabilities"):
-        cbns.CBNS(cbns.SHAPES.with_operations(odd))
+        cbns.CBNS(cbns.SHAPES.with_operations(unsound))

@@ -83,7 +83,7 @@ def test_training_that_is_killed_and_then_meets_a_full_disk_ends_as_an_unbroken_
 
 @pytest.mark.parametrize("where", ["loss", "gradient", "weights"])
 def test_nan_stops_training_at_the_last_good_checkpoint(small, cli, capsys, monkeypatch, tmp_path, where):
-    (data, unbroken), steps = small, count(1)
+    (data, unbroken), steps = small, count()  # the model is tried out before step 1
 
     def spoiled(model, terms, batch):
         spoil, bias = next(steps) == 24, model.parser.head.bias
