@@ -3,7 +3,7 @@
 import copy
 import logging
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache, partial
@@ -15,7 +15,7 @@ import torch
 from msgspec import structs
 from msgspec.structs import asdict
 from pyro.poutine.runtime import am_i_wrapped
-from torch import Tensor, nn
+from torch import Tensor
 
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.images import GivenImages, ImageSource
@@ -27,6 +27,7 @@ from cbns.executors.declarations import Operation
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located, unknown
 from cbns.guides.families import NUTS
+from cbns.guides.mixture import Components
 from cbns.guides.model_guides import RandomLayers
 from cbns.inference.config import Config, FitOptions, RefitOptions, make_config, require_jobs, require_same
 from cbns.inference.distributed import ALONE, ProcessGroup, choose_device
@@ -34,10 +35,14 @@ from cbns.inference.layer_choices import (
     GuideChoice,
     LayerChoices,
     PriorChoice,
+    has_improper_prior,
     prior_fingerprints,
     with_own_code,
 )
-from cbns.inference.predictive.calibration import Calibration, CalibrationRecord
+from cbns.inference.layer_names import Layers
+from cbns.inference.predictive.calibration import CalibrationRecord
+from cbns.inference.predictive.correctness import Rule
+from cbns.inference.predictive.earlier_confidence import EarlierRule
 from cbns.inference.predictive.posterior import PosteriorPredictive
 from cbns.inference.predictive.prediction import Prediction
 from cbns.inference.predictive.programs import BEAM_WIDTH, with_programs
@@ -46,10 +51,12 @@ from cbns.inference.scoring.baselines import Baselines
 from cbns.inference.stages.data import AnswerData, TrainingData
 from cbns.inference.stages.supervision import Supervision
 from cbns.inference.svi import Progress, Stage, run_svi, try_out
-from cbns.models.bayesian import Model, weight_site
+from cbns.models.bayesian import Model, network_of, weight_site
 from cbns.models.parsers.user_parser import ParserFactory
+from cbns.models.parts import LOW_P_VALID
 from cbns.models.perception.backbones import load_backbone
 from cbns.models.perception.user_networks import PerceptionChoice
+from cbns.models.priors import Posterior, Weight
 from cbns.refitting import at_means, refitted
 from cbns.requirements import (
     backbone_name,
@@ -77,16 +84,19 @@ from cbns.runs.record import (
     read_weights,
     write_run,
 )
-from cbns.runs.state import FitState
+from cbns.runs.state import FitState, stage_in
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from cbns.analysis.checks import Checks
+    from cbns.analysis.data_sets import Statistics
     from cbns.analysis.evaluation import Evaluation
     from cbns.analysis.plots import Figure
+    from cbns.ranking import Ranking
 
 _WIDEST_BEAM = 1000
+_FEW_WORDS = Vocabulary(("how", "many", "things"))
 _BY_METHOD = {"stage", "parser_steps", "joint_steps"}  # the arguments of `fit` that not every method has
 
 _log = logging.getLogger("cbns")
@@ -97,7 +107,7 @@ class Estimator:
 
     Args:
         domain: What the questions are about, such as `data.domain`.
-        prior: Of the random layers: one for all, or a dictionary by layer.
+        prior: One for the heads that `layer_names` lists, or a dictionary by the names or patterns of layers.
         guide: Of the random layers, likewise.
         kl_weight: Multiplies their KL. Below 0.001, the fit counts as a point estimate.
         backbone: A pretrained ResNet, by its name on the Hugging Face hub or as a safetensors file.
@@ -154,11 +164,13 @@ class Estimator:
         require_domain(type(self), domain)
         warn_of_unstored_arguments(type(self), self.config_class)
         self.domain, self.device = domain, choose_device(device)
-        self._choices = LayerChoices.of(self.layer_names, prior, guide, self.random_by_default)
+        shared = {"backbone": backbone_name(backbone)}
+        self.config = make_config(self.config_class, shared, settings)  # so that `build` can list the layers
+        defaults = self.random_by_default, self._mixture_by_default()
+        self._choices = LayerChoices.of(self._layers(), prior, guide, *defaults)
         self._choices.require_trainable()
-        shared = self._choices.stored(kl_weight) | {"backbone": backbone_name(backbone)}
-        self.config = make_config(self.config_class, shared, settings)
-        self._networks = nn.ModuleDict()  # the model and the guide, once there is a vocabulary
+        self.config = make_config(self.config_class, shared | self._choices.stored(kl_weight), settings)
+        self._networks = Components()  # none until there is a vocabulary
         self._state, self._source = FitState(), "the model"
 
     # What a method supplies.
@@ -202,11 +214,14 @@ class Estimator:
         return AnswerData(split, self.domain, structs.replace(options, programs=None), type(self).__name__)
 
     def _predictive(self, draws: int = 100, seed: int = 0) -> PosteriorPredictive:
-        return PosteriorPredictive(*self._model_and_guide(), int(draws), int(seed))
+        return PosteriorPredictive(self._guides(), int(draws), int(seed), rule=self._rule())
 
-    def _whole_model(self) -> Callable[[Batch], object]:
+    def _whole_model(self, model: Any, batch: Batch) -> None:
         """With every term that an observed batch can have."""
-        return self._model_and_guide()[0]
+        model(batch)
+
+    def _mixture_by_default(self) -> bool:
+        return False
 
     def _conclude(self, data: Any, reserved: Split | None) -> None:
         """What is learned without SVI, after the last stage."""
@@ -235,7 +250,7 @@ class Estimator:
             trace = pyro.poutine.trace(model.model).get_trace(model.batch(data["val"][:8]))
             ```
         """
-        self._whole_model()(batch)
+        self._components().run(lambda guide: self._whole_model(guide.model, batch))
 
     def guide(self, batch: Batch) -> dict[str, Tensor]:
         """The Pyro guide to `model`. It returns its draws, by site.
@@ -249,7 +264,7 @@ class Estimator:
             answers = predictive(model.batch(data["val"][:8], observe=False))["answer"]
             ```
         """
-        return self._model_and_guide()[1](batch)
+        return self._components().run(lambda guide: guide(batch))
 
     def batch(
         self, split: Split, *, observe: bool = True, gold_scenes: bool = False, programs: bool = True
@@ -326,6 +341,8 @@ class Estimator:
                 raise InputError(f"{name} is not an option of the method {self.name}")
         if any(isinstance(guide, NUTS) for guide in self._choices.guides.values()):
             raise InputError("NUTS cannot train the feature networks; fit with another guide, and then refit")
+        if any(isinstance(prior, Posterior) for prior in self._choices.priors.values()):
+            raise InputError("the prior posterior is what a fitted model has learned, so only refit takes it")
         last = None if stage is None else self._stage_named(stage)
         processes = ProcessGroup.joined(self.device) if distributed else ALONE
         folder = None if out is None else Path(out).expanduser()
@@ -333,16 +350,8 @@ class Estimator:
 
         with sole_writer(kept_in) if kept_in else nullcontext():
             data, reserved = self._begin(split, given, folder, resume, force, last)
-            for each in (
-                () if self._state.finished else named_stages(self.stages(*self._model_and_guide(), data))
-            ):
-                if last and self._state.is_done(last):
-                    break
-                if not self._state.is_done(each.name):
-                    try_out(each, data.options.seed)
-                    start = self._state.progress_in(each.name)
-                    checkpoint = partial(self._checkpoint, kept_in, each)
-                    run_svi(each, data.options.seed, start, checkpoint, processes)
+            if not self._state.finished:
+                self._run_stages(data, last, kept_in, processes)
             if not self._state.stages and not self._state.finished:
                 raise InputError("stages must yield at least one cbns.Stage")
             if not self._state.finished and all(map(self._state.is_done, self.stage_names)):
@@ -359,34 +368,80 @@ class Estimator:
         *,
         prior: PriorChoice = None,
         guide: GuideChoice = None,
+        layers: str | Iterable[str] | None = None,
         kl_weight: float | None = None,
         steps: int | None = None,
         examples: int | None = None,
         seed: int = 0,
     ) -> Self:
-        """A new model with this one's feature networks, whose random layers are fitted from the start.
+        """A new model with this one's feature networks, whose random layers are fitted again.
 
         This needs a method with a parser and a perception. For any other, make a new model and `fit` it.
 
         Args:
-            split: The one that `fit` had.
-            prior: The new prior. What is not given stays as it is.
-            guide: The new guide, which may be `NUTS`.
+            split: The one that `fit` had, or new data. A network that new data cannot teach stays as it is.
+            prior: The new prior. By default it stays, but on new data it is the posterior so far.
+            guide: The new guide, which may be `NUTS`. By default it stays. One that is no `Mixture` keeps
+                only a mixture's first component.
+            layers: Names or patterns. Only these are fitted, and `prior` and `guide` are theirs.
             kl_weight: The new weight of the KL.
-            steps: For each layer, 200 by default.
+            steps: For each network. By default, as many as the ELBO needs to settle.
             examples: The most questions or labelled images that perception learns from. Few make NUTS quick.
             seed: Of the refit.
 
         Example:
             ```python
-            wide = model.refit(data["train"], prior="student-t:scale=1", guide="low-rank")
+            heavy = model.refit(data["train"], prior="student-t", guide="low-rank")
+            adapted = model.refit(data["test"])
             ```
         """
-        model, reserved = refitted(self, split, prior, guide, kl_weight, RefitOptions(steps, examples, seed))
+        options = RefitOptions(steps, examples, seed)
+        model, reserved = refitted(self, split, prior, guide, layers, kl_weight, options)
         return model.calibrate(reserved) if reserved and model._state.finished else model
 
+    def rank(
+        self,
+        split: Split,
+        candidates: Mapping[str, Mapping[str, Any]] | None = None,
+        *,
+        priors: Iterable[PriorChoice] = (),
+        guides: Iterable[GuideChoice] = (),
+        held_out: Split | None = None,
+        folds: int | None = None,
+        draws: int = 100,
+        seed: int = 0,
+        gold_scenes: bool = False,
+        **options: Any,
+    ) -> "Ranking":
+        """Refit under each prior and guide, and rank the refits by their log score on unseen questions.
+
+        Args:
+            split: What each refit learns from, as for `refit`.
+            candidates: The arguments of `refit`, under a name for each candidate.
+            priors: More candidates: each of these, with each of `guides`.
+            guides: See `priors`.
+            held_out: The questions to score. Give either this or `folds`.
+            folds: Score each of so many parts of `split`, after learning from the others. If this model was
+                fitted on `split`, that takes a whole fit for each part.
+            draws: As for `predict`.
+            seed: Of the refits, the folds and the draws.
+            gold_scenes: As for `predict`.
+            options: Further arguments of every `refit`, such as `examples`.
+
+        Example:
+            ```python
+            priors = ["normal", "horseshoe"]
+            print(model.rank(data["train"], priors=priors, guides=["mean-field"], held_out=data["val"]))
+            ```
+        """
+        from cbns.ranking import named_candidates, rank
+
+        named = named_candidates(candidates, priors, guides, {"seed": seed, **options})
+        asking = {"draws": draws, "seed": seed, "gold_scenes": gold_scenes}
+        return rank(self, split, named, held_out, folds, asking)
+
     def with_mean_weights(self) -> Self:
-        """A new model whose random layers are fixed at their posterior means.
+        """A new model whose random layers are fixed at their posterior means, in each component.
 
         Example:
             ```python
@@ -414,9 +469,8 @@ class Estimator:
             ```
         """
         predictive = self._ready_for(split, draws, seed, gold_scenes)
-        self._state = replace(
-            self._state, calibration=Calibration.fit(predictive, split, gold_scenes, self._state.fitted)
-        )
+        calibration = self._state.kind_of_calibration.fit(predictive, split, gold_scenes, self._state.fitted)
+        self._state = replace(self._state, calibration=calibration)
         return self
 
     @property
@@ -577,7 +631,10 @@ class Estimator:
         )
 
     def layers(self) -> "pd.DataFrame":
-        """Each random layer's prior and guide, the sizes of its means and its noise, and its sparsity.
+        """Every layer, with its prior and guide, the sizes of its means and its noise, and its sparsity.
+
+        The heads come first. `prior` and `guide` take any of these names. Before a fit, a word embedding has
+        the size that it would have for a few words.
 
         Example:
             ```python
@@ -586,38 +643,52 @@ class Estimator:
         """
         from cbns.analysis.layer_table import layer_table
 
-        return layer_table(self._record(), self._predictive().guide)
+        model = self if self._networks else copy.copy(self)._build(_FEW_WORDS, seed=0)
+        return layer_table(model._record(), model._networks)
 
     def posterior_check(
-        self, split: Split, *, draws: int = 200, seed: int = 0, gold_scenes: bool = False
+        self,
+        split: Split,
+        *,
+        statistics: "Statistics | None" = None,
+        draws: int = 200,
+        seed: int = 0,
+        gold_scenes: bool = False,
     ) -> "Checks":
         """Set the split's answers, programs and scenes against replicates that the model makes.
 
         Args:
             split: The data to check against.
+            statistics: Your own, by name. Each is a function from a `DataSet` to a number.
             draws: The number of replicates, at least 200.
             seed: As for `predict`.
             gold_scenes: As for `predict`.
 
         Example:
             ```python
-            checks = model.posterior_check(data["val"])
+            checks = model.posterior_check(data["val"], statistics={"yes": lambda d: d.answers.count("yes")})
             print(checks.failed)
             ```
         """
         from cbns.analysis.checks import predictive_checks
 
-        return predictive_checks(
-            self._ready_for(split, draws, seed, gold_scenes), split, gold_scenes, from_prior=False
-        )
+        predictive = self._ready_for(split, draws, seed, gold_scenes)
+        return predictive_checks(predictive, split, gold_scenes, statistics, self._state.baselines)
 
     def prior_check(
-        self, split: Split, *, draws: int = 200, seed: int = 0, gold_scenes: bool = False
+        self,
+        split: Split,
+        *,
+        statistics: "Statistics | None" = None,
+        draws: int = 200,
+        seed: int = 0,
+        gold_scenes: bool = False,
     ) -> "Checks":
         """As `posterior_check`, with the random layers drawn from their priors. It needs no fit.
 
         Args:
             split: As for `posterior_check`.
+            statistics: As for `posterior_check`.
             draws: As for `posterior_check`.
             seed: As for `predict`.
             gold_scenes: As for `predict`.
@@ -631,9 +702,8 @@ class Estimator:
 
         model = copy.copy(self)  # so that an unfitted model takes no vocabulary from this split
         model._build_for(split)
-        return predictive_checks(
-            model._ready_for(split, draws, seed, gold_scenes), split, gold_scenes, from_prior=True
-        )
+        predictive = model._ready_for(split, draws, seed, gold_scenes)
+        return predictive_checks(predictive, split, gold_scenes, statistics, from_prior=True)
 
     # Storage.
 
@@ -688,7 +758,7 @@ class Estimator:
         with located(folder):
             stored = asdict(run.config(cls.config_class))
             code = {
-                kind: with_own_code(cls.layer_names, kind, stored[kind], given)
+                kind: with_own_code(Layers(cls.layer_names, lambda: run.layers), kind, stored[kind], given)
                 for kind, given in (("prior", prior), ("guide", guide))
             }
             networks = {"program_prior": program_prior, "parser": parser, "perception": perception}
@@ -716,7 +786,7 @@ class Estimator:
         return vars(self) | {"_networks": weights and (self._networks["model"].vocabulary, weights)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _networks=nn.ModuleDict())
+        vars(self).update(state, _networks=Components())
         if state["_networks"]:
             self._rebuild(*state["_networks"])
 
@@ -729,21 +799,50 @@ class Estimator:
 
     # The networks.
 
-    def _compose(self, vocabulary: Vocabulary, seed: int, new: bool = False) -> nn.ModuleDict:
-        """On the CPU. Unless they are `new`, stored weights are about to replace theirs."""
-        with seeded(torch.device("cpu"), seed, "initial weights"):
-            if not isinstance(model := self.build(vocabulary), Model):
-                raise InputError(f"build must return a cbns.Model, not {type(model).__name__}")
-            model.with_priors(self._choices.densities, self.config.kl_weight)
-            if new:
-                self._choices.require_trainable(model)
-            guide = self._guide_class(model, self._choices.families)
-            if new and self.config.backbone:
-                load_backbone(self.config.backbone, model)
-        return nn.ModuleDict({"model": model, "guide": guide})
+    def _compose(
+        self,
+        vocabulary: Vocabulary,
+        seed: int,
+        new: bool = False,
+        starts: Sequence[Mapping[str, Weight]] = (),
+    ) -> Components:
+        """On the CPU. Unless they are `new`, stored weights are about to replace theirs.
 
-    def _build(self, vocabulary: Vocabulary, seed: int) -> None:
+        `starts` are each component's initial weights.
+        """
+        guides = []
+        for number in range(self._choices.count):
+            with seeded(torch.device("cpu"), seed, "initial weights", *[number] * bool(number)):
+                model = self._built(vocabulary)
+                if new and not number:
+                    self._choices.require_trainable(model)
+                if new and self.config.backbone:
+                    with torch.random.fork_rng([]):
+                        load_backbone(self.config.backbone, model)
+                model.with_priors(self._choices.densities, self.config.kl_weight)
+                guides.append(
+                    self._guide_class(
+                        model, self._choices.families, starts[number] if starts else None, number
+                    )
+                )
+        return Components(guides, self._choices.components)
+
+    def _built(self, vocabulary: Vocabulary) -> Model:
+        if not isinstance(model := self.build(vocabulary), Model):
+            raise InputError(f"build must return a cbns.Model, not {type(model).__name__}")
+        return model.require_heads(self.layer_names)
+
+    def _layers(self) -> Layers:
+        @cache
+        def others() -> list[str]:
+            with seeded(torch.device("cpu"), "layers"):
+                return list(self._built(_FEW_WORDS).inner_layers())
+
+        return Layers(self.layer_names, others)
+
+    def _build(self, vocabulary: Vocabulary, seed: int) -> Self:
         self._networks = self._compose(vocabulary, seed, new=True).to(self.device).eval()
+        return self
 
     def _rebuild(self, vocabulary: Vocabulary, weights: dict[str, Tensor], format: int = FORMAT) -> Self:
         networks = self._compose(vocabulary, seed=0)
@@ -757,16 +856,23 @@ class Estimator:
         if not self._networks:
             self._build(Vocabulary(word for question in split for word in question.words), seed=0)
 
-    def _model_and_guide(self) -> tuple[Any, Any]:
+    def _components(self) -> Components:
         if not self._networks:
             raise InputError(
                 f"the model has no weights yet; call fit, or open a run with {type(self).__name__}.load"
             )
-        return self._networks["model"], self._networks["guide"]
+        return self._networks
+
+    def _guides(self) -> Sequence[RandomLayers]:
+        """One for each component. Each has its model."""
+        return self._components().guides
+
+    def _rule(self, least_p_valid: float = LOW_P_VALID) -> Rule:
+        return self._state.correctness or EarlierRule(least_p_valid)
 
     def _snapshot(self) -> Callable[[], Self]:
         """Gives the model as it is now. Only the weights are copied until it is asked for."""
-        twin, vocabulary = copy.copy(self), self._model_and_guide()[0].vocabulary
+        twin, vocabulary = copy.copy(self), self._guides()[0].model.vocabulary
         weights = {name: tensor.clone() for name, tensor in self._networks.state_dict().items()}
         return cache(lambda: twin._rebuild(vocabulary, weights))
 
@@ -814,31 +920,50 @@ class Estimator:
             if training.supervision.fingerprint != data.supervision.fingerprint:
                 raise InputError(f"{self._source}: it was started on other data than {split.source}")
             self._state = self._state.with_training(options=options)
-            data.vocabulary = self._model_and_guide()[0].vocabulary
+            data.vocabulary = self._guides()[0].model.vocabulary
         else:
             self._build(data.vocabulary, options.seed)
             self._predictive(draws=2).try_out(data.answered, split)
-            training = Training(options, data.supervision)
+            training = Training(options, data.supervision, components=self._choices.count)
             self._state = FitState(training, baselines=Baselines.fit(split), fitted=data.fitted_data())
         return data, reserved
 
-    def _checkpoint(self, folder: Path | None, stage: Stage, progress: Progress) -> None:
-        self._state = self._state.after(stage, progress)
-        self._note_layers(stage.layers, stage.steps, progress.step)
+    def _run_stages(
+        self, data: TrainingData, last: str | None, folder: Path | None, processes: ProcessGroup
+    ) -> None:
+        """The components keep in step, so that a stage can use what the earlier ones made of them all."""
+        waiting = {one.component: named_stages(self.stages(one.model, one, data)) for one in self._guides()}
+        while waiting:
+            number, seed = min(waiting, key=self._state.stages_done), data.options.seed
+            if (last and self._state.is_done(last, number)) or not (stage := next(waiting[number], None)):
+                del waiting[number]
+            elif not self._state.is_done(stage.name, number):
+                stage = replace(stage, name=stage_in(number, stage.name))
+                with self._networks.training_only(number):
+                    if number and not any(
+                        w.requires_grad for part in stage.trained for w in part.parameters()
+                    ):
+                        self._state = self._state.without_need_of(stage.name, number)
+                        continue
+                    try_out(stage, seed)
+                    checkpoint = partial(self._checkpoint, folder, stage, number)
+                    run_svi(stage, seed, self._state.progress_in(stage.name), checkpoint, processes)
+
+    def _checkpoint(self, folder: Path | None, stage: Stage, component: int, progress: Progress) -> None:
+        self._state = self._state.after(stage, progress, component)
+        networks = {layer: network_of(layer) for layer in self._choices.priors}
+        examples = {layer: stage.layers[name] for layer, name in networks.items() if name in stage.layers}
+        self._note_layers(examples, stage.steps, progress.step)
         self._write(folder)
 
     def _note_layers(self, examples: Mapping[str, int], steps: int, done: int) -> None:
-        model, guide = self._model_and_guide()
-        layers = {
-            weight_site(layer): RandomLayer(
-                model.random_head(layer).weight_shape,
-                count,
-                steps,
-                done,
+        guide, layers = self._guides()[0], {}
+        for layer, count in examples.items():
+            (rows, columns), point = (
+                guide.model.template(layer).shape,
                 self.config.light_kl or layer in guide.points,
             )
-            for layer, count in examples.items()
-        }
+            layers[weight_site(layer)] = RandomLayer((rows, columns), count, steps, done, point)
         self._state = self._state.with_layers(layers)
 
     @classmethod
@@ -852,7 +977,7 @@ class Estimator:
         )
 
     def _warn_of_light_kl(self) -> None:
-        if self.config.light_kl and not all(map(self.config.is_point, self.layer_names)):
+        if self.config.light_kl and not all(map(self.config.is_point, self._choices.priors)):
             _log.warning("The KL weight is too small to matter: this is a point estimate, not a posterior.")
 
     # What a prediction needs.
@@ -867,7 +992,8 @@ class Estimator:
     def _require_usable(self) -> None:
         """A method whose stages can be run one at a time may be used between two of them."""
         state = self._state
-        between = self.stage_names and all(map(state.is_done, (self.stage_names[0], *state.stages)))
+        begun = [name for name, stage in state.stages.items() if not stage.component]
+        between = self.stage_names and all(map(state.is_done, (self.stage_names[0], *begun)))
         if state.training and not state.finished and not between:
             raise InputError(f"{self._source}: training was not finished; go on with --resume")
 
@@ -901,20 +1027,22 @@ class Estimator:
     # The run.
 
     def _record(self) -> Run:
-        model, state = self._model_and_guide()[0], self._state
+        model, state = self._guides()[0].model, self._state
         return Run(
             method=self.name,
             domain=self.domain,
             options=self.config.shared,
             settings=self.config.settings,
-            layers=tuple(self.layer_names),
+            layers=tuple(model.priors),
             vocabulary=model.vocabulary.words,
             unlearned_words=tuple(sorted(model.vocabulary.unlearned)),
             training=state.training,
             own_priors=prior_fingerprints(model, self.config),
+            improper=has_improper_prior(model, (state.refit and state.refit.chosen) or model.priors),
             refit=state.refit,
             calibration=self.calibration,
             perception_share=state.perception_share,
+            correctness=state.correctness,
         )
 
     def _write(self, folder: Path | None) -> None:
@@ -937,12 +1065,16 @@ class Estimator:
         with located(folder):
             stored = run.config(self.config_class)
         self._adopt(stored)
+        released = self._choices.as_released()
+        if run.correctness is None and structs.replace(stored, **released.stored(stored.kl_weight)) == stored:
+            self._choices = released
+            self.config = structs.replace(self.config, prior=stored.prior, guide=stored.guide)
         require_same(folder, stored, self.config, self._unused_options(state))
         try:
             self._rebuild(Vocabulary(run.vocabulary, run.unlearned_words), weights, run.format)
         except RuntimeError:
             raise InputError(f"{folder}: the weights do not fit the model that {RECORD} describes") from None
-        if not run.same_own_priors(prior_fingerprints(self._model_and_guide()[0], self.config)):
+        if not run.same_own_priors(prior_fingerprints(self._guides()[0].model, self.config)):
             raise InputError(f"{folder}: it was made with another prior of the name {run.options.prior}")
         self._state, self._source = state, str(folder)
 

@@ -1,5 +1,5 @@
 """Priors over the random layers' weights."""
 
-from cbns.models.priors import Horseshoe, Laplace, LogUniform, Normal, ScaleMixture, StudentT
+from cbns.models.priors import Horseshoe, Laplace, LogUniform, Normal, Posterior, ScaleMixture, StudentT
 
-__all__ = ["Horseshoe", "Laplace", "LogUniform", "Normal", "ScaleMixture", "StudentT"]
+__all__ = ["Horseshoe", "Laplace", "LogUniform", "Normal", "Posterior", "ScaleMixture", "StudentT"]

@@ -12,8 +12,8 @@ from cbns.executors.declarations import Operation
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.executors.operations import require_runnable
-from cbns.inference.config import Custom
 from cbns.inference.svi import Stage
+from cbns.models.named import Custom
 from cbns.runs.state import FitState
 
 _log = logging.getLogger("cbns")

@@ -308,15 +308,17 @@ class Result(Sequence[Prediction]):
         ours, theirs = (answer_table(self.domain, rows) for rows in zip(*pairs, strict=True))
         return float(np.abs(ours - theirs).sum(-1).mean() / 2)
 
-    def to_arviz(self, *, weights: bool = False) -> Any:
+    def to_arviz(self, *, weights: bool = False, programs: bool = False, scenes: bool = False) -> Any:
         """The draws of the questions that were answered, as `InferenceData`, or a `DataTree` in ArviZ 1.
 
         An answer is a position in the list that `answer` has as its attribute `labels`, which ends in
-        `invalid`. An observed answer that is missing or outside the domain is -1. With `weights`, the
-        posterior holds every draw of both random layers.
+        `invalid`. An observed answer that is missing or outside the domain is -1. The posterior holds each
+        draw's accuracy, and `constant_data` the ELBO's history and each random layer's noise and scale.
 
         Args:
             weights: Also export the weights, which can be large.
+            programs: Also export each draw's programs, as positions in their `labels`.
+            scenes: Also export each draw's scenes, likewise. An empty slot is -1.
 
         Example:
             ```python
@@ -326,7 +328,7 @@ class Result(Sequence[Prediction]):
         """
         from cbns.analysis.posterior_draws import to_arviz
 
-        return to_arviz(self, weights)
+        return to_arviz(self, weights, programs, scenes)
 
     def loo(self) -> "Loo":
         """Estimate how well each fitted answer would be predicted if it were left out, by PSIS leave-one-out.

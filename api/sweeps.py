@@ -10,16 +10,13 @@ from pathlib import Path
 from typing import Any
 
 from joblib import Parallel, delayed
-from msgspec.structs import fields
 from tqdm.auto import tqdm
 
 from cbns.domains.data.splits import Split
 from cbns.estimator import Estimator, constructor_options
 from cbns.executors.errors import InputError, unknown
-from cbns.guides.families import Autoguide
-from cbns.inference.config import GuideByLayer, PriorByLayer, require_jobs
-from cbns.inference.layer_choices import GuideChoice, PriorChoice
-from cbns.models.named import Named
+from cbns.inference.config import require_jobs
+from cbns.inference.layer_choices import GuideChoice, PriorChoice, label, several
 from cbns.runs.record import holds_run
 
 
@@ -61,18 +58,16 @@ def sweep(
     numbers = list(dict.fromkeys(seeds if isinstance(seeds, Iterable) else range(seeds)))
     if not numbers or not isinstance(split, Split):
         raise InputError("a sweep needs a split, such as data['train'], and at least one seed")
-    several = {
-        kind: choices
-        for kind, given in (("prior", priors), ("guide", guides))
-        if (choices := _several(given))
+    varied = {
+        kind: choices for kind, given in (("prior", priors), ("guide", guides)) if (choices := several(given))
     }
-    _require_known(several, constructor_options(method))
+    _require_known(varied, constructor_options(method))
     # All are made first, so that a pair which cannot be trained is refused before any work is done.
     models: list[Any] = [
-        method(split.domain, **dict(zip(several, pair, strict=True))) for pair in product(*several.values())
+        method(split.domain, **dict(zip(varied, pair, strict=True))) for pair in product(*varied.values())
     ]
     _require_known(options, models[0].fit_arguments() - {"split", "seed", "resume"})
-    named = {_name(model): model for model in models}
+    named = {_name(model, "guide" in varied): model for model in models}
     if len({_folder(name) for name in named}) < len(models):
         raise InputError("two of the priors, or two of the guides, have the same name")
     root = Path(out).expanduser().absolute() if out else None
@@ -86,31 +81,16 @@ def sweep(
     return {name: fitted[row * len(numbers) :][: len(numbers)] for row, name in enumerate(named)}
 
 
-def _several(choices: Any) -> list[Any]:
-    return (
-        list(choices) if isinstance(choices, Iterable) and not isinstance(choices, str | dict) else [choices]
-    )
-
-
 def _require_known(names: Iterable[str], known: Collection[str]) -> None:
     if wrong := [name for name in names if name not in known]:
         raise unknown("option of this method in a sweep", wrong[0], sorted(known))
 
 
-def _name(model: Estimator) -> str:
+def _name(model: Estimator, guide_given: bool) -> str:
+    """A method's own guide is named as the single one that it once was, so that no folder is renamed."""
     options = model.config
-    return f"{_label(options.prior)}, {_label(options.guide)}" if options.guide else model.name
-
-
-def _label(choice: Any) -> str:
-    """As the command line spells it. Defaults are left out, so that a new setting renames no folder."""
-    if isinstance(choice, PriorByLayer | GuideByLayer):
-        return " and ".join(map(_label, choice.layers.values()))
-    if not isinstance(choice, Named) or isinstance(choice, Autoguide):
-        return str(choice or "flat")
-    values = ((field.name, getattr(choice, field.name), field.default) for field in fields(choice))
-    settings = ",".join(f"{name}={value}" for name, value, usual in values if value != usual)
-    return f"{choice.__struct_config__.tag}:{settings}".removesuffix(":")
+    guide = options.guide if guide_given else model._choices.as_released().stored(options.kl_weight)["guide"]
+    return f"{label(options.prior)}, {label(guide)}" if options.guide else model.name
 
 
 def _folder(name: str) -> str:

@@ -1,5 +1,5 @@
 """Approximate posteriors over weights."""
 
-from cbns.guides.families import NUTS, LowRank, MeanField, Point, VariationalDropout
+from cbns.guides.families import NUTS, LowRank, MeanField, Mixture, Point, VariationalDropout
 
-__all__ = ["NUTS", "LowRank", "MeanField", "Point", "VariationalDropout"]
+__all__ = ["NUTS", "LowRank", "MeanField", "Mixture", "Point", "VariationalDropout"]

@@ -1,8 +1,7 @@
 """Makes a layer's guide from an autoguide or a user's callable, with parameters that are the layer's own."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -15,9 +14,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution, biject_to
 
 from cbns.executors.errors import InputError
-from cbns.guides.families import NOISE_GAIN, Autoguide
-from cbns.models.parameters import mark_unconstrained
-from cbns.models.priors import Weight, WeightPrior, for_pyro
+from cbns.guides.families import Autoguide, LowRank, MeanField, VariationalDropout
+from cbns.models.parameters import mark_unconstrained, private_store
+from cbns.models.priors import SCALE_GAIN, Horseshoe, Weight, WeightPrior, for_pyro, look_at
 
 # Of the layer's initial weight, or of the layer's Pyro model.
 WeightGuide = Callable[..., Any]
@@ -48,6 +47,9 @@ def layer_guide(family: WeightGuide, prior: WeightPrior, initial: Weight) -> nn.
     def of_the_model() -> nn.Module:
         return PyroGuide(lambda layer: family(_LayerPrior(prior, layer)), initial, of_model=True)
 
+    gaussian = isinstance(family, VariationalDropout | MeanField | LowRank)
+    if gaussian and isinstance(prior, Horseshoe) and not prior.centred:
+        return NonCentred(family(initial / prior.scale), PriorSites(look_at(prior, initial)[1]), prior.scale)
     if is_autoguide(family):
         return of_the_model()
     try:
@@ -103,17 +105,11 @@ class PyroGuide(nn.Module):
         self.stored = nn.ParameterList(nn.Parameter(value.detach().clone()) for value in loose.values())
 
     def forward(self) -> Any:
-        with self._private_store():
-            return self.guide()
-
-    @contextmanager
-    def _private_store(self) -> Iterator[None]:
-        parameters = dict(zip(self.constraints, self.stored, strict=True))
-        store = pyro.get_param_store().scope({"params": parameters, "constraints": dict(self.constraints)})
-        with poutine.block(hide_types=["param"]), store:
-            yield
-        for parameter in self.parameters():  # a store that is closed takes the mark away
+        with private_store(dict(zip(self.constraints, self.stored, strict=True)), self.constraints):
+            drawn = self.guide()
+        for parameter in self.parameters():  # an autoguide puts its own in the store
             mark_unconstrained(parameter)
+        return drawn
 
 
 class _LayerPrior:
@@ -143,11 +139,39 @@ class PriorSites(nn.Module):
             for name, site in sites.items()
         ]
         self.raw_locs = nn.ParameterList(zeros)
-        self.raw_noises = nn.ParameterList(zero + math.log(_FIRST_SCALE) / NOISE_GAIN for zero in zeros)
+        self.raw_noises = nn.ParameterList(zero + math.log(_FIRST_SCALE) / SCALE_GAIN for zero in zeros)
+
+    def forward(self) -> list[Tensor]:
+        return [
+            pyro.sample(name, dist.TransformedDistribution(free.to_event(), transform))
+            for (name, transform), free in zip(self.transforms.items(), self.unconstrained(), strict=True)
+        ]
+
+    def unconstrained(self) -> list[dist.Normal]:
+        return [
+            dist.Normal(SCALE_GAIN * loc, torch.exp(SCALE_GAIN * noise))
+            for loc, noise in zip(self.raw_locs, self.raw_noises, strict=True)
+        ]
+
+
+class NonCentred(nn.Module):
+    """Under the horseshoe: the weight is its two log-normal scales times a Gaussian of its own."""
+
+    def __init__(self, standard: nn.Module, scales: PriorSites, unit: float) -> None:
+        super().__init__()
+        self.standard, self.scales, self.unit = standard, scales, unit
 
     def forward(self) -> None:
-        for (name, transform), loc, noise in zip(
-            self.transforms.items(), self.raw_locs, self.raw_noises, strict=True
-        ):
-            free = dist.Normal(NOISE_GAIN * loc, torch.exp(NOISE_GAIN * noise)).to_event()
-            pyro.sample(name, dist.TransformedDistribution(free, transform))
+        (of_layer, of_each), standard = self.scales(), self.standard()
+        scale = (self.unit * of_layer[..., None, None] * of_each).clamp(min=torch.finfo(of_each.dtype).eps)
+        if isinstance(standard, dist.Independent):  # which keeps the KL in closed form
+            pyro.sample("weight", dist.Normal(scale * standard.mean, scale * standard.stddev).to_event(2))
+        else:
+            stretch = dist.transforms.AffineTransform(0.0, scale, event_dim=2, cache_size=1)
+            pyro.sample("weight", dist.TransformedDistribution(standard, stretch))
+
+    def moments(self) -> tuple[Weight, Weight]:
+        (of_layer, of_each), standard = self.scales.unconstrained(), self.standard()
+        scale = dist.LogNormal(of_layer.loc + of_each.loc, of_layer.scale.hypot(of_each.scale))
+        variance = scale.variance * standard.mean**2 + (scale.variance + scale.mean**2) * standard.variance
+        return self.unit * scale.mean * standard.mean, self.unit**2 * variance

@@ -13,8 +13,8 @@ from torch import Tensor, nn
 from torch.distributions import Independent, kl_divergence, register_kl
 
 from cbns.executors.errors import InputError, unknown
-from cbns.models.named import Named
-from cbns.models.priors import Weight, magnitude
+from cbns.models.named import Custom, Named
+from cbns.models.priors import SCALE_GAIN, Weight, magnitude
 
 
 class LowRankNormal(dist.TorchDistribution):
@@ -61,11 +61,8 @@ def _kl_to_independent_weights(guide: LowRankNormal, prior: Independent) -> Tens
     return kl_divergence(marginals, prior) + correlation
 
 
-# Adam moves every parameter at about one speed. A log scale has much further to go than a weight, and without
-# this gain the noise would be set by the number of steps rather than by the ELBO.
-NOISE_GAIN = 10.0
 _FIRST_NOISE = -2.0  # the log odds of the noise ratio, as a share of its cap or of 1
-MAX_RANK, MAX_STORED_DRAWS = 100, 4000
+MAX_RANK, MAX_STORED_DRAWS, MAX_COMPONENTS = 100, 4000, 64
 
 # Those that can be made from a model alone.
 AUTOGUIDES = (
@@ -176,7 +173,8 @@ class Point(_Guide, frozen=True, tag="point"):
 class NUTS(_Guide, frozen=True, tag="nuts"):
     """Draws from Markov chains, by the No-U-Turn Sampler, which are kept in place of a guide.
 
-    Only `refit` takes it. Each step reads every example, so give `refit` few of them. Its name is `"nuts"`.
+    The chains move in coordinates in which the prior is a standard Gaussian. Only `refit` takes it. Each step
+    reads every example, so give `refit` few of them, and a small layer. Its name is `"nuts"`.
 
     Args:
         draws: How many are kept from each chain. All chains together may keep 4,000.
@@ -186,7 +184,8 @@ class NUTS(_Guide, frozen=True, tag="nuts"):
 
     Example:
         ```python
-        sampled = model.refit(data["train"], prior="normal", guide=cbns.guides.NUTS(), examples=256)
+        nuts = cbns.guides.NUTS(draws=300)
+        sampled = model.refit(data["train"], layers="*.head.output", prior="normal", guide=nuts, examples=256)
         ```
     """
 
@@ -222,7 +221,37 @@ class Autoguide(_Guide, frozen=True, tag="autoguide"):
         return self.called
 
 
-Guide = VariationalDropout | MeanField | LowRank | Point | NUTS | Autoguide
+SingleGuide = VariationalDropout | MeanField | LowRank | Point | NUTS | Autoguide
+
+
+class Mixture(_Guide, frozen=True, tag="mixture"):
+    """An even mixture of fits from different starts, each with point weights of its own.
+
+    One guide covers one mode of the posterior, and most of the doubt lies between modes. Each component is a
+    whole copy of the layer's network, and takes as long to train as one. Its name is `"mixture"`.
+
+    Args:
+        components: How many, up to 64. By default 4, but 2 in perception. Where two networks differ, the
+            smaller number must divide the larger.
+        guide: That of each component. By default, what the layer would have without a mixture.
+
+    Example:
+        ```python
+        model = cbns.CBNS(data.domain, prior="normal", guide=cbns.guides.Mixture(3, "mean-field"))
+        ensemble = cbns.MLE(data.domain, guide="mixture")
+        ```
+    """
+
+    components: int | None = None
+    guide: SingleGuide | Custom | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if (self.components or 1) > MAX_COMPONENTS:
+            raise InputError(f"a mixture has at most {MAX_COMPONENTS} components, not {self.components:,}")
+
+
+Guide = SingleGuide | Mixture
 
 
 class _VariationalDropoutWeights(nn.Module):
@@ -230,11 +259,11 @@ class _VariationalDropoutWeights(nn.Module):
         super().__init__()
         self.max_noise_ratio = max_noise_ratio
         self.loc = nn.Parameter(initial.clone())
-        first = (_FIRST_NOISE - math.log(max(max_noise_ratio, 1))) / NOISE_GAIN
+        first = (_FIRST_NOISE - math.log(max(max_noise_ratio, 1))) / SCALE_GAIN
         self.raw_noise = nn.Parameter(initial.new_full(() if shared else initial.shape, first))
 
     def forward(self) -> dist.TorchDistribution:
-        noise_ratio = self.max_noise_ratio * (NOISE_GAIN * self.raw_noise).sigmoid()
+        noise_ratio = self.max_noise_ratio * (SCALE_GAIN * self.raw_noise).sigmoid()
         return dist.Normal(self.loc, noise_ratio.sqrt() * magnitude(self.loc)).to_event(2)
 
 
@@ -242,11 +271,11 @@ class _MeanFieldWeights(nn.Module):
     def __init__(self, initial: Tensor, scale: float) -> None:
         super().__init__()
         self.loc = nn.Parameter(initial.clone())
-        self.raw_noise = nn.Parameter(torch.full_like(initial, math.log(scale) / NOISE_GAIN))
+        self.raw_noise = nn.Parameter(torch.full_like(initial, math.log(scale) / SCALE_GAIN))
 
     @property
     def scale(self) -> Tensor:
-        return (NOISE_GAIN * self.raw_noise).exp()
+        return (SCALE_GAIN * self.raw_noise).exp()
 
     def forward(self) -> dist.TorchDistribution:
         return dist.Normal(self.loc, self.scale).to_event(2)

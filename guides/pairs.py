@@ -21,7 +21,7 @@ _log = logging.getLogger("cbns")
 
 
 def require_prior(prior: WeightPrior, like: Weight) -> None:
-    with pyro.get_param_store().scope(), first_call("prior", _FORMS["prior"]):
+    with first_call("prior", _FORMS["prior"]):
         weights, sites = look_at(prior, like)
     if not isinstance(weights, Distribution):
         raise InputError(f"the prior must give a distribution, not {type(weights).__name__}")
@@ -30,8 +30,6 @@ def require_prior(prior: WeightPrior, like: Weight) -> None:
             f"the prior's event shape must be the weight's, {tuple(like.shape)}, "
             f"not {tuple(weights.event_shape)}; use .to_event(2)"
         )
-    if any(site["type"] == "param" for site in sites.values()):
-        raise InputError("a prior's pyro.param is never trained; draw it with pyro.sample instead")
     if any(
         distribution.support and distribution.support.is_discrete
         for distribution in (weights, *(s["fn"] for s in sites.values()))

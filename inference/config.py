@@ -3,17 +3,18 @@
 import math
 from collections.abc import Collection, Mapping, Sequence
 from numbers import Integral, Real
-from typing import Any, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 import msgspec
 from msgspec.structs import asdict, astuple, force_setattr
 
 from cbns.domains.data.splits import Split
 from cbns.executors.errors import InputError, unknown
-from cbns.guides.families import Autoguide, Guide, Point
+from cbns.guides.families import Autoguide, Guide, Mixture, Point
 from cbns.inference.elbo import Baseline
 from cbns.inference.stages.recipes import Preset
 from cbns.models.modules.banks import ModuleKind
+from cbns.models.named import Custom
 from cbns.models.parts import Parts
 from cbns.models.priors import Prior
 
@@ -21,27 +22,18 @@ MAX_SAMPLES = 100
 _LEAST_BAYESIAN_KL_WEIGHT = 1e-3
 
 
-class Custom(msgspec.Struct, frozen=True, tag_field="name", tag="custom"):
-    """A user's own prior, guide or network. Code is never stored, so `load` must be given it again."""
-
-    called: str
-
-    def __repr__(self) -> str:
-        return self.called
-
-
-class _ByLayer(msgspec.Struct, frozen=True, tag_field="name", tag="by-layer"):
+class ByLayer(msgspec.Struct, frozen=True, tag_field="name", tag="by-layer"):
     layers: dict[str, Any]
 
     def __repr__(self) -> str:
         return f"{{{', '.join(f'{layer}: {choice}' for layer, choice in self.layers.items())}}}"
 
 
-class PriorByLayer(_ByLayer, frozen=True):
+class PriorByLayer(ByLayer, frozen=True):
     layers: dict[str, Prior | Custom | None]
 
 
-class GuideByLayer(_ByLayer, frozen=True):
+class GuideByLayer(ByLayer, frozen=True):
     layers: dict[str, Guide | Custom | None]
 
 
@@ -78,15 +70,15 @@ class Config(msgspec.Struct, frozen=True):
         force_setattr(self, "kl_weight", float(self.kl_weight))
 
     def of_layer(self, layer: str) -> tuple[Prior | Custom | None, Guide | Custom | None]:
-        """The prior and the guide of one random layer."""
+        """The prior and the guide of one random layer. Of a mixture, it gives each component's guide."""
         prior, guide = (
-            choice.layers.get(layer) if isinstance(choice, _ByLayer) else choice
+            choice.layers.get(layer) if isinstance(choice, ByLayer) else choice
             for choice in astuple(self)[:2]
         )
-        return prior, guide
+        return prior, guide.guide if isinstance(guide, Mixture) else guide
 
     def is_point(self, layer: str) -> bool:
-        """Whether every draw of the layer is the same."""
+        """Whether every draw of the layer, in one component, is the same."""
         return self.of_layer(layer)[1] in (None, Point(), Autoguide("AutoDelta"))
 
     @property
@@ -169,6 +161,7 @@ class FitOptions(_WholeNumbers, frozen=True):
     perception_steps: int | None = None
     joint_steps: int | None = None
     calibration_images: int | None = None
+    needs_programs: ClassVar[bool] = True
 
     def reserve(self, split: Split) -> tuple[Split, Split | None]:
         """What to train on, and what to calibrate on."""
@@ -177,6 +170,12 @@ class FitOptions(_WholeNumbers, frozen=True):
             if self.calibration_images
             else (split, None)
         )
+
+
+class NewDataOptions(FitOptions, frozen=True):
+    """For data on which a fitted model is refitted."""
+
+    needs_programs: ClassVar[bool] = False
 
 
 class RefitOptions(_WholeNumbers, frozen=True):

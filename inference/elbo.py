@@ -31,9 +31,9 @@ Site = dict[str, Any]
 _UPDATE = 0.99  # the appendix's D, in b += D (R - b)
 
 
-def elbo_for(guide: RandomLayers, *layers: str) -> ELBO:
-    """For a model in which only these layers are latent."""
-    stock = guide.mean_field.issuperset(layers) and guide.model.device.type == "cpu"
+def elbo_for(guide: RandomLayers, *networks: str) -> ELBO:
+    """For a model in which only these networks' layers are latent."""
+    stock = guide.mean_field.issuperset(guide.layers_of(*networks)) and guide.model.device.type == "cpu"
     return TraceMeanField_ELBO() if stock else WeightELBO()
 
 
@@ -158,7 +158,10 @@ def _weights_kl(guided: poutine.Trace, modelled: poutine.Trace) -> Any:
             total = total + _log_prob(site).sum()
             continue
         # A closed form averages over the site, which is right only if its prior's parents are drawn by now.
-        parents = set(in_model[: in_model.index(name)])
+        layer = site["infer"].get("layer")
+        parents = {
+            one for one in in_model[: in_model.index(name)] if sites[one]["infer"].get("layer") == layer
+        }
         if parents.issubset(in_guide[: in_guide.index(name)]) and not isinstance(site["fn"], Delta):
             with suppress(NotImplementedError):
                 total = total + prior["scale"] * kl_divergence(site["fn"], prior["fn"]).sum()

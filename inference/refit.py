@@ -1,35 +1,37 @@
-"""Fits one random layer again, on features that its frozen network makes only once."""
+"""Fits a network's random layers again, on features that the rest of it makes only once."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+import math
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
+from typing import NamedTuple
 
 import numpy as np
 import pyro
 import torch
 from jaxtyping import Float
 from pyro import poutine
-from pyro.infer import MCMC
-from pyro.infer import NUTS as Kernel
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import Question
 from cbns.executors.errors import InputError
-from cbns.guides.families import NUTS
+from cbns.guides.mixture import frozen
 from cbns.guides.model_guides import RandomLayers
 from cbns.inference.elbo import WeightELBO, elbo_for
 from cbns.inference.randomness import seeded
-from cbns.inference.svi import Progress, Stage, run_svi
+from cbns.inference.svi import Progress, Schedule, Stage, run_svi
+from cbns.models.parameters import parameter_sites
 from cbns.models.parsers.sequences import SequenceDistribution
-from cbns.models.priors import look_at
-from cbns.models.program_model import ProgramModel
+from cbns.models.priors import Posterior
+from cbns.models.program_model import PARSER
 
-STEPS = 200
+MOST_STEPS = 4000
 _LEARNING_RATE = 0.02
 _ELBO_DRAWS = 16
+_SHORTEST_WINDOW, _SETTLED_SHARE, _SETTLED_NATS = 40, 0.02, 0.005
+_JUDGED_BATCHES = 4
 
 
 @dataclass(frozen=True)
@@ -42,129 +44,161 @@ class LayerData:
     answered: Sequence[Question] = ()  # the examples, if they are answers
 
 
-class FrozenLayer:
-    """p(w) p(data | w)^(1 / kl_weight). The optimum of an ELBO whose KL has that weight is this density."""
+class FrozenNetwork:
+    """p(w) p(data | w)^(1 / kl_weight). The optimum of an ELBO whose KL has that weight is this density.
 
-    def __init__(self, model: ProgramModel, part: str, data: LayerData, kl_weight: float) -> None:
-        self.model, self.part, self.data, self.kl_weight = model, part, data, kl_weight
-        self.batch = cache(self._with_features)
+    w are the `layers`. The network's other random layers are `held` at their means.
+    """
+
+    def __init__(self, guide: RandomLayers, network: str, layers: Sequence[str], data: LayerData) -> None:
+        self.guide, self.model, self.network, self.layers, self.data = (
+            guide,
+            guide.model,
+            network,
+            layers,
+            data,
+        )
+        self.held = {name: guide.moments(name)[0] for name in guide.layers_of(network) if name not in layers}
+        self.batch = cache(self._prepared)
 
     def __call__(self, batches: Sequence[Batch]) -> None:
-        weight = self.model.draw_weight(self.part)
-        total = sum(self._log_likelihood(batch, weight) for batch in batches)
-        rows = sum(batch.questions or batch.scenes for batch in batches)
-        pyro.factor("data", total * (self.data.examples / rows / self.kl_weight))
+        parameter_sites(f"{self.network}.head", self.adapting)
+        weights = {layer: self.model.draw_weight(layer) for layer in self.layers}
+        pyro.factor(
+            "data", self.log_likelihood(batches, weights) * (self.data.examples / self.model.kl_weight)
+        )
 
     @property
-    def device(self) -> torch.device:
-        return self.model.device
+    def adapting(self) -> nn.Module:
+        """A head's bias and output layer were tuned to its weight, so they must follow it.
+
+        Not under the earlier posterior, as nothing would hold them to what they have learned.
+        """
+        follows = self.network in self.layers and not isinstance(self.model.priors[self.network], Posterior)
+        return self.model.random_head(self.network) if follows else nn.Module()
+
+    def log_likelihood(self, batches: Sequence[Batch], weights: Mapping[str, Tensor]) -> Float[Tensor, ""]:
+        """For one example, with no term weighted."""
+        every = {**self.held, **weights}
+        model, terms = self.model.with_weights(every), []
+        for batch in batches:
+            if self.network == PARSER:
+                parses = SequenceDistribution(model.parser, batch.words, every[PARSER])
+                terms.append(parses.score(batch.features or parses.read(batch.programs)).sum())
+                continue
+            with poutine.block():
+                trace = poutine.trace(model.given_programs).get_trace(batch)
+            observed = (trace.nodes[name] for name in trace.observation_nodes)
+            terms += [
+                s["fn"].log_prob(s["value"]).sum() for s in observed if not s["infer"].get("_deterministic")
+            ]
+        return torch.stack(terms).sum() / sum(batch.questions or batch.scenes for batch in batches)
 
     def all_batches(self) -> list[Batch]:
-        numbers = tqdm(range(len(self.data.batches)), f"{self.part} features", unit="batch", delay=2)
+        numbers = tqdm(range(len(self.data.batches)), f"{self.network} features", unit="batch", delay=2)
         return [self.batch(number) for number in numbers]
 
-    def _log_likelihood(self, batch: Batch, weight: Tensor) -> Float[Tensor, ""]:
-        """With no term weighted."""
-        if batch.words is not None:
-            return SequenceDistribution(self.model.parser, batch.words, weight).score(batch.features).sum()
-        with poutine.block():
-            trace = poutine.trace(self.model.with_weights({self.part: weight}).given_programs).get_trace(
-                batch
-            )
-        observed = (trace.nodes[name] for name in trace.observation_nodes)
-        counted = (site for site in observed if not site["infer"].get("_deterministic"))
-        return torch.stack([site["fn"].log_prob(site["value"]).sum() for site in counted]).sum()
-
     @torch.no_grad()
-    def _with_features(self, number: int) -> Batch:
-        batch = self.data.batches[number]().to(self.device)
+    def _prepared(self, number: int) -> Batch:
+        batch, model = self.data.batches[number]().to(self.model.device), self.model.with_weights(self.held)
+        if not all(map(self.model.follows_features, self.layers)):
+            return batch
         if batch.words is not None and batch.programs is not None:
-            template = self.model.random_head("parser").weight_template()
-            reading = SequenceDistribution(self.model.parser, batch.words, template).read(batch.programs)
+            reading = SequenceDistribution(model.parser, batch.words, model.template(PARSER)).read(
+                batch.programs
+            )
             return replace(batch, features=reading)
         assert batch.images is not None
-        with poutine.block(), seeded(self.device, "features", number):
-            features = self.model.features(batch)
+        with poutine.block(), seeded(model.device, "features", number):
+            features = model.features(batch)
         return replace(batch, features=features, images=batch.images.new_empty(batch.scenes, 3, 0, 0))
 
 
+class UntilSettled(Schedule):
+    """The whole rate until the loss has settled, and then a falling one, which would flatten any curve."""
+
+    def __init__(self, stage: Stage, fixed: bool) -> None:
+        """If the steps are `fixed`, it only judges."""
+        super().__init__(stage)
+        self.fixed, self.cools_from = fixed, stage.steps - stage.steps // 4
+        self.settled: bool | None = None
+
+    def pace(self, step: int) -> float:
+        cooled = max(step - self.cools_from + 0.5, 0) / max(self.end - self.cools_from, 1)
+        return (1 + math.cos(math.pi * cooled)) / 2
+
+    def observe(self, losses: Sequence[float]) -> None:
+        if len(losses) <= self.cools_from:
+            self.settled = has_settled(np.array(losses))
+            if self.settled and not self.fixed:
+                self.cools_from = len(losses)
+                self.end = min(self.cools_from + _window(self.cools_from), self.end)
+
+
+def has_settled(losses: Float[np.ndarray, "steps"]) -> bool | None:
+    """Sets the last quarter of the steps against the one before. None if they are too few."""
+    if len(losses) < 3 * (window := _window(len(losses))):
+        return None
+    before, last = losses[-2 * window : -window], losses[-window:]
+    noise = np.sqrt(np.diff(last).var() / window)
+    return bool(before.mean() - last.mean() <= max(_SETTLED_NATS, _SETTLED_SHARE * abs(last.mean()), noise))
+
+
+def _window(steps: int) -> int:
+    return max(steps // 4, _SHORTEST_WINDOW)
+
+
+class Fitted(NamedTuple):
+    losses: Float[Tensor, "steps"]
+    elbo: float  # of the tempered density at the end, in nats
+    settled: bool | None
+    fit_kept: float | None
+
+
 def fit_guide(
-    layer: FrozenLayer, guide: RandomLayers, steps: int, seed: int
-) -> tuple[Float[Tensor, "steps"], float]:
-    """Gives the loss of each step, and the ELBO of the tempered density at the end, in nats."""
-    if not list(guide.layer(layer.part).parameters()):
-        raise InputError(f"the {layer.part} layer's guide has no parameters to fit")
-    data, used, ends = layer.data, list[int](), list[Progress]()
+    network: FrozenNetwork, name: str, starts: Mapping[str, Tensor], steps: int | None, seed: int
+) -> Fitted:
+    """`starts` are the layers' earlier means, against which the fit to the data is judged."""
+    guide, data, kl_weight = network.guide, network.data, network.model.kl_weight
+    if bare := [layer for layer in network.layers if not list(guide.posterior(layer).parameters())]:
+        raise InputError(f"the {bare[0]} layer's guide has no parameters to fit")
+    used, ends = list[int](), list[Progress]()
 
     def some_batch(rng: np.random.Generator) -> Batch:
         used.append(int(rng.choice(len(data.rows), p=np.divide(data.rows, sum(data.rows)))))
-        return layer.batch(used[-1])
+        return network.batch(used[-1])
+
+    @torch.no_grad()
+    def fit_of(weight: Callable[[str], Tensor]) -> float:
+        with seeded(network.model.device, seed, "judged"):
+            batches = [network.batch(number % len(data.rows)) for number in range(_JUDGED_BATCHES)]
+            each = [network.log_likelihood([one], {n: weight(n) for n in network.layers}) for one in batches]
+        return float(torch.stack(each).mean())
 
     stage = Stage(
-        name=f"{layer.part} layer",
-        steps=steps,
-        model=poutine.scale(lambda batch: layer([batch]), layer.kl_weight),
-        guide=poutine.scale(lambda batch: guide.draw_weight(layer.part), layer.kl_weight),
-        loss=elbo_for(guide, layer.part),
+        name=name,
+        steps=steps or MOST_STEPS,
+        model=poutine.scale(lambda batch: network([batch]), kl_weight),
+        guide=poutine.scale(lambda batch: [guide.draw_weight(layer) for layer in network.layers], kl_weight),
+        loss=elbo_for(guide, network.network),
         batches=some_batch,
         examples=data.examples,
         learning_rate=_LEARNING_RATE,
         weight_decay=0,
-        network=nn.Module(),
-        posterior=guide.layer(layer.part),
+        network=network.adapting,
+        posterior=guide.fitted_for(network.layers),
     )
-    loss = partial(WeightELBO().loss, stage.model, stage.guide)
-    with _frozen(layer.model):
-        run_svi(stage, seed, Progress(), ends.append)
-    seen = sorted(set(used))
-    draws = -(-_ELBO_DRAWS // len(seen))
-    with torch.no_grad(), seeded(layer.device, seed, "elbo"):
-        last = [[loss(layer.batch(number)) for _ in range(draws)] for number in seen]
+    schedule, before = (
+        UntilSettled(stage, fixed=bool(steps)),
+        fit_of(lambda n: starts[n].to(network.model.device)),
+    )
+    with frozen(network.model, but=nn.ModuleList(stage.trained)):
+        run_svi(stage, seed, Progress(), ends.append, schedule=schedule)
+    after, blind = fit_of(lambda layer: guide.sample(layer, 1)[0]), fit_of(network.model.template)
+
+    loss, seen = partial(WeightELBO().loss, stage.model, stage.guide), sorted(set(used))
+    with torch.no_grad(), seeded(network.model.device, seed, "elbo"):
+        last = [[loss(network.batch(number)) for _ in range(-(-_ELBO_DRAWS // len(seen)))] for number in seen]
     mean = np.average(np.mean(last, 1), weights=[data.rows[number] for number in seen])
-    return ends[-1].losses, float(-mean / layer.kl_weight)
-
-
-def run_chains(
-    layer: FrozenLayer, nuts: NUTS, seed: int
-) -> tuple[Float[Tensor, "chains draws outputs inputs"], int]:
-    """Gives the draws, and how many of their trajectories diverged."""
-    model, batches, site = layer.model, layer.all_batches(), f"{layer.part}.weight"
-    chains, divergences = [], 0
-    bar = tqdm(desc=f"NUTS on {layer.part}", total=nuts.chains * (nuts.warmup + nuts.draws), mininterval=1)
-    with bar, _frozen(model), torch.enable_grad():
-        for chain in range(nuts.chains):
-            with seeded(layer.device, seed, layer.part, "chain", chain):
-                start = model.random_head(layer.part).initial_weight()
-                inside = look_at(model.priors[layer.part], start)[0].support.check(start).all()
-                kernel = Kernel(
-                    partial(layer, batches),
-                    step_size=0.01,
-                    adapt_mass_matrix=False,  # a short warm-up cannot estimate thousands of variances
-                    max_tree_depth=nuts.max_tree_depth,
-                    max_plate_nesting=0,
-                    init_strategy=pyro.infer.autoguide.init_to_value(values={site: start} if inside else {}),
-                )
-                sampler = MCMC(
-                    kernel,
-                    nuts.draws,
-                    nuts.warmup,
-                    hook_fn=lambda *_: bar.update(),
-                    disable_progbar=True,
-                    save_params=[site],
-                )
-                sampler.run()
-            chains.append(sampler.get_samples()[site])
-            divergences += len(sampler._diagnostics[0]["divergences"])
-    return torch.stack(chains), divergences
-
-
-@contextmanager
-def _frozen(model: nn.Module) -> Iterator[None]:
-    learning = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    try:
-        for parameter in learning:
-            parameter.requires_grad_(False)
-        yield
-    finally:
-        for parameter in learning:
-            parameter.requires_grad_(True)
+    kept = (after - blind) / (before - blind) if before > blind else None
+    return Fitted(ends[-1].losses, float(-mean / kl_weight), schedule.settled, kept)

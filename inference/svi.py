@@ -4,7 +4,7 @@ import math
 import signal
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from itertools import takewhile
@@ -113,6 +113,23 @@ class Progress:
     losses: Float[Tensor, "steps"] = field(default_factory=lambda: torch.zeros(0))  # for one example
 
 
+class Schedule:
+    """How a stage's learning rate goes, and when it ends."""
+
+    def __init__(self, stage: Stage) -> None:
+        self.stage, self.end = stage, stage.steps
+
+    def pace(self, step: int) -> float:
+        """What multiplies the learning rates."""
+        done = (step + 0.5) / self.end
+        if self.stage.kernel_rate is None:
+            return 1
+        return min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
+
+    def observe(self, losses: Sequence[float]) -> None:
+        """Of all the steps so far. It may bring `end` forward."""
+
+
 def try_out(stage: Stage, seed: int) -> None:
     """Refuses a stage that `SVI` would run without a word, and of which it would leave a part unlearned."""
     device = next(nn.ModuleList(stage.trained).parameters()).device
@@ -142,11 +159,12 @@ def run_svi(
     start: Progress,
     checkpoint: Callable[[Progress], None],
     processes: ProcessGroup = ALONE,
+    schedule: Schedule | None = None,
 ) -> None:
     """Calls `checkpoint` now and then, at the end, before Ctrl-C takes effect, and if the loss turns NaN."""
     both = nn.ModuleList(stage.trained)
     device, losses, saved_at = next(both.parameters()).device, start.losses.tolist(), time.monotonic()
-    title, unread = f"training {stage.name}", list[Tensor]()
+    title, unread, schedule = f"training {stage.name}", list[Tensor](), schedule or Schedule(stage)
     quiet = {"disable": True} if processes.rank else {}
     bar = tqdm(desc=title, total=stage.steps, initial=start.step, unit="step", mininterval=1, **quiet)
     with bar, _training(both[0]), processes.normalising(both[0]), _deferred_interrupt() as interrupted:
@@ -155,7 +173,7 @@ def run_svi(
         optimizer.load(_copied(start, both)[0].optimizer)
         svi, good = SVI(stage.model, stage.guide, optimizer, stage.loss), _copied(start, both)
         for step in range(start.step, stage.steps):
-            optimizer.pace = 1 if stage.kernel_rate is None else _schedule((step + 0.5) / stage.steps)
+            optimizer.pace = schedule.pace(step)
             # Pyro checks the sites' shapes once. At every step, its checks would cost more than they find.
             checked = step == start.step and device.type == "cpu"
             with seeded(device, seed, stage.name, step) as rng, pyro.infer.util.validation_enabled(checked):
@@ -165,7 +183,8 @@ def run_svi(
             unread.append(loss / stage.examples + 0 * optimizer.gradient_norm)  # NaN if either is not finite
             bar.update()
             stop = interrupted.is_set() and processes.size == 1  # several processes must agree on the step
-            if not (stop or step + 1 == stage.steps or (step + 1) % _READ_EVERY == 0):
+            last = step + 1 == schedule.end
+            if not (stop or last or (step + 1) % _READ_EVERY == 0):
                 continue
             asked = torch.full_like(unread[0], interrupted.is_set())
             *new, stop = processes.mean(torch.stack([*unread, asked])).tolist()
@@ -180,13 +199,16 @@ def run_svi(
                     "the guide may give weights that the prior rules out"
                 )
             unread.clear()
+            schedule.observe(losses)
+            bar.total = schedule.end
             bar.set_postfix(loss=f"{losses[-1]:.3f}", refresh=False)
             good = _copied(Progress(step + 1, optimizer.state(), torch.tensor(losses)), both)
-            if stop or step + 1 == stage.steps or time.monotonic() > saved_at + CHECKPOINT_SECONDS:
+            if stop or last or time.monotonic() > saved_at + CHECKPOINT_SECONDS:
                 checkpoint(good[0])
                 saved_at = time.monotonic()
             if stop:
                 interrupted.set()
+            if stop or last:
                 break
 
 
@@ -226,10 +248,6 @@ def _training(network: nn.Module) -> Iterator[None]:
             yield
     finally:
         network.eval()
-
-
-def _schedule(done: float) -> float:
-    return min(done / _WARM_UP, 1) * (1 + math.cos(math.pi * done)) / 2
 
 
 @contextmanager

@@ -1,7 +1,9 @@
 """What every Pyro model here shares: random layers whose weights come from sample sites, by name."""
 
-from collections.abc import Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Iterable, Mapping
+from functools import partial
+from operator import attrgetter
+from typing import Any, ClassVar, Self, TypeVar
 
 import pyro
 import torch
@@ -14,8 +16,8 @@ from cbns.domains.data.batch import Batch
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, unknown
-from cbns.models.parameters import module, sharing_copy
-from cbns.models.priors import WeightPrior, for_pyro
+from cbns.models.parameters import RandomWeight, module, sharing_copy, with_draws
+from cbns.models.priors import LearnedPrior, Weight, WeightPrior, for_pyro
 
 Priors = WeightPrior | Mapping[str, WeightPrior]
 Choice = TypeVar("Choice")
@@ -114,10 +116,13 @@ class Model(nn.Module):
         ```
     """
 
+    aids: ClassVar[tuple[str, ...]] = ()  # the networks that only help in training, and are never random
+
     def __init__(self, domain: Domain, vocabulary: Vocabulary) -> None:
         super().__init__()
         self.domain, self.vocabulary = domain, vocabulary
         self.priors: dict[str, WeightPrior] = {}  # by random layer
+        self.learned_priors = nn.ModuleDict()  # those of them that have parameters
         self.kl_weight = 1.0
         self._weights: Mapping[str, Tensor] = {}
 
@@ -140,9 +145,7 @@ class Model(nn.Module):
             raise unknown("random layer", layer, self.priors)
         if layer in self._weights:
             return getattr(self, layer), beside_rows(self._weights[layer])
-        network = module(layer, getattr(self, layer))
-        with poutine.scale(scale=self.kl_scale(layer)):
-            return network, beside_rows(self.draw_weight(layer))
+        return module(layer, getattr(self, layer)), beside_rows(self._draw_scaled(layer))
 
     def questions(self, batch: Batch) -> pyro.plate:
         """The plate of a batch's questions, which scales a minibatch up to the whole data.
@@ -165,9 +168,9 @@ class Model(nn.Module):
         """Only the number of rows matters, as no parameter is indexed by row."""
         return pyro.plate(name, total or rows, subsample=torch.arange(rows, device=self.device), dim=-1)
 
-    def with_priors(self, priors: Mapping[str, WeightPrior], kl_weight: float = 1.0) -> Self:
-        """Makes the named layers random."""
-        for layer in priors:
+    def require_heads(self, layers: Iterable[str]) -> Self:
+        """Refuses a model that lacks one of its method's heads."""
+        for layer in layers:
             if hasattr(Model, layer):
                 raise InputError(f"a random layer cannot be called {layer!r}, which is a name of Model's")
             found = getattr(self, layer, None)
@@ -176,25 +179,70 @@ class Model(nn.Module):
             )
             if heads != 1:
                 raise InputError(f"the model's attribute {layer!r} must hold 1 RandomHead, but holds {heads}")
-        self.priors, self.kl_weight = dict(priors), kl_weight
         return self
+
+    def with_priors(self, priors: Mapping[str, WeightPrior], kl_weight: float = 1.0) -> Self:
+        """Makes the named layers random."""
+        self.priors, self.kl_weight, inner = dict(priors), kl_weight, self.inner_layers()
+        for layer, prior in priors.items():
+            if not is_head(layer):
+                mark = RandomWeight(layer, partial(self._draw_scaled, layer))
+                inner[layer].requires_grad_(False).random = mark  # type: ignore[attr-defined]
+            if (learned := LearnedPrior(prior, self.template(layer))).supports:
+                self.learned_priors[module_key(layer)] = learned
+        return self
+
+    def inner_layers(self) -> dict[str, nn.Parameter]:
+        """The matrices and kernels that are not a head's random weight, and that training would change."""
+        return {
+            name: weight
+            for name, weight in self.named_parameters()
+            if weight.dim() > 1 and (weight.requires_grad or hasattr(weight, "random"))
+            if not is_head(name) and network_of(name) not in ("learned_priors", *self.aids)
+        }
 
     def with_weights(self, weights: Mapping[str, Tensor]) -> Self:
         """The likelihood alone: these layers have no sites, and so no prior."""
-        twin = sharing_copy(self)
-        twin._weights = weights
+        twin = sharing_copy(with_draws(self, lambda mark: weights.get(mark.layer)))
+        twin._weights = {layer: weight for layer, weight in weights.items() if is_head(layer)}
         return twin
 
     def draw_weight(self, layer: str) -> Float[Tensor, "... outputs inputs"]:
         """Draw one random layer's weight from its prior. `draw` also weighs its KL."""
-        with Prefixed(f"{layer}."):
-            return pyro.sample(
-                "weight", for_pyro(self.priors[layer](self.random_head(layer).weight_template()))
-            )
+        if isinstance(prior := self.prior_of(layer), LearnedPrior):
+            prior = module(f"learned_priors.{module_key(layer)}", prior)
+        with LayerScope(layer):
+            return pyro.sample("weight", for_pyro(prior(self.template(layer))))
+
+    def _draw_scaled(self, layer: str) -> Float[Tensor, "... outputs inputs"]:
+        with poutine.scale(scale=self.kl_scale(layer)):
+            return self.draw_weight(layer)
+
+    def prior_of(self, layer: str) -> WeightPrior:
+        """One random layer's prior, with the parameters that it has learned."""
+        return getattr(self.learned_priors, module_key(layer), self.priors[layer])
+
+    def template(self, layer: str) -> Weight:
+        """Has the type and device of a layer's weight, and its shape as a matrix."""
+        if is_head(layer):
+            return self.random_head(layer).weight_template()
+        weight = attrgetter(layer)(self)
+        return weight.new_zeros(()).expand(len(weight), weight[0].numel())
+
+    def initial_weight(self, layer: str) -> Weight:
+        """What a guide starts from."""
+        if is_head(layer):
+            return self.random_head(layer).initial_weight()
+        return attrgetter(layer)(self).detach().flatten(1).clone()
 
     def random_head(self, layer: str) -> RandomHead:
         """The `RandomHead` of one random layer."""
         return next(part for part in getattr(self, layer).modules() if isinstance(part, RandomHead))
+
+    def follows_features(self, layer: str) -> bool:
+        """Whether a layer is in a `RandomHead`, so that its network's features do not depend on it."""
+        in_head = self.random_head(network_of(layer)).parameters()
+        return is_head(layer) or any(attrgetter(layer)(self) is weight for weight in in_head)
 
     def kl_scale(self, layer: str) -> float:
         """What multiplies the KL of one random layer."""
@@ -221,10 +269,36 @@ class Prefixed(Messenger):
         msg["name"] = self.prefix + msg["name"]
 
 
+class LayerScope(Messenger):
+    """Gives the sites of a layer's prior or guide their full names."""
+
+    def __init__(self, layer: str) -> None:
+        super().__init__()
+        self.layer = layer
+
+    def _pyro_sample(self, msg: Any) -> None:
+        msg["name"] = weight_site(self.layer) if msg["name"] == "weight" else f"{self.layer}.{msg['name']}"
+        msg["infer"] = {**msg["infer"], "layer": self.layer}
+
+
 def beside_rows(weight: Float[Tensor, "... outputs inputs"]) -> Float[Tensor, "*draws outputs inputs"]:
     """A parallel `Predictive` leaves out the axis that a plate of rows takes."""
     return weight[:, None] if weight.dim() == 3 else weight
 
 
+def is_head(layer: str) -> bool:
+    """A head has the name of its network. Any other layer has the name that torch gives its weight."""
+    return "." not in layer
+
+
+def network_of(layer: str) -> str:
+    return layer.partition(".")[0]
+
+
+def module_key(layer: str) -> str:
+    """torch allows no dot in a module's name."""
+    return layer.replace(".", "/")
+
+
 def weight_site(layer: str) -> str:
-    return f"{layer}.weight"
+    return f"{layer}.weight" if is_head(layer) else layer

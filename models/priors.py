@@ -9,19 +9,25 @@ import pyro
 import pyro.distributions as dist
 import torch
 from jaxtyping import Float
+from msgspec.structs import force_setattr
 from pyro import poutine
 from pyro.distributions import constraints
 from pyro.distributions.util import broadcast_shape
 from pyro.infer.autoguide.initialization import InitMessenger
-from torch import Tensor
+from torch import Tensor, nn
 from torch.distributions import Distribution, Transform, biject_to, register_kl, transform_to
 from torch.distributions.constraints import MixtureSameFamilyConstraint
 from torch.nn.functional import softplus
 
 from cbns.executors.errors import InputError
 from cbns.models.named import Named
+from cbns.models.parameters import private_store
 
 SMALLEST_WEIGHT = 1e-8  # keeps log |w| finite
+# Adam moves every parameter at about one speed. A log scale has much further to go than a weight, and without
+# this gain it would be set by the number of steps rather than by the ELBO.
+SCALE_GAIN = 10.0
+FIRST_SCALE = 0.1  # of a prior that learns its own
 
 
 class LogUniformDistribution(dist.TorchDistribution):
@@ -65,12 +71,19 @@ def magnitude(weight: Tensor) -> Tensor:
 
 
 Weight = Float[Tensor, "outputs inputs"]
-# It may draw sites of its own first, which makes it hierarchical.
+# It may first draw sites of its own, which makes it hierarchical, and it may hold a `pyro.param`.
 WeightPrior = Callable[[Weight], dist.TorchDistribution]
 
 
 class _Prior(Named, frozen=True):
     kind: ClassVar[str] = "prior"
+
+
+def _scale(given: float | None, like: Weight, first: float = FIRST_SCALE) -> Float[Tensor, ""]:
+    """One that is not given is learned with the guide, by empirical Bayes."""
+    if given is not None:
+        return like.new_tensor(given)
+    return torch.exp(SCALE_GAIN * pyro.param("raw_scale", like.new_tensor(math.log(first) / SCALE_GAIN)))
 
 
 class LogUniform(_Prior, frozen=True, tag="log-uniform"):
@@ -92,7 +105,7 @@ class Normal(_Prior, frozen=True, tag="normal"):
     """Independent N(0, scale²) weights. Its name is `"normal"`.
 
     Args:
-        scale: The standard deviation of each weight.
+        scale: The standard deviation of each weight. By default, each layer learns its own.
 
     Example:
         ```python
@@ -101,17 +114,17 @@ class Normal(_Prior, frozen=True, tag="normal"):
         ```
     """
 
-    scale: float = 0.1
+    scale: float | None = None
 
     def __call__(self, like: Weight) -> dist.TorchDistribution:
-        return dist.Normal(like.new_zeros(()), self.scale).expand(like.shape).to_event(2)
+        return dist.Normal(like.new_zeros(()), _scale(self.scale, like)).expand(like.shape).to_event(2)
 
 
 class Laplace(_Prior, frozen=True, tag="laplace"):
     """Independent weights with p(w) ∝ exp(-|w| / scale). Its name is `"laplace"`.
 
     Args:
-        scale: The mean size of a weight.
+        scale: The mean size of a weight. By default, each layer learns its own.
 
     Example:
         ```python
@@ -119,17 +132,17 @@ class Laplace(_Prior, frozen=True, tag="laplace"):
         ```
     """
 
-    scale: float = 0.1
+    scale: float | None = None
 
     def __call__(self, like: Weight) -> dist.TorchDistribution:
-        return dist.Laplace(like.new_zeros(()), self.scale).expand(like.shape).to_event(2)
+        return dist.Laplace(like.new_zeros(()), _scale(self.scale, like)).expand(like.shape).to_event(2)
 
 
 class StudentT(_Prior, frozen=True, tag="student-t"):
     """Independent weights with heavy tails. Its name is `"student-t"`.
 
     Args:
-        scale: The width of the distribution.
+        scale: The width of the distribution. By default, each layer learns its own.
         df: The degrees of freedom. The fewer they are, the heavier the tails.
 
     Example:
@@ -138,11 +151,12 @@ class StudentT(_Prior, frozen=True, tag="student-t"):
         ```
     """
 
-    scale: float = 0.1
+    scale: float | None = None
     df: float = 3.0
 
     def __call__(self, like: Weight) -> dist.TorchDistribution:
-        return dist.StudentT(self.df, like.new_zeros(()), self.scale).expand(like.shape).to_event(2)
+        each = dist.StudentT(self.df, like.new_zeros(()), _scale(self.scale, like))
+        return each.expand(like.shape).to_event(2)
 
 
 class ScaleMixture(_Prior, frozen=True, tag="scale-mixture"):
@@ -151,8 +165,8 @@ class ScaleMixture(_Prior, frozen=True, tag="scale-mixture"):
     Its name is `"scale-mixture"`.
 
     Args:
-        scale: The standard deviation of the wide Gaussian.
-        narrow: The standard deviation of the narrow one.
+        scale: The standard deviation of the wide Gaussian. By default, each layer learns its own.
+        narrow: That of the narrow one. By default it is a tenth of a learned scale, and otherwise 0.03.
         share: The chance that a weight comes from the wide one, above 0 and below 1.
 
     Example:
@@ -161,18 +175,22 @@ class ScaleMixture(_Prior, frozen=True, tag="scale-mixture"):
         ```
     """
 
-    scale: float = 0.3
-    narrow: float = 0.03
+    scale: float | None = None
+    narrow: float | None = None
     share: float = 0.25
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.share >= 1:
             raise InputError(f"the prior's share must be below 1, not {self.share}")
+        if self.scale and not self.narrow:
+            force_setattr(self, "narrow", 0.03)
 
     def __call__(self, like: Weight) -> dist.TorchDistribution:
         which = dist.Categorical(like.new_tensor([self.share, 1 - self.share]))
-        each = dist.Normal(like.new_zeros(2), like.new_tensor([self.scale, self.narrow]))
+        wide = _scale(self.scale, like, 3 * FIRST_SCALE)
+        narrow = like.new_tensor(self.narrow) if self.narrow else wide / 10
+        each = dist.Normal(like.new_zeros(2), torch.stack([wide, narrow]))
         return dist.MixtureSameFamily(which, each).expand(like.shape).to_event(2)
 
 
@@ -190,7 +208,9 @@ class Horseshoe(_Prior, frozen=True, tag="horseshoe"):
     lambda, one for each weight, is its site `local_scale`. Its name is `"horseshoe"`.
 
     Args:
-        scale: Multiplies every weight's standard deviation.
+        scale: Multiplies every weight's standard deviation. Each layer learns the rest, through tau.
+        centred: Whether a built-in guide describes the weight itself, which fits badly. By default it
+            describes the weight divided by its standard deviation, so that a weight shrinks with its scale.
 
     Example:
         ```python
@@ -198,7 +218,8 @@ class Horseshoe(_Prior, frozen=True, tag="horseshoe"):
         ```
     """
 
-    scale: float = 0.1
+    scale: float = FIRST_SCALE
+    centred: bool = False
 
     def __call__(self, like: Weight) -> dist.TorchDistribution:
         unit = dist.HalfCauchy(like.new_ones(()))
@@ -208,7 +229,42 @@ class Horseshoe(_Prior, frozen=True, tag="horseshoe"):
         return dist.Normal(0.0, scale).to_event(2)
 
 
-Prior = LogUniform | Normal | Laplace | StudentT | ScaleMixture | Horseshoe
+class Posterior(_Prior, frozen=True, tag="posterior"):
+    """What the model has learned so far: for each weight, a Gaussian with its fitted mean and variance.
+
+    Only `refit` takes it, and it is the default there for new data. Its name is `"posterior"`.
+
+    Example:
+        ```python
+        adapted = model.refit(data["test"], prior=cbns.priors.Posterior())
+        ```
+    """
+
+    def __call__(self, like: Weight) -> dist.TorchDistribution:
+        loc, scale = pyro.param("loc", torch.zeros_like(like)), pyro.param("scale", torch.ones_like(like))
+        return dist.Normal(loc, scale).to_event(2)
+
+
+Prior = LogUniform | Normal | Laplace | StudentT | ScaleMixture | Horseshoe | Posterior
+
+
+class LearnedPrior(nn.Module):
+    """A prior with what it has in `pyro.param` for one layer, which the global store would give to all."""
+
+    prior: WeightPrior
+
+    def __init__(self, prior: WeightPrior, like: Weight) -> None:
+        super().__init__()
+        vars(self)["prior"] = prior
+        with torch.random.fork_rng([]), poutine.block(), pyro.get_param_store().scope() as store:
+            prior(like)
+        self.supports = dict(store["constraints"])
+        self.stored = nn.ParameterList(nn.Parameter(one.detach().clone()) for one in store["params"].values())
+        self.requires_grad_(not isinstance(prior, Posterior))
+
+    def forward(self, like: Weight) -> dist.TorchDistribution:
+        with private_store(dict(zip(self.supports, self.stored, strict=True)), self.supports):
+            return self.prior(like)
 
 
 class FixedPrior:
@@ -246,7 +302,7 @@ def _moved(value: Any, device: torch.device) -> Any:
 
 def flat_prior(like: Weight) -> dist.TorchDistribution:
     """For point estimates. Its density is constant; its samples are a stand-in."""
-    return Normal()(like).mask(False)
+    return Normal(FIRST_SCALE)(like).mask(False)
 
 
 def for_pyro(distribution: Distribution) -> dist.TorchDistribution:
@@ -267,7 +323,7 @@ def fingerprint(prior: WeightPrior, like: Weight) -> float:
         free = to_support.inverse_shape(shape)
         return to_support(torch.linspace(-0.3, 0.4, math.prod(free), device=like.device).view(free))
 
-    with poutine.block(), poutine.trace() as seen, InitMessenger(fixed):
+    with poutine.block(), pyro.get_param_store().scope(), poutine.trace() as seen, InitMessenger(fixed):
         pyro.sample("weight", for_pyro(prior(like)))
     sites = poutine.util.prune_subsample_sites(seen.trace).iter_stochastic_nodes()
     return float(
@@ -277,15 +333,14 @@ def fingerprint(prior: WeightPrior, like: Weight) -> float:
 
 def look_at(prior: WeightPrior, like: Weight) -> tuple[dist.TorchDistribution, dict[str, dict]]:
     """The weight's distribution given one draw of the prior's own sites, and those sites."""
-    with poutine.block():
+    with poutine.block(), pyro.get_param_store().scope():
         trace = poutine.util.prune_subsample_sites(poutine.trace(prior).get_trace(like))
-    sites = {name: site for name, site in trace.nodes.items() if site["type"] in ("sample", "param")}
-    return trace.nodes["_RETURN"]["value"], {n: s for n, s in sites.items() if not s["is_observed"]}
+    return trace.nodes["_RETURN"]["value"], dict(trace.iter_stochastic_nodes())
 
 
 def is_improper(distribution: Distribution) -> bool:
     """Whether it is flat or log-uniform, so that its samples mean nothing."""
-    if isinstance(distribution, dist.MaskedDistribution):
+    if isinstance(distribution, dist.MaskedDistribution | dist.ImproperUniform):
         return True
     inner = getattr(distribution, "base_dist", None)
     return isinstance(distribution, LogUniformDistribution) or (inner is not None and is_improper(inner))

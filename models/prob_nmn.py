@@ -9,7 +9,7 @@ from torch import Tensor
 
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.vocabulary import Vocabulary
-from cbns.models.bayesian import Prefixed
+from cbns.models.bayesian import Prefixed, is_head, network_of
 from cbns.models.modules.network import ModuleExecutor, ModuleNetwork, run_modules
 from cbns.models.parameters import module
 from cbns.models.parsers.program_priors import OwnProgramPrior, ProgramLSTM
@@ -45,7 +45,7 @@ class ProbNMNModel(ProgramModel):
 
     def forward(self, batch: Batch, executor: ModuleExecutor = run_modules) -> None:
         """p(z) p(x | z) p(a | z, i), for questions whose program z is latent and for labelled pairs."""
-        drawn = {layer: self.draw(layer) for layer in self.layers_in(batch)}
+        drawn = {layer: self.draw(layer) for layer in self.layers_in(batch) if is_head(layer)}
         prior = module("program_prior", self.program_prior)
         reconstructor = self.reconstructor and module("reconstructor", self.reconstructor)
 
@@ -93,7 +93,7 @@ class ProbNMNModel(ProgramModel):
 
     def kl_scale(self, layer: str) -> float:
         """As its layer's likelihood is scaled, so that one example counts once against the prior."""
-        return self.kl_weight * (self.terms.supervision if layer == PARSER else self.terms.answer)
+        return self.kl_weight * (self.terms.supervision if network_of(layer) == PARSER else self.terms.answer)
 
 
 def weighted(weight: float) -> Messenger:

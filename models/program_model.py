@@ -12,7 +12,7 @@ from torch import Tensor
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import UNLABELLED
 from cbns.executors.interpreter import Execution
-from cbns.models.bayesian import Model
+from cbns.models.bayesian import Model, network_of
 from cbns.models.parsers.transducer import SequenceNetwork
 
 PARSER, PERCEPTION = PROGRAM_LAYERS = ("parser", "perception")
@@ -21,6 +21,7 @@ PARSER, PERCEPTION = PROGRAM_LAYERS = ("parser", "perception")
 class ProgramModel(Model, ABC):
     parser: SequenceNetwork
     perception: Any
+    aids = ("reconstructor", "program_prior")
 
     @abstractmethod
     def features(self, batch: Batch) -> Any:
@@ -33,7 +34,9 @@ class ProgramModel(Model, ABC):
     def layers_in(self, batch: Batch) -> list[str]:
         batches = [batch, batch.pairs or batch]
         inputs = {PARSER: [some.words for some in batches], PERCEPTION: [some.images for some in batches]}
-        return [layer for layer, given in inputs.items() if any(tensor is not None for tensor in given)]
+        return [
+            layer for layer in self.priors if any(tensor is not None for tensor in inputs[network_of(layer)])
+        ]
 
 
 def observe_answer(execution: Execution, observed: Int[Tensor, "questions"] | None) -> None:

@@ -1,5 +1,6 @@
 """Prior and posterior predictive checks: does data that the model makes look like the real data?"""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from textwrap import fill
@@ -11,15 +12,24 @@ from jaxtyping import Float, Int
 from matplotlib.axes import Axes
 
 from cbns.analysis import pages
+from cbns.analysis.comparison_scores import FEWEST_CLUSTERS
+from cbns.analysis.data_sets import Statistics, data_sets
 from cbns.analysis.evaluation import question_type
 from cbns.analysis.plots import Figure
 from cbns.domains.data.splits import UNLABELLED, Split
-from cbns.executors.errors import InputError
+from cbns.executors.errors import InputError, first_call
 from cbns.inference.predictive.batches import usable_rows
 from cbns.inference.predictive.posterior import PosteriorPredictive
 from cbns.inference.predictive.replicates import Replicates, prior_weights, replicate
+from cbns.inference.scoring import metrics
+from cbns.inference.scoring.baselines import Baselines
 
 LEVEL = 0.01  # a check fails below this tail probability
+TOLERANCE = 0.03  # unless its gap is smaller: in a share, or as a share of a mean
+
+
+_ONE_TAIL = 0.025
+_BASELINES = "baselines"
 
 
 class Frequencies(NamedTuple):
@@ -38,6 +48,7 @@ class Check:
         observed: Its value for the real data.
         replicated: Its value for each replicate.
         frequencies: If the statistic is a distance between frequencies, those frequencies.
+        tolerance: A smaller gap does not fail. On enough questions, every model has some gap.
     """
 
     name: str
@@ -45,6 +56,12 @@ class Check:
     observed: float
     replicated: Float[np.ndarray, "draws"] = field(repr=False)
     frequencies: Frequencies | None = field(default=None, repr=False)  # of which it is a distance
+    tolerance: float = 0.0
+
+    @property
+    def gap(self) -> float:
+        """How far the data lies above the mean of the replicates."""
+        return float(self.observed - self.replicated.mean())
 
     @property
     def tail_probability(self) -> float:
@@ -61,8 +78,30 @@ class Check:
 
     @property
     def fails(self) -> bool:
-        """Whether the tail probability is below 0.01."""
-        return self.tail_probability < LEVEL
+        """Whether the tail probability is below 0.01, and the gap is larger than the tolerance."""
+        return self.tail_probability < LEVEL and abs(self.gap) > self.tolerance
+
+    @property
+    def verdict(self) -> str:
+        """Whether it fails, with the size of the gap."""
+        outcome = "fails" if self.fails else "passes" if self.tail_probability >= LEVEL else "small but real"
+        return f"{outcome}: gap {self.gap:+.3g}"
+
+
+class _AgainstBaselines(Check):
+    """`observed` is the better baseline's accuracy, and `replicated` the model's over paired resamples."""
+
+    @property
+    def tail_probability(self) -> float:
+        return float((self.replicated <= self.observed).mean())
+
+    @property
+    def fails(self) -> bool:
+        return self.tail_probability > _ONE_TAIL
+
+    @property
+    def verdict(self) -> str:
+        return f"{'fails: no better' if self.fails else 'passes: better'}, gap {-self.gap:+.3g}"
 
 
 class Skipped(NamedTuple):
@@ -85,17 +124,57 @@ def statistics(split: Split, made: Replicates, gold_scenes: bool) -> Iterator[Ch
             rows = known & (types == kind)
             yield _frequencies(f"answers ({kind})", domain.answers, truth[rows], made.answers[:, rows])
         yield _counts(domain.answers, truth[known], made.answers[:, known])
-        yield Check("invalid programs", "share", 0.0, (made.answers[:, known] == invalid).mean(1))
+        yield Check(
+            "invalid programs", "share", 0.0, (made.answers[:, known] == invalid).mean(1), None, TOLERANCE
+        )
         yield _agreement(truth[known], made.answers[:, known], invalid + 1)
     else:
         yield Skipped("answers", "the questions have no answers")
 
     if rows := [row for row, program in enumerate(programs) if program]:
         length = np.mean([len(program) for program in programs if program])
-        yield Check("program length", "mean steps", float(length), made.lengths[:, rows].mean(1))
+        yield _of_a_mean("program length", "mean steps", length, made.lengths[:, rows].mean(1))
     else:
         yield Skipped("program length", "the questions have no programs")
     yield _objects(split, made, gold_scenes)
+
+
+def _of_a_mean(name: str, unit: str, observed: Any, replicated: Float[np.ndarray, "draws"]) -> Check:
+    return Check(name, unit, float(observed), replicated, None, TOLERANCE * float(observed))
+
+
+def _against(baselines: Baselines | None, split: Split, made: Replicates) -> Check | Skipped:
+    """A model that knows nothing, and says so, passes every other check."""
+    answers = split.domain.answers
+    rows = [row for row, question in enumerate(split) if question.answer in answers]
+    clusters = metrics.clusters_of(split.domain, asked := split[rows])
+    if baselines is None or len(set(clusters)) < FEWEST_CLUSTERS:
+        return Skipped(_BASELINES, "the questions are too few" if baselines else "the run holds none")
+    truth = np.array([question.answer for question in asked])
+    votes = [
+        np.bincount(column, minlength=len(answers) + 1)[:-1].argmax() for column in made.answers[:, rows].T
+    ]
+    right = truth == np.array(answers)[votes]
+    guesses = {name: truth == guessed for name, guessed in baselines.answers(split.domain, asked).items()}
+    name, theirs = max(guesses.items(), key=lambda pair: pair[1].mean())
+    gains = [
+        np.average(1.0 * right - theirs, weights=counts) for counts in metrics.resampled_clusters(clusters)
+    ]
+    unit = f"accuracy: the model's, and the {name.replace('_', '-')} baseline's"
+    return _AgainstBaselines(_BASELINES, unit, float(theirs.mean()), theirs.mean() + np.array(gains))
+
+
+def _users(given: Statistics, split: Split, made: Replicates) -> Iterator[Check]:
+    values = defaultdict[str, list[float]](list)
+    for data in data_sets(split.with_readable_programs()[0], made):
+        for name, statistic in given.items():
+            with first_call(f"statistic {name!r}", "It is a function from a DataSet to a number"):
+                values[name].append(float(statistic(data)))
+    for name, (observed, *replicated) in values.items():
+        if not np.isfinite([observed, *replicated]).all():
+            where = "some replicates" if np.isfinite(observed) else "the real data"
+            raise InputError(f"the statistic {name!r} is not a finite number for {where}")
+        yield Check(str(name), "your statistic", observed, np.array(replicated))
 
 
 def _frequencies(
@@ -108,7 +187,9 @@ def _frequencies(
     shares = counts / np.maximum(counts.sum(1, keepdims=True), 1)
     distance, seen = np.abs(shares - shares.mean(0)).sum(1) / 2, np.flatnonzero(counts.any(0))
     table = Frequencies([answers[answer] for answer in seen], shares[0, seen], shares[1:, seen])
-    return Check(name, "distance from the usual frequencies", float(distance[0]), distance[1:], table)
+    return Check(
+        name, "distance from the usual frequencies", float(distance[0]), distance[1:], table, TOLERANCE
+    )
 
 
 def _counts(
@@ -119,7 +200,7 @@ def _counts(
         return Skipped("counts", "no answer is a count")
     counted = number[drawn[:, rows]]
     means = np.nansum(counted, 1) / np.maximum((~np.isnan(counted)).sum(1), 1)
-    return Check("counts", "mean count", float(number[truth[rows]].mean()), means)
+    return _of_a_mean("counts", "mean count", number[truth[rows]].mean(), means)
 
 
 def _agreement(truth: Int[np.ndarray, "rows"], drawn: Int[np.ndarray, "draws rows"], outcomes: int) -> Check:
@@ -127,7 +208,14 @@ def _agreement(truth: Int[np.ndarray, "rows"], drawn: Int[np.ndarray, "draws row
     every = np.vstack([truth, drawn])
     votes = np.stack([np.bincount(column, minlength=outcomes) for column in every.T])
     shared = (votes[np.arange(len(truth)), every] - 1).mean(1) / len(drawn)
-    return Check("agreement", "share of answers that another data set repeats", float(shared[0]), shared[1:])
+    return Check(
+        "agreement",
+        "share of answers that another data set repeats",
+        float(shared[0]),
+        shared[1:],
+        None,
+        TOLERANCE,
+    )
 
 
 def _objects(split: Split, made: Replicates, gold_scenes: bool) -> Check | Skipped:
@@ -139,7 +227,7 @@ def _objects(split: Split, made: Replicates, gold_scenes: bool) -> Check | Skipp
     if made.objects is None:
         return Skipped(name, "the modules cannot count a whole scene in this domain")
     observed = np.mean([len(scenes[image].attributes) for image in first])
-    return Check(name, "mean objects", float(observed), made.objects[:, list(first.values())].mean(1))
+    return _of_a_mean(name, "mean objects", observed, made.objects[:, list(first.values())].mean(1))
 
 
 FEWEST_DRAWS = round(2 / LEVEL)  # with fewer, no two-sided check could fail
@@ -173,7 +261,8 @@ class Checks(Mapping[str, Check]):
     def to_frame(self) -> pd.DataFrame:
         """A table with one row for each check.
 
-        `replicated` is the mean of the replicates, and 95% of them lie from `low` to `high`.
+        `replicated` is the mean of the replicates, and 95% of them lie from `low` to `high`. `gap` is
+        `observed` less `replicated`.
 
         Example:
             ```python
@@ -187,10 +276,11 @@ class Checks(Mapping[str, Check]):
                 *_interval(check.replicated),
                 check.tail_probability,
                 check.fails,
+                check.gap,
             )
             for name, check in self.items()
         }
-        columns = ["observed", "replicated", "low", "high", "tail_probability", "fails"]
+        columns = ["observed", "replicated", "low", "high", "tail_probability", "fails", "gap"]
         return pd.DataFrame.from_dict(rows, orient="index", columns=columns).rename_axis("check")
 
     def plot(self) -> Figure:
@@ -207,15 +297,20 @@ class Checks(Mapping[str, Check]):
         for number, check in enumerate(self.values(), 1):
             axes = figure.add_subplot(rows, columns, number)
             _plot_frequencies(axes, check.frequencies) if check.frequencies else _plot_statistic(axes, check)
-            verdict = f"tail probability {check.tail_probability:.3g}{': fails' if check.fails else ''}"
-            axes.set_title(f"{check.name}\n{verdict}", fontsize=10, color=_FAILED if check.fails else _DATA)
+            colour = _FAILED if check.fails else _DATA
+            axes.set_title(f"{check.name}\n{check.verdict}", fontsize=10, color=colour, parse_math=False)
             axes.spines[["top", "right"]].set_visible(False)
         figure.supxlabel("black: observed    blue: replicated", fontsize=9)
         return figure
 
     @property
     def _headline(self) -> str:
-        verdict = f"These fail: {', '.join(self.failed)}" if self.failed else "None fails"
+        gaps = [f"{name} (by {abs(self[name].gap):.2g})" for name in self.failed if name != _BASELINES]
+        verdict = f"These fail: {', '.join(gaps)}" if gaps else "None fails"
+        if isinstance(against := self.get(_BASELINES), _AgainstBaselines) and against.fails:
+            ours = f"{against.replicated.mean():.1%} right, against {against.observed:.1%}"
+            useless = f"The model is no better than a baseline that sees no image ({ours})"
+            verdict = f"{useless}. {verdict if gaps else 'No other check fails'}"
         skipped = "".join(f" No check of {name}, as {why}." for name, why in self.skipped.items())
         return f"{self._title}. {verdict}.{skipped}"
 
@@ -244,16 +339,26 @@ class Checks(Mapping[str, Check]):
 
 
 def predictive_checks(
-    predictive: PosteriorPredictive, split: Split, gold_scenes: bool, from_prior: bool
+    predictive: PosteriorPredictive,
+    split: Split,
+    gold_scenes: bool,
+    given: Statistics | None,
+    baselines: Baselines | None = None,
+    from_prior: bool = False,
 ) -> Checks:
+    if not isinstance(given, Mapping | None) or not all(map(callable, (given or {}).values())):
+        raise InputError("statistics is a dictionary from names to functions, each of a DataSet")
     if from_prior:
         prior_weights(predictive, gold_scenes)
     if predictive.draws < FEWEST_DRAWS:
         raise InputError(f"a check needs {FEWEST_DRAWS} draws to be able to fail, not {predictive.draws}")
     split = split[usable_rows(split, gold_scenes)]
-    found: list[Any] = list(
-        statistics(split, replicate(predictive, split, gold_scenes, from_prior), gold_scenes)
-    )
+    made = replicate(predictive, split, gold_scenes, from_prior, whole=bool(given))
+    found: list[Any] = list(statistics(split, made, gold_scenes))
+    found += [] if from_prior else [_against(baselines, split, made)]
+    if taken := {check.name for check in found if isinstance(check, Check)} & set(given or ()):
+        raise InputError(f"a built-in check is called {min(taken)!r}; give your statistic another name")
+    found += _users(given, split, made) if given else ()
     checks = {check.name: check for check in found if isinstance(check, Check)}
     if not checks:
         raise InputError(f"{split.source}: there are no answers, programs or scenes to check against")

@@ -149,20 +149,18 @@ def elbo_table(methods: Mapping[str, Sequence[Run]]) -> pd.DataFrame:
     every = [(name, run) for name, runs in methods.items() for run in runs]
     first_name, first = every[0]
     for name, run in every:
-        if run.options.prior != first.options.prior:
+        same = run.options.prior == first.options.prior and run.same_own_priors(first.own_priors)
+        if not same and (
+            improper := [one for one, its in ((first_name, first), (name, run)) if its.improper]
+        ):
             raise _refusal(
-                f"{first_name!r} has the prior {first.options.prior or 'flat'}, and {name!r} has "
-                f"{run.options.prior or 'flat'}. An improper prior's is defined only up to a constant, and "
-                "under proper ones each is a bound of unknown slack on another evidence"
-            )
-        if not run.same_own_priors(first.own_priors):
-            raise _refusal(
-                f"{first_name!r} and {name!r} have different priors of the name {run.options.prior}"
+                f"{first_name!r} and {name!r} have different priors, and that of {improper[0]!r} is improper, "
+                "so its ELBO is defined only up to a constant"
             )
         if run.options.kl_weight != first.options.kl_weight:
             raise _refusal(f"{first_name!r} and {name!r} have different KL weights")
     for name, run in every:
-        if not run.refit or run.refit.elbo is None or any(map(run.is_point, run.layers)):
+        if not run.refit or run.refit.elbo is None or any(map(run.is_point, run.refit.chosen or run.layers)):
             raise _refusal(f"{name!r} has none, which needs a refit under a variational guide with noise")
     for name, runs in methods.items():
         if sorted(map(_target, runs)) != sorted(map(_target, methods[first_name])):
@@ -176,7 +174,10 @@ def _target(run: Run) -> str:
     assert run.refit and run.training
     examples = [layer.examples for layer in run.training.random_layers.values()]
     fit = (run.method, run.settings, run.training.options, run.training.supervision.fingerprint)
-    return repr((fit, run.refit.fitted_with, run.refit.seed, examples))
+    data = run.refit.new_data and run.refit.new_data.fingerprint
+    return repr(
+        (fit, run.refit.fitted_with, run.refit.seed, sorted(set(examples)), data, list(run.refit.layers))
+    )
 
 
 def _refusal(why: str) -> InputError:

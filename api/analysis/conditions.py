@@ -97,9 +97,11 @@ def _refitted(run: Run) -> str | None:
     )
     if not refit.layers or not run.training:
         return f"fixed at the means, on features from {fit}"
-    steps = max(layer.steps for layer in run.training.random_layers.values())
     some = f" on {refit.examples:,} examples" if refit.examples else ""
-    return f"in {steps:,} steps{some}, on features from {fit}"
+    some += f" of new data with {refit.new_data.questions:,} questions" if refit.new_data else ""
+    some += f", only {', '.join(refit.chosen)}" if refit.chosen else ""
+    asked = f"in {refit.steps:,} steps" if refit.steps else "until settled"
+    return f"{asked}{some}, on features from {fit}"
 
 
 def _settings(settings: Mapping[str, Any]) -> dict[str, object]:

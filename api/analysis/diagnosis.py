@@ -1,6 +1,7 @@
 """Says in plain words how far a fit and its confidences can be trusted."""
 
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import combinations
 from textwrap import fill
@@ -14,7 +15,9 @@ from cbns.analysis.conditions import apart_from_seed
 from cbns.analysis.plots import Figure
 from cbns.executors.errors import InputError
 from cbns.guides.families import NUTS
+from cbns.models.bayesian import network_of, weight_site
 from cbns.results import Result
+from cbns.runs.state import stage_in, stage_of_any
 
 _FEWEST_STEPS = 50
 _SETTLED_SHARE, _SETTLED_NATS = 0.1, 0.01
@@ -65,19 +68,22 @@ class Diagnosis:
         return {"findings": [finding._asdict() for finding in self.findings]}
 
     def plot(self) -> Figure:
-        """Draw each stage's loss over its steps, with a line for each run.
+        """Draw each stage's loss over its steps, with a line for each run and each component.
 
         Example:
             ```python
             cbns.diagnose(result).plot().savefig("losses.png")
             ```
         """
-        stages = list(dict.fromkeys(stage for by_stage in self._losses for stage in by_stage))
+        curves = defaultdict[str, list[np.ndarray]](list)
+        for stage, losses in (pair for by_stage in self._losses for pair in by_stage.items()):
+            curves[stage_of_any(stage)].append(losses)
+        stages = list(curves)
         if not stages:
             raise InputError("the run holds no losses to plot")
         figure = Figure(3.6 * len(stages), 2.8)
         for axes, stage in zip(figure.subplots(1, len(stages), squeeze=False)[0], stages, strict=True):
-            for losses in (by_stage[stage] for by_stage in self._losses if stage in by_stage):
+            for losses in curves[stage]:
                 axes.plot(losses, linewidth=0.8)
             axes.set(title=stage, xlabel="step", ylabel="loss for one example, nats")
         return figure
@@ -113,9 +119,22 @@ def diagnose(results: Result | Sequence[Result]) -> Diagnosis:
     losses = [{stage: history.numpy() for stage, history in run._origin.state.losses.items()} for run in runs]
     findings = []
     for number, (run, by_stage) in enumerate(zip(runs, losses, strict=True), 1):
-        found = [*_fit(run, by_stage), _pareto_k(run), _monte_carlo_error(run)]
+        found = [*_worst(_fit(run, by_stage)), _pareto_k(run), _monte_carlo_error(run)]
         findings += [f._replace(topic=f"run {number}, {f.topic}") for f in found] if len(runs) > 1 else found
     return Diagnosis((*findings, agreement), losses)
+
+
+def _worst(findings: Iterable[Finding]) -> list[Finding]:
+    """One for each topic, however many components have it."""
+    chosen: dict[str, Finding] = {}
+    for found in findings:
+        if (
+            chosen.setdefault(topic := stage_of_any(found.topic), found).verdict
+            != "doubtful"
+            == found.verdict
+        ):
+            chosen[topic] = found
+    return list(chosen.values())
 
 
 def convergence(stage: str, losses: Float[np.ndarray, "steps"]) -> Finding:
@@ -139,16 +158,28 @@ def convergence(stage: str, losses: Float[np.ndarray, "steps"]) -> Finding:
 
 def _fit(result: Result, losses: dict[str, np.ndarray]) -> Iterator[Finding]:
     run, chains = result._origin.run, False
-    yield from (convergence(stage, history) for stage, history in losses.items())
-    for part in run.layers:
-        layer = run.refit and run.refit.layers.get(f"{part}.weight")
-        if layer and isinstance(run.options.of_layer(part)[1], NUTS) and result._origin.snapshot:
-            draws = result._origin.predictive().guide.get_buffer(f"{part}.draws")
-            yield _mixing(part, draws.flatten(2).cpu().numpy(), layer.divergences or 0)
+    refits = run.refit.layers if run.refit else {}
+    for stage, history in losses.items():
+        found, refit = convergence(stage, history), refits.get(weight_site(stage.split()[0]))
+        # A refit is judged while its rate is still whole. After that, any curve is flat.
+        if refit and refit.settled is not None:
+            state = "had settled" if refit.settled else "was still rising. Refit with more steps"
+            text = f"Before its learning rate fell, in {len(history):,} steps, the ELBO {state}."
+            found = Finding(found.topic, "fine" if refit.settled else "doubtful", text)
+        yield found
+    for site, refit in refits.items():
+        if overwhelmed := refit.overwhelmed(network_of(site)):
+            yield Finding(f"prior of {network_of(site)}", "doubtful", overwhelmed)
+    for layer in run.layers:
+        refit = refits.get(weight_site(network_of(layer)))
+        if refit and isinstance(run.options.of_layer(layer)[1], NUTS) and result._origin.snapshot:
+            for guide in result._origin.model()._networks.owners_of(network_of(layer)):
+                draws = guide.posterior(layer).draws.flatten(2).cpu().numpy()
+                yield _mixing(stage_in(guide.component, layer), draws, refit.divergences or 0)
             chains = True
     if not losses and not chains:
         yield Finding("ELBO", "not judged", "The run holds no record of its losses.")
-    if all(map(run.is_point, run.layers)):
+    if all(map(run.is_point, run.layers)) and not (run.training and run.training.components > 1):
         yield Finding(
             "weights", "not judged", "They are a point estimate, so no doubt about them is counted."
         )

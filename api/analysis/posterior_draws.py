@@ -9,13 +9,17 @@ import torch
 import xarray as xr
 
 from cbns.analysis import arviz_export
+from cbns.analysis.evaluation import question_type
 from cbns.domains.data.splits import UNLABELLED, Split
 from cbns.executors.errors import InputError
+from cbns.guides.families import NUTS
 from cbns.inference.predictive import marginals
+from cbns.inference.predictive.cbns import CBNSPredictive, scene_values
 from cbns.inference.predictive.prediction import INVALID, probability_of
 from cbns.inference.predictive.programs import with_programs
-from cbns.inference.predictive.replicates import replicate
+from cbns.inference.predictive.replicates import joined, replicate
 from cbns.inference.scoring import metrics
+from cbns.models.bayesian import network_of, weight_site
 from cbns.models.program_model import PERCEPTION
 from cbns.runs.origin import Origin
 
@@ -27,7 +31,7 @@ FEWEST_LOO_DRAWS = 100
 _DRAWS = ("chain", "draw")
 
 
-def to_arviz(result: "Result", weights: bool) -> Any:
+def to_arviz(result: "Result", weights: bool, programs: bool, scenes: bool) -> Any:
     rows = _answered(result)
     drawn = np.array([result[row].draws for row in rows], np.int16).T
     answers, sizes = result.domain.answers, result._weight_sizes
@@ -36,10 +40,15 @@ def to_arviz(result: "Result", weights: bool) -> Any:
     )
     groups = {
         "posterior": xr.Dataset(
-            {f"{s.replace('.', '_')}_rms": (_DRAWS, rms[None]) for s, rms in sizes.items()}
+            {f"{s.replace('.', '_')}_rms": (_DRAWS, rms[None]) for s, rms in sizes.items()},
+            attrs=_kind_of_draws(result._origin),
         ),
         "posterior_predictive": _answer_draws(result, rows, drawn),
+        "constant_data": _of_the_fit(result._origin),
     }
+    groups["posterior"].update(_accuracy(result._origin.split[rows], truth, drawn))
+    if programs or scenes:
+        groups["posterior_predictive"].update(_latents(result._origin, rows, programs, scenes))
     if (truth != UNLABELLED).any():
         labelled = xr.Variable("question", truth, {"labels": [*answers, INVALID]})
         groups["observed_data"] = xr.Dataset({"answer": labelled}, _questions(result, rows))
@@ -59,8 +68,83 @@ def to_arviz(result: "Result", weights: bool) -> Any:
         {
             name: group.assign_coords(numbered) if "draw" in group.dims else group
             for name, group in groups.items()
+            if group or name == "posterior"
         }
     )
+
+
+def _kind_of_draws(origin: Origin) -> dict[str, str]:
+    guides = [origin.run.options.of_layer(layer)[1] for layer in origin.run.layers]
+    if any(isinstance(guide, NUTS) for guide in guides):
+        return {
+            "inference": "resampled from NUTS",
+            "note": "The order is not the chains'. Use diagnose for r-hat.",
+        }
+    note = "The draws are independent, so r-hat and the effective sample size say nothing of the fit."
+    return {"inference": "variational", "note": note}
+
+
+def _accuracy(split: Split, truth: np.ndarray, drawn: np.ndarray) -> xr.Dataset:
+    """Of each draw, whose invalid answers count as wrong."""
+    if not (known := truth != UNLABELLED).any():
+        return xr.Dataset()
+    asked, right = split[known].with_readable_programs()[0], drawn[:, known] == truth[known]
+    types = np.array([question_type(split.domain, q.program, q.answer or "") for q in asked])
+    by_type = np.stack([right[:, types == kind].mean(1) for kind in np.unique(types)], -1)
+    variables = {
+        "accuracy": (_DRAWS, right.mean(1)[None]),
+        "accuracy_by_type": ((*_DRAWS, "type"), by_type[None]),
+    }
+    return xr.Dataset(variables, {"type": np.unique(types).astype(object)})
+
+
+def _of_the_fit(origin: Origin) -> xr.Dataset:
+    """Each stage's ELBO at each step, for one example, and the random layers' noise and scale."""
+    found, losses = xr.Dataset(), origin.state.losses
+    if losses:
+        table = pd.DataFrame({stage: pd.Series(-history.numpy()) for stage, history in losses.items()})
+        found["elbo"] = xr.DataArray(table.T.to_numpy(), {"stage": list(losses), "step": table.index + 1})
+    if origin.snapshot and origin.run.layers:
+        layers = origin.model().layers().loc[list(origin.run.layers)]
+        for name in ("mean_rms", "noise_rms", "median_noise_ratio", "prior_scale"):
+            found[name] = xr.DataArray(layers[name].to_numpy(float), {"layer": list(layers.index)})
+    return found
+
+
+def _latents(origin: Origin, rows: list[int], programs: bool, scenes: bool) -> dict[str, Any]:
+    """Those behind the result's own answers, which the same seed draws again."""
+    predictive, split = with_programs(origin.predictive()), origin.split[rows]
+    domain, axes = predictive.model.domain, (*_DRAWS, "question")
+    if scenes and not isinstance(predictive, CBNSPredictive):
+        raise InputError(f"{origin.method} has no symbolic scene to export")
+    each = programs * domain.max_steps + scenes * domain.layout.slots * len(domain.attributes)
+    _require_room("the programs and scenes", origin.draws * len(rows) * each)
+    columns = []
+    for asked, batch in predictive.batches(split, origin.gold_scenes, 1, "drawing"):
+        traces = map(predictive.traces(asked, batch), predictive.chunks)
+        drawn = [
+            (one["program"], scene_values(domain, one.__getitem__)[:, batch.image_of] if scenes else None)
+            for one in traces
+        ]
+        columns.append(joined(drawn, 0))
+    (tokens, values), found = joined(columns, 1), {}
+    if programs and tokens is not None:
+        labels = ["end", *(token.text for token in domain.tokens)]
+        found["program"] = ((*axes, "step"), tokens.numpy()[None], {"labels": labels})
+    for column, (name, labels) in enumerate(domain.attributes.items()) if values is not None else ():
+        found[f"scene_{name}"] = (
+            (*axes, "slot"),
+            values[None, ..., column].numpy(),
+            {"labels": list(labels)},
+        )  # type: ignore[index]
+    return found
+
+
+def _require_room(what: str, numbers: int) -> None:
+    if numbers > MAX_EXPORTED_NUMBERS:
+        raise InputError(
+            f"{what} would be {numbers:,} numbers, and the limit is {MAX_EXPORTED_NUMBERS:,}; use fewer draws"
+        )
 
 
 def loo(result: "Result") -> arviz_export.Loo:
@@ -87,7 +171,8 @@ def log_score(result: "Result") -> metrics.Number:
 
 def why_no_loo(origin: Origin, split: Split) -> str | None:
     options = origin.run.options
-    if origin.run.is_point(PERCEPTION):
+    seeing = [layer for layer in origin.run.layers if network_of(layer) == PERCEPTION] or [PERCEPTION]
+    if all(map(origin.run.is_point, seeing)):
         return "the weights that learned from answers are a point estimate"
     if PERCEPTION not in origin.run.layers or origin.snapshot is None:
         return "it needs the model, and one with programs"
@@ -151,7 +236,10 @@ def _log_likelihood(result: "Result", rows: list[int]) -> xr.Dataset:
     values = arviz_export.without_ties(
         marginals.log_likelihood(with_programs(origin.predictive()), split, origin.gold_scenes)
     )
-    notes: dict[str, object] = {"floor": marginals.LIKELIHOOD_FLOOR, "programs_per_draw": marginals.PROGRAMS}
+    notes: dict[str, object] = {
+        "floor": marginals.LIKELIHOOD_FLOOR,
+        "programs_in_the_beam": marginals.PROGRAMS,
+    }
     if why := why_no_loo(origin, split):
         notes["not_for_loo"] = why
     return xr.Dataset({"answer": ((*_DRAWS, "question"), values[None])}, _questions(result, rows), notes)
@@ -159,18 +247,15 @@ def _log_likelihood(result: "Result", rows: list[int]) -> xr.Dataset:
 
 def _weights(origin: Origin) -> dict[str, Any]:
     predictive = origin.predictive()
-    parts = predictive.layers(origin.gold_scenes)
-    numbers = origin.draws * sum(predictive.weights(0)[part][0].numel() for part in parts)
-    if numbers > MAX_EXPORTED_NUMBERS:
-        raise InputError(
-            f"the weights would be {numbers:,} numbers, and the limit is {MAX_EXPORTED_NUMBERS:,}; "
-            "use fewer draws"
-        )
-    chunks = [{part: predictive.weights(chunk)[part].cpu() for part in parts} for chunk in predictive.chunks]
-    return {
-        f"{part}_weight": (
-            (*_DRAWS, f"{part}_output", f"{part}_input"),
-            torch.cat([chunk[part] for chunk in chunks]).transpose(0, 1).numpy(),
-        )
-        for part in parts
-    }
+    layers = predictive.layers(origin.gold_scenes)
+    _require_room("the weights", origin.draws * sum(predictive.model.template(one).numel() for one in layers))
+    chunks = [
+        {one: predictive.weights(chunk)[one].cpu().expand(chunk.size, -1, -1, -1) for one in layers}
+        for chunk in predictive.chunks
+    ]
+    found = {}
+    for layer in layers:
+        name, draws = weight_site(layer).replace(".", "_"), torch.cat([chunk[layer] for chunk in chunks])
+        axes = (f"{name.removesuffix('_weight')}_{side}" for side in ("output", "input"))
+        found[name] = ((*_DRAWS, *axes), draws.transpose(0, 1).numpy())
+    return found

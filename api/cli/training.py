@@ -17,15 +17,19 @@ from cbns.executors.errors import InputError
 
 _PARTS = ("parser", "perception")
 _HELP = {
-    "prior": "log-uniform, normal, laplace, student-t, scale-mixture or horseshoe, with any settings as in "
-    "student-t:scale=0.1,df=3.",
-    "guide": "variational-dropout, mean-field, low-rank, point, an autoguide such as auto-normal, or in a "
-    "refit nuts. Settings are as in low-rank:rank=4.",
+    "prior": "log-uniform, normal, laplace, student-t, scale-mixture, horseshoe, or in a refit posterior. "
+    "Settings are as in student-t:scale=0.1,df=3.",
+    "guide": "mixture, variational-dropout, mean-field, low-rank, point, an autoguide such as auto-normal, or "
+    "in a refit nuts. Settings are as in mixture:components=2,guide=low-rank:rank=4.",
 }
 
 
 def _priors_and_guides(command: Callable) -> Callable:
     for kind, text in reversed(_HELP.items()):
+        any_layer = "For the layers that a name or pattern matches. May be repeated."
+        command = click.option(f"--layer-{kind}", multiple=True, metavar="LAYER=NAME", help=any_layer)(
+            command
+        )
         for part in reversed(_PARTS):
             command = click.option(f"--{part}-{kind}", metavar="NAME", help=f"For the {part} layer alone.")(
                 command
@@ -35,13 +39,16 @@ def _priors_and_guides(command: Callable) -> Callable:
 
 
 def _by_layer(options: dict[str, Any]) -> dict[str, Any]:
-    """Folds --parser-prior and its like into `prior` and `guide`."""
+    """Folds --parser-prior, --layer-prior and their like into `prior` and `guide`."""
     options = dict(options)
     for kind in _HELP:
-        by_part = {part: options.pop(f"{part}_{kind}", None) for part in _PARTS}
-        if any(name is not None for name in by_part.values()):
-            chosen = {part: options.get(kind) if name is None else name for part, name in by_part.items()}
-            options[kind] = {part: name for part, name in chosen.items() if name is not None}
+        named = {part: name for part in _PARTS if (name := options.pop(f"{part}_{kind}", None)) is not None}
+        for given in options.pop(f"layer_{kind}", ()):
+            layer, equals, named[layer] = given.partition("=")
+            if not equals:
+                raise InputError(f"--layer-{kind} takes LAYER=NAME, not {given!r}")
+        if named:
+            options[kind] = (dict.fromkeys(_PARTS, options[kind]) if options.get(kind) else {}) | named
     return options
 
 
@@ -134,10 +141,11 @@ def train(
 ) -> None:
     """Fit a model to DATA, and save it as it goes. The NMNs are prob-nmn and nmn.
 
-    By default cbns and cbns-cl have the log-uniform prior and variational dropout, and the others have point
-    weights. Under torchrun, the processes share the work.
+    By default cbns and cbns-cl have the log-uniform prior and a mixture of variational dropout, and the others
+    have point weights. Under torchrun, the processes share the work.
     """
     from cbns.inference.layer_choices import per_layer
+    from cbns.inference.layer_names import Layers
     from cbns.runs.record import holds_run, read_record
 
     out = out.expanduser()
@@ -151,10 +159,13 @@ def train(
     if "stage" in given:
         resume = resume or kind._stage_named(given["stage"]) != kind.stage_names[0]
     if resume and holds_run(out):
-        stored = read_record(out).arguments(kind.config_class)
+        stored = (run := read_record(out)).arguments(kind.config_class)
         for name in ("prior", "guide"):
             if isinstance(given.get(name), dict):
-                given[name] = per_layer(kind.layer_names, name, stored.get(name)) | given[name]
+                given[name] = (
+                    per_layer(Layers(kind.layer_names, lambda: run.layers), name, stored.get(name))
+                    | given[name]
+                )
         if "parts" in given and "parts" in stored:
             given["parts"] = stored["parts"].changed(given["parts"])
         given = stored | given
@@ -235,12 +246,15 @@ def _require_options(method: str, names: Iterable[str]) -> None:
 @click.argument("run", type=shared.PATH)
 @shared.data
 @click.option("--out", type=shared.PATH, required=True, metavar="RUN", help="The folder for the new run.")
-@click.option("--split", default="train", metavar="NAME", help="The split that RUN learned from.")
+@click.option(
+    "--split", default="train", metavar="NAME", help="The split that RUN learned from, or new data."
+)
 @shared.questions
 @shared.domain
 @_priors_and_guides
+@click.option("--layers", multiple=True, metavar="LAYER", help="Fit only these, by name or pattern.")
 @click.option("--kl-weight", type=float, help="[default: RUN's]")
-@click.option("--steps", type=shared.COUNT, help="For each layer.  [default: 200]")
+@click.option("--steps", type=shared.COUNT, help="For each network.  [default: until the ELBO settles]")
 @click.option("--examples", type=shared.COUNT, help="The most that perception learns from.  [default: all]")
 @click.option("--force", is_flag=True, help="Replace the run that is in --out.")
 @shared.seed
@@ -256,7 +270,7 @@ def refit(
     device: str | None,
     **options: Any,
 ) -> None:
-    """Keep RUN's feature networks, and fit its random layers again under another prior or guide."""
+    """Keep RUN's feature networks, and fit its random layers again, under another prior or on new data."""
     from cbns.domains.data.writing import sole_writer
     from cbns.runs.record import claim_run
 
@@ -265,7 +279,8 @@ def refit(
         claim_run(out, force)
         model = model.refit(cbns.load(data, questions=questions, domain=domain)[split], **_by_layer(options))
         model._write(out)
-    click.echo(f"{model.layers().T.to_string(float_format='{:.3g}'.format)}\nSaved the run in {out}.")
+    layers = model.layers().loc[list(model._choices.priors)]
+    click.echo(f"{layers.T.to_string(float_format='{:.3g}'.format)}\nSaved the run in {out}.")
 
 
 @click.command()

@@ -1,7 +1,7 @@
 """CBNS (Bao et al. 2023), and its presets: the concept learner and the symbolic baselines."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -46,6 +46,7 @@ from cbns.models.perception.scenes import SceneNetwork
 from cbns.models.perception.user_networks import PerceptionChoice, UserSlots
 from cbns.models.program_model import PARSER, PERCEPTION, PROGRAM_LAYERS
 from cbns.requirements import require_domain
+from cbns.runs.state import stage_in
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -74,9 +75,9 @@ class CBNS(Estimator):
         domain: What the questions are about, such as `data.domain`.
         preset: `"default"` suits two cores. `"paper"` follows the method's paper, at its published size.
         parts: Changes to the preset's parts, as in `{"agreement": False, "beam": 5}`.
-        prior: Of one random layer in the parser and one in perception, by default log-uniform. A dictionary
-            with the keys `"parser"` and `"perception"` gives each its own.
-        guide: Of those layers, likewise, by default variational dropout.
+        prior: Of the parser's head and of perception's, by default log-uniform. A dictionary gives one to
+            each layer that it names: `"parser"`, `"perception"`, any other of `layers()`, or a pattern.
+        guide: Likewise. The default is a `Mixture` of variational dropout, and in the paper preset one fit.
         kl_weight: Multiplies their KL. Below 0.001, the fit counts as a point estimate.
         backbone: A ResNet-18 to start perception from, such as `"timm/resnet18.a1_in1k"`.
         parser: A `Parser` of your own.
@@ -86,7 +87,7 @@ class CBNS(Estimator):
     Example:
         ```python
         data = cbns.generate("shapes")
-        model = cbns.CBNS(data.domain, prior="normal:scale=1", guide="mean-field")
+        model = cbns.CBNS(data.domain, prior="normal", guide="mean-field")
         model.fit(data["train"], programs=42).predict(data["val"])
         ```
     """
@@ -226,30 +227,34 @@ class CBNS(Estimator):
 
         A stage that is done is not made again: a later one may have changed the parser that it reads.
         """
-        options, predictive = data.options, partial(self._predictive, seed=data.options.seed)
-        if options.joint_steps and not data.for_parser:
+        options, number = data.options, guide.component
+        predictive = partial(self._predictive, seed=options.seed)
+        if options.joint_steps and not data.for_parser and not number:
             _log.warning("joint_steps has no effect, as no answer teaches the parser in this fit.")
-        if not self._state.is_done(PARSER):
+        if not self._state.is_done(PARSER, number):
             yield parser_stage(model, guide, data)
         seeing = [CURRICULUM] * (self.parts.curriculum and not data.scenes) + [PERCEPTION]
         for name in seeing if data.supervision.perception else ():
-            if not self._state.is_done(name):
-                stage = perception_stage(predictive(), data, curriculum=name == CURRICULUM)
+            if not self._state.is_done(name, number):
+                stage = perception_stage(guide, predictive(), data, curriculum=name == CURRICULUM)
                 self._state = replace(
                     self._state.with_training(supervision=data.supervision), fitted=data.fitted_data()
                 )
                 yield stage
-        if data.for_parser and not self._state.is_done(ANSWERS):
-            begun, before = self._state.stages.get(ANSWERS), self._state.stages[PARSER].steps
-            if (
-                steps := begun.steps
-                if begun
-                else options.joint_steps or usual_answer_steps(predictive(), data, before)
-            ):
-                yield answer_stage(predictive(), data, self.config.preset, steps, before)
+        if data.for_parser and not self._state.is_done(ANSWERS, number):
+            begun, before = (
+                self._state.stages.get(stage_in(number, ANSWERS)),
+                self._state.stages[PARSER].steps,
+            )
+            steps = begun.steps if begun else options.joint_steps
+            if steps := steps or usual_answer_steps(predictive().only(number), data, before):
+                yield answer_stage(guide, predictive(), data, self.config.preset, steps, before)
 
-    def _whole_model(self) -> Callable[[Batch], object]:
-        return partial(composed, self._model_and_guide()[0], question_terms(self.parts))
+    def _whole_model(self, model: CBNSModel, batch: Batch) -> None:
+        composed(model, question_terms(self.parts), batch)
+
+    def _mixture_by_default(self) -> bool:
+        return self.random_by_default and self.config.preset == "default"
 
     def _conclude(self, data: CBNSData, reserved: Split | None) -> None:
         predictive = self._predictive(seed=data.options.seed)
@@ -264,11 +269,12 @@ class CBNS(Estimator):
     def _predictive(self, draws: int = 100, seed: int = 0) -> CBNSPredictive:
         state, parts = self._state, self.parts
         return CBNSPredictive(
-            *self._model_and_guide(),
+            self._guides(),
             int(draws),
             int(seed),
             perception_share=EVEN_SHARE if state.perception_share is None else state.perception_share,
             novelty=state.novelty,
+            rule=self._rule(parts.least_p_valid),
             imaginary_draws=parts.imaginary_draws,
             least_p_valid=parts.least_p_valid,
         )

@@ -12,6 +12,7 @@ from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError
 from cbns.guides.model_guides import RandomLayers
 from cbns.inference.config import MACConfig, require_known
+from cbns.inference.layer_choices import GuideChoice
 from cbns.inference.stages.data import TrainingData
 from cbns.inference.stages.mac import mac_recipe, reasoning_stage
 from cbns.inference.stages.recipes import PRESETS, Preset
@@ -33,6 +34,7 @@ class MAC(Estimator):
         domain: What the questions are about, such as `data.domain`.
         preset: `"default"` suits two cores. `"paper"` is the published size.
         backbone: In a free layout, a pretrained ResNet, which stays frozen.
+        guide: Only a `Mixture`, which makes an ensemble of MACs.
         device: By default the GPU, if there is one.
 
     Example:
@@ -54,6 +56,7 @@ class MAC(Estimator):
         *,
         preset: Preset = "default",
         backbone: str | None = None,
+        guide: GuideChoice = None,
         device: str | torch.device | None = None,
     ) -> None:
         require_domain(type(self), domain)
@@ -62,7 +65,9 @@ class MAC(Estimator):
             backbone = backbone_name(backbone) or mac_recipe(domain, preset).backbone
         elif backbone_name(backbone):
             raise InputError("MAC on a grid reads its cells, and takes no backbone")
-        super().__init__(domain, backbone=backbone, device=device, preset=preset)
+        super().__init__(domain, guide=guide, backbone=backbone, device=device, preset=preset)
+        if not all(map(self.config.is_point, self._choices.guides)):
+            raise InputError(f"{self.name} has point weights, so its only guide is a mixture of points")
 
     def refit(self, split: Split, **options: Any) -> NoReturn:  # type: ignore[override]
         """MAC has no random layers, so this is refused."""

@@ -273,7 +273,9 @@ class ProbNMN(Estimator):
 
     def _predictive(self, draws: int = 100, seed: int = 0) -> ProbNMNPredictive:
         trained = self._state.training is None or self._state.is_done(MODULES)
-        return ProbNMNPredictive(*self._model_and_guide(), int(draws), int(seed), modules_trained=trained)
+        return ProbNMNPredictive(
+            self._guides(), int(draws), int(seed), rule=self._rule(), modules_trained=trained
+        )
 
     def _aids(self) -> dict[str, str | None]:
         aided = self._recipe.aided

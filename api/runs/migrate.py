@@ -58,7 +58,11 @@ def migrate(record: dict[str, Any]) -> dict[str, Any]:
         "layers": list(_MAC_LAYERS.values() if old.mac else _MAC_LAYERS),
     }
     if old.refit:
-        record["refit"] = record["refit"] | {"fitted_with": _by_layer(old.refit.fitted_with)}
+        steps = (
+            [layer.get("steps", 0) for layer in old.training.random_layers.values()] if old.training else []
+        )
+        changed = {"fitted_with": _by_layer(old.refit.fitted_with), "steps": max(steps, default=None)}
+        record["refit"] = record["refit"] | changed
     if old.training and not (old.modular or old.mac):  # two of its stages were known only by their layers
         stages = old.training.stages | {
             site.removesuffix(".weight"): one for site, one in old.training.random_layers.items()
@@ -104,4 +108,12 @@ def _by_layer(options: dict[str, Any]) -> dict[str, Any]:
         for kind, choice in options.items()
         if isinstance(choice, dict) and choice.get("name") == "by-layer"
     }
-    return options | each
+    return _centred(options | each)
+
+
+def _centred(choices: Any) -> Any:
+    """As every horseshoe was."""
+    if not isinstance(choices, dict):
+        return choices
+    marked = {"centred": True} if choices.get("name") == "horseshoe" else {}
+    return {name: _centred(choice) for name, choice in choices.items()} | marked

@@ -16,14 +16,18 @@ from torch import Tensor
 from cbns.domains.data.files import read_json
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located
-from cbns.inference.config import Config, Custom, FitOptions
+from cbns.inference.config import Config, FitOptions
 from cbns.inference.predictive.calibration import CalibrationRecord
+from cbns.inference.predictive.correctness import Correctness
 from cbns.inference.stages.supervision import Supervision
+from cbns.models.bayesian import weight_site
+from cbns.models.named import Custom
 from cbns.runs.files import TensorFile, ordered, read_tensors, write_pair
 from cbns.runs.migrate import FORMAT, migrate, migrate_weights
 
 RECORD = "run.json"
 _MOST_ROWS = 100_000_000
+_LEAST_FIT_KEPT = 0.5
 
 
 class RandomLayer(msgspec.Struct, frozen=True):
@@ -35,8 +39,9 @@ class RandomLayer(msgspec.Struct, frozen=True):
 
 
 class StageProgress(msgspec.Struct, frozen=True):
-    steps: int
+    steps: int  # 0 for a component that has borrowed all that the stage trains
     steps_done: int
+    component: int = 0
 
     @property
     def done(self) -> bool:
@@ -49,20 +54,36 @@ class Training(msgspec.Struct, frozen=True):
     random_layers: dict[str, RandomLayer] = {}  # by site
     finished: bool = False
     stages: dict[str, StageProgress] = {}  # those that have begun, in order
+    components: int = 1
 
 
 class RefittedLayer(msgspec.Struct, frozen=True):
     elbo: float | None = None  # in nats, of the tempered density; None after NUTS
     divergences: int | None = None  # of NUTS
+    settled: bool | None = None  # whether its ELBO had stopped rising; None if that was not judged
+    fit_kept: float | None = None  # the share of the log likelihood that its earlier means had gained
+
+    def overwhelmed(self, network: str) -> str | None:
+        if self.fit_kept is None or self.fit_kept >= _LEAST_FIT_KEPT:
+            return None
+        return (
+            f"The prior has overwhelmed the data in {network}, which keeps {max(self.fit_kept, 0):.0%} of its "
+            "earlier fit to them. Choose a wider or a sparser prior, or give more examples."
+        )
 
 
 class Refit(msgspec.Struct, frozen=True):
-    """The random layers were replaced after `training`, with all other weights frozen."""
+    """The random layers were fitted again after `training`, on frozen feature networks."""
 
     fitted_with: Config  # as those other weights were
     seed: int
     examples: int | None  # the most that perception was allowed
-    layers: dict[str, RefittedLayer]  # by site; none if the weights were only fixed at their means
+    layers: dict[
+        str, RefittedLayer
+    ]  # by each network's head's site; none if the weights were fixed at their means
+    steps: int | None = None  # for each network, unless it ran until its ELBO had settled
+    new_data: Supervision | None = None  # if it was not that of `training`
+    chosen: tuple[str, ...] = ()  # the layers that were refitted, if not all
 
     @property
     def elbo(self) -> float | None:
@@ -84,9 +105,11 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     # The supervision's program_rows as (first, past the last), which a file has in their place if shorter.
     program_ranges: tuple[tuple[int, int], ...] = ()
     own_priors: dict[str, float] = {}  # by layer, the fingerprint of a user's own
+    improper: bool = True  # whether a refitted layer's prior is, or may be
     refit: Refit | None = None
     calibration: CalibrationRecord | None = None
     perception_share: float | None = None  # Eq. 14's alpha, if it was tuned
+    correctness: Correctness | None = None  # None for the rule of formats 1 to 5
     libraries: dict[str, str] = {}
     weights: TensorFile | None = None
 
@@ -103,7 +126,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
 
     def is_point(self, part: str) -> bool:
         """Whether the layer's weights are no posterior, as they have no noise or their KL no weight."""
-        layer = self.training and self.training.random_layers.get(f"{part}.weight")
+        layer = self.training and self.training.random_layers.get(weight_site(part))
         return self.options.light_kl or self.options.is_point(part) or bool(layer and layer.point_estimate)
 
     def same_own_priors(self, others: dict[str, float]) -> bool:

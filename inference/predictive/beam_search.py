@@ -8,6 +8,7 @@ from torch import Tensor
 
 from cbns.executors.domain import END
 from cbns.executors.grammar import DEAD, DONE, START
+from cbns.models.parsers.sequences import Reading
 from cbns.models.parsers.transducer import SequenceNetwork
 
 
@@ -54,3 +55,14 @@ def beam_search(
         parent, token, stack = (column[going_on].flatten() for column in (parent, token, stack))
         log_probs, state = longer[:, parent, token], state[parent]
     return programs, scores
+
+
+def under_each_draw(
+    network: SequenceNetwork, weights: Float[Tensor, "draws hidden inputs"], reading: Reading
+) -> Float[Tensor, "draws rows"]:
+    """In float64, as a float32 softmax is exactly 1 long before the draws agree."""
+    running = reading.running
+    logits = network.head(reading.features[running], weights[:, None]).double()
+    log_probs = logits.masked_fill_(~reading.allowed[running], -torch.inf).log_softmax(-1)
+    chosen = log_probs.take_along_dim(reading.tokens[running][None, :, None], -1)[..., 0]
+    return chosen.new_zeros(len(weights), *running.shape).masked_scatter_(running, chosen).sum(-1)

@@ -51,8 +51,13 @@ def apply_platt(confidence: float, slope: float, intercept: float) -> float:
     return float(expit(slope * logit(confidence) + intercept))
 
 
-_ABSTAINED = -1.0  # below every threshold
-_NOT_SHOWN = "is not shown for answers of this confidence"
+def undo_platt(confidence: float, slope: float, intercept: float) -> float:
+    return apply_platt(confidence, 1 / slope, -intercept / slope)
+
+
+ABSTAINED = -1.0  # below every threshold
+_ROUNDING = 1e-9  # of undoing Platt's line
+NOT_SHOWN = "is not shown for answers of this confidence"
 
 _log = logging.getLogger("cbns")
 
@@ -106,7 +111,7 @@ class CalibrationRecord(msgspec.Struct, frozen=True):
 class HeldOut(NamedTuple):
     image: Int[Tensor, "questions"]
     surprise: Float[Tensor, "questions"]  # at the true answer
-    confidence: Float[Tensor, "questions"]  # before recalibration
+    confidence: Float[Tensor, "questions"]  # before recalibration, or ABSTAINED
     correct: Bool[Tensor, "questions"]
 
 
@@ -133,9 +138,10 @@ class Calibration:
         rows = [
             (
                 numbers.setdefault(question.image, len(numbers)),
-                _surprise(split.domain, prediction, question.answer or ""),
-                _own_confidence(prediction),
+                _surprise(split.domain, prediction, question.answer or "", cls._believed(prediction)),
+                cls._learns_from(prediction),
                 prediction.answer == question.answer,
+                prediction.abstain,
             )
             for question, prediction in zip(split, predictions, strict=True)
             if prediction.answer is not None
@@ -143,17 +149,16 @@ class Calibration:
         if not rows:
             needs = "a scene" if gold_scenes else "an image"
             raise InputError(f"{split.source}: calibration needs questions with {needs} and an answer")
-        image, surprise, confidence, correct = map(np.array, zip(*rows, strict=True))
-        answered = confidence != _ABSTAINED
+        image, surprise, confidence, correct, abstained = map(np.array, zip(*rows, strict=True))
+        used = confidence != ABSTAINED
         record = CalibrationRecord(
             *(len(numbers), len(rows), int((~correct).sum()), draws, seed, bool(gold_scenes)),
-            *fit_platt(confidence[answered], correct[answered]),
+            *fit_platt(confidence[used], correct[used]),
         )
-        return cls(record, HeldOut(*map(torch.from_numpy, (image, surprise, confidence, correct))))
+        columns = image, surprise, np.where(abstained, ABSTAINED, confidence), correct
+        return cls(record, HeldOut(*map(torch.from_numpy, columns)))
 
     def recalibrated(self, prediction: Prediction) -> Prediction:
-        if prediction.abstain:
-            return prediction
         confidence = apply_platt(prediction.confidence, self.record.slope, self.record.intercept)
         return replace(prediction, confidence=confidence)
 
@@ -169,8 +174,11 @@ class Calibration:
         def answer_set(prediction: Prediction) -> tuple[str, ...]:
             if prediction.answer is None:
                 return tuple(domain.answers)
-            surprise = {answer: _surprise(domain, prediction, answer) for answer in domain.answers}
-            return tuple(sorted((a for a in surprise if surprise[a] <= most), key=surprise.__getitem__))
+            stated = self._believed(self._as_it_was(prediction))
+            surprise = {answer: _surprise(domain, prediction, answer, stated) for answer in domain.answers}
+            return tuple(
+                sorted((a for a in surprise if surprise[a] <= most + _ROUNDING), key=surprise.__getitem__)
+            )
 
         return answer_set
 
@@ -178,7 +186,7 @@ class Calibration:
         """Gives a prediction back, as an abstention if the bound on errors does not cover it."""
         image, _, confidence, correct = (column.numpy() for column in self.held_out)
         least = selective_threshold(confidence, correct, image, max_error)
-        reason = f"an error rate under {100 * max_error:g}% {_NOT_SHOWN}"
+        reason = f"an error rate under {100 * max_error:g}% {NOT_SHOWN}"
         if math.isinf(least):
             _log.warning(
                 f"The {self.record.images:,} calibration images show an error rate under "
@@ -186,10 +194,24 @@ class Calibration:
             )
 
         def selected(prediction: Prediction) -> Prediction:
-            stands = prediction.abstain or _own_confidence(prediction) >= least
+            stands = prediction.abstain or self._learns_from(self._as_it_was(prediction)) >= least
             return prediction if stands else replace(prediction, abstain=True, reason=reason)
 
         return selected
+
+    @staticmethod
+    def _learns_from(prediction: Prediction) -> float:
+        return prediction.confidence
+
+    @staticmethod
+    def _believed(prediction: Prediction) -> float | None:
+        """The confidence, if it says how far the draws are to be believed."""
+        return prediction.confidence
+
+    def _as_it_was(self, prediction: Prediction) -> Prediction:
+        """Before Platt's line, which the held-out data chose and so cannot vouch for."""
+        line = self.record.slope, self.record.intercept
+        return replace(prediction, confidence=undo_platt(prediction.confidence, *line))
 
 
 def required(calibration: Calibration | None, draws: int, gold_scenes: bool) -> Calibration:
@@ -221,19 +243,17 @@ def _held_out(split: Split, fitted: FittedData | None) -> Split:
     return split[~known]
 
 
-def _surprise(domain: Domain, prediction: Prediction, answer: str) -> float:
+def _surprise(domain: Domain, prediction: Prediction, answer: str, confidence: float | None) -> float:
     """The conformal score. It is least for the answer that was given, which is thus in every set."""
     if answer not in domain.answers:
         return math.inf
     if answer == prediction.answer:
         return 0.0
-    answers, trust = len(domain.answers), 1.0
-    # Draws can agree on a guess. So what an abstention took from the confidence is shared by all answers.
-    if prediction.abstain and not (prediction.reason or "").endswith(_NOT_SHOWN):
-        trust = prediction.confidence / probability_of(prediction.answer or "", prediction, answers)
+    # Draws can agree on a guess. So what a `confidence` takes from the answer is shared by all answers.
+    answers = len(domain.answers)
+    trust = (
+        1.0
+        if confidence is None
+        else confidence / probability_of(prediction.answer or "", prediction, answers)
+    )
     return 1 - trust * probability_of(answer, prediction, answers) - (1 - trust) / answers
-
-
-def _own_confidence(prediction: Prediction) -> float:
-    """As it was before Platt's line, which the held-out data chose and so cannot vouch for."""
-    return _ABSTAINED if prediction.abstain else prediction.probabilities[prediction.answer or ""]

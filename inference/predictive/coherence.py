@@ -6,12 +6,10 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
-from tqdm.auto import tqdm
 
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.images import Picture
 from cbns.executors.programs import Program
-from cbns.inference.predictive.posterior import DRAWS_AT_ONCE
 from cbns.inference.predictive.prob_nmn import ProbNMNPredictive
 from cbns.inference.randomness import seeded
 from cbns.inference.scoring.coding import reconstruct
@@ -89,11 +87,9 @@ def sample_programs(
     batch = Batch(images=picture.pixels[None], image_of=torch.zeros(1, dtype=torch.long)).to(device)
     programs, outcomes, given = list[Program](), [], []
     with seeded(device, predictive.seed, "coherence"):
-        for start in tqdm(range(0, draws, DRAWS_AT_ONCE), "sampling programs", unit="batch", delay=2):
-            size = min(DRAWS_AT_ONCE, draws - start)
-            ids = prior.expand((size, 1)).sample()
-            weights = predictive.guide.sample("perception", size)[:, None]
-            outcome = predictive.outcomes(batch, ids, weights)[:, 0]
+        for chunk in predictive.chunks:
+            ids, weights = prior.expand((chunk.size, 1)).sample(), predictive.weights(chunk)["perception"]
+            outcome = predictive.outcomes(predictive.model_of(chunk), batch, ids, weights)[:, 0]
             programs += map(domain.decode, ids[:, 0].cpu())
             outcomes.append(torch.cat([outcome, prior.log_prob(ids)], -1).double().cpu())
             given += torch.multinomial(outcome, 1)[:, 0].tolist()

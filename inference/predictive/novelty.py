@@ -33,9 +33,14 @@ class NoveltyDetector(NamedTuple):
     def fit(cls, images: Iterable[UInt8[Tensor, "3 height width"]], never_empty: bool) -> "NoveltyDetector":
         cells = torch.cat([_cells(image[None]) for image in images])
         ground = cells.median(0).values
-        seen, slack = _measures(cells, ground), torch.tensor(list(_MEASURES.values()))
-        return cls(
-            ground, slack * torch.where(slack > 1, seen.amax(0), seen.amin(0)), torch.tensor(never_empty)
+        return cls(ground, _limits(cells, ground), torch.tensor(never_empty))
+
+    def widened(self, images: Iterable[UInt8[Tensor, "3 height width"]]) -> "NoveltyDetector":
+        """These are familiar too."""
+        limits = _limits(torch.cat([_cells(image[None]) for image in images]), self.ground)
+        upper = torch.tensor(list(_MEASURES.values())) > 1
+        return self._replace(
+            limits=torch.where(upper, limits.maximum(self.limits), limits.minimum(self.limits))
         )
 
     def doubts(
@@ -61,6 +66,11 @@ class NoveltyDetector(NamedTuple):
 
 def _cells(images: UInt8[Tensor, "images 3 height width"]) -> Cells:
     return avg_pool2d(images.float(), _CELL, ceil_mode=True).contiguous()
+
+
+def _limits(cells: Cells, ground: Float[Tensor, "3 rows columns"]) -> Float[Tensor, "measures"]:
+    seen, slack = _measures(cells, ground), torch.tensor(list(_MEASURES.values()))
+    return slack * torch.where(slack > 1, seen.amax(0), seen.amin(0))
 
 
 def _framed(cells: Cells, ground: Float[Tensor, "3 rows columns"]) -> Bool[Tensor, "images"]:

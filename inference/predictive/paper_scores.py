@@ -22,11 +22,12 @@ from cbns.executors.bitmask import DrawnRuns
 from cbns.executors.domain import Domain
 from cbns.executors.programs import Program
 from cbns.executors.scenes import Scene, free_relations, grid_relations, one_hot_attributes
-from cbns.inference.predictive.beam_search import beam_search
+from cbns.inference.predictive.beam_search import beam_search, under_each_draw
 from cbns.inference.predictive.prediction import Step
+from cbns.inference.predictive.programs import Member
 from cbns.inference.predictive.reasons import Reasons, typical_draws
 from cbns.models.cbns import CBNSModel
-from cbns.models.parsers.sequences import Reading, SequenceDistribution
+from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.perception.scenes import given_scene
 from cbns.models.perception.slots import Slots
 
@@ -114,8 +115,6 @@ def tuned_share(
 
 _ROWS_AT_ONCE = 384
 
-Draws = Float[Tensor, "draws hidden inputs"]
-
 
 class Candidate(NamedTuple):
     program: Program
@@ -126,38 +125,44 @@ class Candidate(NamedTuple):
 
 
 @torch.no_grad()
-def ranked_beams(model: CBNSModel, weights: Draws, questions: Sequence[Words]) -> list[list[Candidate]]:
-    """Each question's candidates, best first."""
+def ranked_beams(parsers: Sequence[Member], questions: Sequence[Words]) -> list[list[Candidate]]:
+    """Each question's candidates, best first. The first parser finds them, and all of them score them."""
+    model = parsers[0].model
     distinct, size = sorted(dict.fromkeys(questions), key=len), max(_ROWS_AT_ONCE // model.parts.beam, 1)
     found: dict[Words, list[Candidate]] = {}
     for start in tqdm(range(0, len(distinct), size), "parsing", unit="batch", delay=2):
         some = distinct[start : start + size]
-        found |= dict(zip(some, _beams(model, weights, some), strict=True))
+        found |= dict(zip(some, _beams(parsers, some), strict=True))
     return [found[question] for question in questions]
 
 
 @torch.no_grad()
 def rescored(
-    model: CBNSModel, weights: Draws, words: Int[Tensor, "rows words"], programs: Int[Tensor, "rows steps"]
+    parsers: Sequence[Member], words: Int[Tensor, "rows words"], programs: Int[Tensor, "rows steps"]
 ) -> list[Candidate]:
-    reading, parts = SequenceDistribution(model.parser, words, weights[0]).read(programs), model.parts
-    log_probs = _under_each_draw(model, weights, reading)
+    each, disagreement = [], []
+    for model, weights in parsers:
+        reading = SequenceDistribution(model.parser, words, weights[0]).read(programs)
+        each.append(under_each_draw(model.parser, weights, reading))
+        disagreement.append(reading.agreement_loss().double())
+    log_probs, parts = torch.cat(each), model.parts
     columns = (
         log_moments(log_probs)[0].exp(),
         log_calibrated_probability(log_probs, parts.variance_floor),
         steadiness(log_probs, parts.program_confidence),
-        reading.agreement_loss().double(),
+        torch.stack(disagreement).mean(0),
     )
     rows = zip(programs.cpu(), torch.stack(columns, -1).tolist(), strict=True)
     return [Candidate(model.domain.decode(ids), *scores) for ids, scores in rows]
 
 
-def _beams(model: CBNSModel, weights: Draws, questions: Sequence[Words]) -> Iterator[list[Candidate]]:
+def _beams(parsers: Sequence[Member], questions: Sequence[Words]) -> Iterator[list[Candidate]]:
+    model, weights = parsers[0]
     parts, words = model.parts, model.vocabulary.encode(questions).to(weights.device)
     searched = weights if parts.averaging else weights.mean(0, keepdim=True)
     programs, scores = beam_search(model.parser, words, searched, parts.beam, mean_logits=True)
     found = scores.isfinite()
-    candidates = iter(rescored(model, weights, words[found.nonzero()[:, 0]], programs[found]))
+    candidates = iter(rescored(parsers, words[found.nonzero()[:, 0]], programs[found]))
     for count in found.sum(-1).tolist():
         beam = [next(candidates) for _ in range(count)]
         yield (
@@ -165,15 +170,6 @@ def _beams(model: CBNSModel, weights: Draws, questions: Sequence[Words]) -> Iter
             if parts.calibrated_ranking
             else beam
         )
-
-
-def _under_each_draw(model: CBNSModel, weights: Draws, reading: Reading) -> Float[Tensor, "draws rows"]:
-    """In float64, as a float32 softmax is exactly 1 long before the draws agree."""
-    running = reading.running
-    logits = model.parser.head(reading.features[running], weights[:, None]).double()
-    log_probs = logits.masked_fill_(~reading.allowed[running], -torch.inf).log_softmax(-1)
-    chosen = log_probs.take_along_dim(reading.tokens[running][None, :, None], -1)[..., 0]
-    return chosen.new_zeros(len(weights), *running.shape).masked_scatter_(running, chosen).sum(-1)
 
 
 _PIXELS_AT_ONCE = 1_000_000

@@ -2,9 +2,9 @@
 
 import reprlib
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar
 
 import numpy as np
@@ -12,6 +12,7 @@ import pyro
 import torch
 from jaxtyping import Float, Int
 from pyro import poutine
+from pyro.poutine.messenger import Messenger
 from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 from torch.distributions import Categorical
@@ -23,7 +24,9 @@ from cbns.domains.data.splits import Question, Split, rows_by_image
 from cbns.domains.data.text import Words
 from cbns.executors.errors import InputError, first_call
 from cbns.executors.programs import Program
+from cbns.guides.mixture import COMPONENT, ParameterNames, draw_component
 from cbns.guides.model_guides import RandomLayers
+from cbns.guides.side_by_side import Layout, Sites, side_by_side
 from cbns.inference.predictive.batches import (
     QuestionBatch,
     answer_batch,
@@ -32,22 +35,24 @@ from cbns.inference.predictive.batches import (
     progress_bar,
     shards,
 )
-from cbns.inference.predictive.prediction import Prediction, answer_probabilities, confidence
+from cbns.inference.predictive.chunks import DRAWS_AT_ONCE, Chunk, in_rounds
+from cbns.inference.predictive.correctness import CORRECTNESS, MOST_UNEXPRESSED, Rule, Signals
+from cbns.inference.predictive.prediction import Prediction, answer_probabilities
 from cbns.inference.predictive.reasons import Reasons
-from cbns.inference.predictive.traces import PosteriorTrace, replayed
+from cbns.inference.predictive.traces import PosteriorTrace, is_shown, replayed, warn_of_idle_conditions
 from cbns.inference.randomness import KeyedNoise, seeded
-from cbns.models.bayesian import IMAGES, QUESTIONS, Model, weight_site
+from cbns.models.bayesian import IMAGES, QUESTIONS, Model, is_head, weight_site
+from cbns.models.parameters import with_draws
 from cbns.models.parts import IMAGINARY_DRAWS, LOW_P_VALID
 from cbns.models.priors import flat_prior
 
 MAX_DRAWS = 100_000
-DRAWS_AT_ONCE = 200
-MOST_UNEXPRESSED = 0.25  # of the draws
 _RUNS_AT_ONCE = 6400  # draws times questions
 _WHOLE_UNDER_HANDLERS = 10  # times as many draws and runs as a batch otherwise has
 _TRACE = 0.01  # of a draw: an answer with less is not listed
 _NO_REASONS = Reasons(Program(), (), ())
 
+Source = Callable[[RandomLayers, str, int], Tensor]  # so many draws of one component's layer
 AnyModel = TypeVar("AnyModel", bound=Model)
 
 
@@ -60,20 +65,30 @@ class Tally(NamedTuple):
 class PosteriorPredictive(Generic[AnyModel]):
     """As it stands, for a model without programs: its `answer` site says all that there is to say."""
 
-    model: AnyModel
-    guide: RandomLayers
+    guides: Sequence[RandomLayers]  # one for each component
     draws: int = 100
     seed: int = 0
-    source: Callable[[str, int], Tensor] | None = field(default=None, kw_only=True)
+    source: Source | None = field(default=None, kw_only=True)
+    rule: Rule = field(default=CORRECTNESS, kw_only=True)
     imaginary_draws: float = field(default=IMAGINARY_DRAWS, kw_only=True)
     least_p_valid: float = field(default=LOW_P_VALID, kw_only=True)
     draws_at_once: int = field(default=DRAWS_AT_ONCE, kw_only=True)
-    _last_weights: dict[int, dict[str, Tensor]] = field(default_factory=dict, init=False, repr=False)
+    _last_weights: dict[Chunk, dict[str, Tensor]] = field(default_factory=dict, init=False, repr=False)
     _misfit: ClassVar[str] = "the model gave no answer"  # what it means that few draws are valid
 
     def __post_init__(self) -> None:
         if not 1 <= self.draws <= MAX_DRAWS:
             raise InputError(f"draws must be from 1 to {MAX_DRAWS:,}, not {self.draws}")
+
+    @property
+    def guide(self) -> RandomLayers:
+        """The first component's."""
+        return self.guides[0]
+
+    @property
+    def model(self) -> AnyModel:
+        """The first component's."""
+        return self.guide.model
 
     @property
     def device(self) -> torch.device:
@@ -83,8 +98,7 @@ class PosteriorPredictive(Generic[AnyModel]):
         """One prediction for each question, in order."""
         predictive = self
         if am_i_wrapped():
-            guide = self.guide.under_handlers()
-            predictive = replace(self, model=guide.model, guide=guide)
+            predictive = self._under_handlers()
             if self._fits_one_batch(split, gold_scenes):  # each site then comes once, with the split's rows
                 whole = QuestionBatch.of(split, gold_scenes)
                 yield from replace(predictive, draws_at_once=self.draws)._predictions(whole)
@@ -113,23 +127,76 @@ class PosteriorPredictive(Generic[AnyModel]):
                 yield ready.pop(turn)
                 turn += 1
 
-    def trace(self, asked: QuestionBatch, batch: Batch, chunk: int, **options: Any) -> PosteriorTrace:
-        """One chunk of the draws. `options` go to the model."""
+    def traces(self, asked: QuestionBatch, batch: Batch) -> Callable[[Chunk], PosteriorTrace]:
+        """Makes a chunk's trace when it is asked for, with the others of its round."""
+
+        @lru_cache(1)
+        def of_round(number: int) -> dict[Chunk, PosteriorTrace]:
+            chunks, sites = self.rounds[number], set(map(weight_site, self.model.priors))
+            if len(chunks) > 1 and am_i_wrapped():
+                traces = self._side_by_side(asked, batch, chunks, sites)
+            else:
+                traces = [self._trace(asked, batch, chunk) for chunk in chunks]
+            shown = [name for name, site in traces[0].sites.items() if is_shown(site, sites)]
+            warn_of_idle_conditions([*shown, COMPONENT])
+            return dict(zip(chunks, traces, strict=True))
+
+        return lambda chunk: of_round(chunk.round)[chunk]
+
+    def _trace(self, asked: QuestionBatch, batch: Batch, chunk: Chunk, **options: Any) -> PosteriorTrace:
+        """`options` go to the model."""
         keys: dict[str, Sequence] = {
             QUESTIONS: [question.words for question in asked.usable],
             IMAGES: asked.fingerprints,
         }
-        seeds = {plate: [(self.seed, chunk, key) for key in rows] for plate, rows in keys.items()}
+        seeds = {plate: [(self.seed, chunk.number, key) for key in rows] for plate, rows in keys.items()}
         weights = {
-            weight_site(layer): self.distinct(layer, drawn) for layer, drawn in self.weights(chunk).items()
+            weight_site(name): self.distinct(name, drawn) for name, drawn in self.weights(chunk).items()
         }
-        noise = KeyedNoise(seeds, self._size(chunk), self.device)
-        with seeded(self.device, self.seed, chunk, "unkeyed sites"):
-            return replayed(partial(self.model, **options), self.guide, batch, weights, noise)
+        noise, guide = KeyedNoise(seeds, chunk.size, self.device), self.guides[chunk.component]
+        with seeded(self.device, self.seed, chunk.number, "unkeyed sites"):
+            model = partial(guide.model, **options)
+            return replayed(model, guide, batch, weights, noise, partial(self.seen, batch, chunk))
+
+    def _side_by_side(
+        self, asked: QuestionBatch, batch: Batch, chunks: Sequence[Chunk], weights: set[str]
+    ) -> list[PosteriorTrace]:
+        """A handler meets each site once, with the draws of all these chunks."""
+        traces, sizes = list[PosteriorTrace](), [chunk.size for chunk in chunks]
+
+        def run_all(changes: Sequence[Messenger]) -> list[Sites]:
+            traces.clear()
+            for chunk, changed in zip(chunks, changes, strict=True):
+                with changed:
+                    traces.append(self._trace(asked, batch, chunk))
+            return [trace.sites for trace in traces]
+
+        layout = Layout(torch.arange(sum(sizes), device=self.device).split(sizes), axes=2)
+        side_by_side(run_all, layout, partial(is_shown, weights=weights))
+        return traces
+
+    def _under_handlers(self) -> Self:
+        """With the parameters that the active handlers give, and the components that they choose."""
+        with ParameterNames(self.guides):
+            values, met = dict[int, Tensor](), set[int]()
+            for guide in self.guides:
+                with poutine.block(
+                    hide_fn=lambda site: site["type"] == "param" and id(site["args"][1]) in met
+                ):
+                    values |= guide.parameter_sites()
+                met |= set(map(id, (*guide.parameters(), *guide.model.parameters())))
+        guides = [guide.with_values(values) for guide in self.guides]
+        if len(guides) > 1:
+            planned = [chunk.component for chunk in self.chunks for _ in range(chunk.size)]
+            usual = torch.tensor(planned, device=self.device)[:, None]
+            chosen = draw_component(len(guides), self.device, usual)
+            if chosen.shape != usual.shape or not torch.equal(chosen, usual):
+                guides = [guides[number] for number in chosen.unique().tolist()]
+        return replace(self, guides=guides)
 
     def summarize(self, asked: QuestionBatch, batch: Batch) -> list[Prediction]:
         """One for each usable question."""
-        counts, draws = self._tally(self.trace(asked, batch, chunk) for chunk in self.chunks)
+        counts, draws = self._tally(map(self.traces(asked, batch), self.chunks))
         return [
             self._prediction(question, draws[row], counts[row], int(counts[row].argmax()), _NO_REASONS)
             for row, question in enumerate(asked.usable)
@@ -164,41 +231,60 @@ class PosteriorPredictive(Generic[AnyModel]):
         sizes = defaultdict(list)
         for chunk in self.chunks:
             for layer in self.layers(gold_scenes):
-                sizes[weight_site(layer)].append(
-                    self.weights(chunk)[layer].flatten(1).square().mean(1).sqrt()
-                )
+                each = self.weights(chunk)[layer].flatten(1).square().mean(1).sqrt()
+                sizes[weight_site(layer)].append(each.expand(chunk.size))
         return {site: torch.cat(parts).cpu().numpy() for site, parts in sizes.items()}
 
     def layers(self, gold_scenes: bool) -> list[str]:
         """The random layers that have a part in the answers."""
         return list(self.model.priors)
 
-    @property
-    def chunks(self) -> Iterable[int]:
-        chunks = range(-(-self.draws // self.draws_at_once))
-        return tqdm(chunks, "drawing", unit="chunk", delay=2, leave=False) if len(chunks) > 1 else chunks
+    def seen(self, batch: Batch, chunk: Chunk, values: Mapping[str, Tensor] | None = None) -> Batch:
+        """With what a chunk's networks make of it before their heads. `values` are its weights, by site."""
+        return batch
 
-    def weights(self, chunk: int) -> dict[str, Float[Tensor, "draws 1 outputs inputs"]]:
-        """By layer. Seeded by the chunk alone, so that every batch meets the same weights."""
+    @cached_property
+    def rounds(self) -> list[list[Chunk]]:
+        """The draws that are made together."""
+        below_heads = any(not is_head(layer) and self._varies(layer) for layer in self.model.priors)
+        return in_rounds(self.draws, self.draws_at_once, len(self.guides), below_heads)
+
+    @property
+    def chunks(self) -> Iterator[Chunk]:
+        rounds = self.rounds
+        for chunks in tqdm(rounds, "drawing", unit="round", delay=2, leave=False) if rounds[1:] else rounds:
+            yield from chunks
+
+    def weights(self, chunk: Chunk) -> dict[str, Float[Tensor, "_ 1 outputs inputs"]]:
+        """By layer: a head's draws, or any other's one. Every batch meets the same ones."""
         if chunk not in self._last_weights:
-            self._last_weights.clear()
-            with seeded(self.device, self.seed, chunk):
+            if any(other.round != chunk.round for other in self._last_weights):
+                self._last_weights.clear()
+            guide, source = self.guides[chunk.component], self.source or RandomLayers.sample
+            with seeded(self.device, self.seed, chunk.number):
                 self._last_weights[chunk] = {
-                    layer: (self.source or self.guide.sample)(layer, self._size(chunk))[:, None]
+                    layer: source(guide, layer, chunk.size if is_head(layer) else 1)[:, None]
                     for layer in self.model.priors
                 }
         return self._last_weights[chunk]
+
+    def model_of(self, chunk: Chunk, values: Mapping[str, Tensor] | None = None) -> AnyModel:
+        """Its component's, with the chunk's draw of each layer below the heads, or those among `values`."""
+        model = self.guides[chunk.component].model
+        return with_draws(model, lambda mark: (values or self.weights(chunk)).get(mark.layer))
+
+    def only(self, component: int) -> Self:
+        return replace(self, guides=[self.guides[component]])
+
+    def _varies(self, layer: str) -> bool:
+        from_guide = self.source is None or self.model.priors[layer] is flat_prior
+        return not (layer in self.guide.points and from_guide)
 
     def distinct(
         self, layer: str, weights: Float[Tensor, "draws 1 outputs inputs"]
     ) -> Float[Tensor, "_ 1 outputs inputs"]:
         """Only one of the draws, if all are the same."""
-        from_guide = self.source is None or self.model.priors[layer] is flat_prior
-        return weights[:1] if layer in self.guide.points and from_guide else weights
-
-    def drawing_from(self, source: Callable[[str, int], Tensor]) -> Self:
-        """The same, with weights from `source(layer, draws)` in place of the guide's."""
-        return replace(self, source=source)
+        return weights if self._varies(layer) else weights[:1]
 
     @property
     def runs_at_once(self) -> int:
@@ -226,9 +312,6 @@ class PosteriorPredictive(Generic[AnyModel]):
 
     def _programs_alone(self, questions: Sequence[Words]) -> list[Program]:
         return [Program()] * len(questions)
-
-    def _size(self, chunk: int) -> int:
-        return min(self.draws - chunk * self.draws_at_once, self.draws_at_once)
 
     def _batch_size(self, runs: int) -> int:
         return max(self.runs_at_once // max(min(self.draws, DRAWS_AT_ONCE), 50) // runs, 1)
@@ -258,19 +341,23 @@ class PosteriorPredictive(Generic[AnyModel]):
         reasons: Reasons,
         strange: str | None = None,
         unexpressed: float = 0.0,
+        **spreads: float,
     ) -> Prediction:
         """`counts` says how many of the valid draws gave each answer, or are expected to.
 
         `strange` says what is wrong with the image. `unexpressed` is the share of the draws whose program
         says that no operation fits, or 1 if the wording does. Unlike other failures, that leaves the question
-        itself in doubt.
+        itself in doubt. `spreads` are the further `Signals` that the method has.
         """
         answers, doubts = self.model.domain.answers, [*self._doubts(), *filter(None, [strange])]
         probabilities = answer_probabilities(counts, self.imaginary_draws).tolist()
         p_valid = round(counts.sum()) / self.draws
-        if unresolved := self.model.vocabulary.unresolved(question.words):
+        unresolved = self.model.vocabulary.unresolved(question.words)
+        signals = Signals(
+            p_valid, len(unresolved) / max(len(question.words), 1), unexpressed, bool(doubts), **spreads
+        )
+        if unresolved:
             doubts.append(f"the parser does not know {', '.join(map(reprlib.repr, unresolved))}")
-        guessing = bool(doubts) or unexpressed > MOST_UNEXPRESSED
         if unexpressed > MOST_UNEXPRESSED:
             doubts.append("the question asks for something that no operation can express")
         elif p_valid < self.least_p_valid:
@@ -280,8 +367,7 @@ class PosteriorPredictive(Generic[AnyModel]):
             question=question.text,
             image=question.image,
             answer=answers[best],
-            confidence=confidence(probabilities[best], p_valid, guessing, self.least_p_valid)
-            * (1 - unexpressed),
+            confidence=self.rule(probabilities[best], signals),
             p_valid=p_valid,
             abstain=bool(doubts),
             reason="; ".join(doubts) or None,

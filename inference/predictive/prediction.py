@@ -1,4 +1,4 @@
-"""What is said about one question, and how counts of drawn answers become its confidence."""
+"""What is said about one question, and how counts of drawn answers become probabilities."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,7 +9,7 @@ from jaxtyping import Float, Int, Integer, Real
 
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
-from cbns.models.parts import IMAGINARY_DRAWS, LOW_P_VALID
+from cbns.models.parts import IMAGINARY_DRAWS
 
 INVALID = "invalid"
 LEAST_STATED = 1e-6  # of another system's probabilities, so that its log score is finite
@@ -156,9 +156,6 @@ def answer_table(domain: Domain, predictions: Sequence[Prediction]) -> Float[np.
     return np.where(np.isnan(table), left[:, None], table)
 
 
-_UNRESOLVED_DISCOUNT = 0.25  # the parser is guessing, and the posterior knows nothing of that
-
-
 def answer_counts(draws: Integer[np.ndarray, "draws"], answers: int) -> Int[np.ndarray, "answers"]:
     """Of the draws in which the program ran."""
     return np.bincount(draws, minlength=answers + 1)[:answers]
@@ -185,11 +182,3 @@ def probability_of(answer: str, prediction: Prediction, answers: int) -> float:
         return max(left, LEAST_STATED)
     usual = float(answer_probabilities(answer_counts(prediction.draws, answers)).min())
     return left if 0 < left < 0.999 * usual and len(prediction.probabilities) < answers else usual
-
-
-def confidence(probability: float, p_valid: float, unresolved: bool, least: float = LOW_P_VALID) -> float:
-    """The answer's probability, at least halved whenever the model abstains."""
-    if p_valid < least:
-        fits, does_not = (1 - least) * p_valid, least * (1 - p_valid)
-        probability *= fits / (fits + does_not)
-    return probability * (_UNRESOLVED_DISCOUNT if unresolved else 1)

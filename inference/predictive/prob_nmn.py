@@ -1,8 +1,8 @@
 """Prob-NMN's answers: p(a | x, i) is the mean of p(a | z, i) over programs z that the guide draws."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,10 +18,20 @@ from cbns.executors.interpreter import distinct_rows
 from cbns.executors.operations import FIRST_COUNT
 from cbns.executors.programs import OBJECT, SET
 from cbns.inference.predictive.batches import QuestionBatch, answer_batch, batch_with_pairs
+from cbns.inference.predictive.chunks import Chunk
 from cbns.inference.predictive.posterior import answer_chances
 from cbns.inference.predictive.prediction import INVALID, Prediction, SeenObject, Step
-from cbns.inference.predictive.programs import ProgramPredictive, Programs, Weights, cell_centres
+from cbns.inference.predictive.programs import (
+    ProgramPredictive,
+    Programs,
+    Simulated,
+    Weights,
+    cell_centres,
+    program_keys,
+    program_spread,
+)
 from cbns.inference.predictive.reasons import Reasons
+from cbns.inference.predictive.traces import PosteriorTrace
 from cbns.models.bayesian import weight_site
 from cbns.models.modules.network import ModuleNetwork, run_distinct
 from cbns.models.prob_nmn import ProbNMNModel
@@ -97,21 +107,26 @@ class ProbNMNPredictive(ProgramPredictive[ProbNMNModel]):
         return min(super().runs_at_once, _NUMBERS_AT_ONCE // self.model.perception.library.width)
 
     @torch.no_grad()
-    def outcomes(self, batch: Batch, programs: Programs, weights: Weights) -> Float[Tensor, "... outcomes"]:
-        execution = run_distinct(self.model.perception, self.distinct(PERCEPTION, weights), programs, batch)
+    def outcomes(
+        self, model: ProbNMNModel, batch: Batch, programs: Programs, weights: Weights
+    ) -> Float[Tensor, "... outcomes"]:
+        execution = run_distinct(model.perception, self.distinct(PERCEPTION, weights), programs, batch)
         failed = execution.invalid_at[..., None] > 0
         return torch.cat([execution.result * ~failed, failed], -1)
 
-    def simulate(self, batch: Batch, programs: Programs, weights: Weights) -> tuple[Tensor, Tensor | None]:
+    def simulate(self, model: ProbNMNModel, batch: Batch, programs: Programs, weights: Weights) -> Simulated:
         """There is no scene, so the modules are asked to count its objects."""
-        domain, answers = self.model.domain, Categorical(self.outcomes(batch, programs, weights)).sample()
+        domain, answers = (
+            self.model.domain,
+            Categorical(self.outcomes(model, batch, programs, weights)).sample(),
+        )
         if not {"scene", "count"} <= set(domain.operations):
-            return answers, None
+            return Simulated(answers, None)
         counting = domain.encode(["scene.count"]).to(self.device).expand_as(programs)
-        counts = self.outcomes(batch, counting, weights)[
+        counts = self.outcomes(model, batch, counting, weights)[
             ..., FIRST_COUNT : FIRST_COUNT + domain.layout.slots + 1
         ]
-        return answers, Categorical(counts + 1e-12).sample()
+        return Simulated(answers, Categorical(counts + 1e-12).sample())
 
     @torch.no_grad()
     def attention(self, asked: Split, program: str) -> list[Float[np.ndarray, "rows columns"] | None]:
@@ -119,7 +134,8 @@ class ProbNMNPredictive(ProgramPredictive[ProbNMNModel]):
         [(_, batch)] = self.batches(asked, False, 1, "attending")
         network, steps = self.model.perception, self.model.domain.program(program)
         programs = self.model.domain.encode([steps]).to(self.device)
-        sites = self._sites(batch, programs[None], self.weights(0)["perception"])
+        chunk = self.rounds[0][0]
+        sites = self._sites(self.model_of(chunk), batch, programs[None], self.weights(chunk)[PERCEPTION])
         maps = (sites[f"step.{number + 1}"][:, 0, : network.library.cells] for number in range(len(steps)))
         return [
             None if token.is_answer else drawn.mean(0).view(network.features.size).cpu().numpy()
@@ -133,26 +149,52 @@ class ProbNMNPredictive(ProgramPredictive[ProbNMNModel]):
             else answer_batch(self.model, split, observe)
         )
 
-    def _sites(self, batch: Batch, programs: Programs, weights: Weights) -> Sites:
-        sites = self._run(batch, programs, self.distinct(PERCEPTION, weights))
+    def _sites(self, model: ProbNMNModel, batch: Batch, programs: Programs, weights: Weights) -> Sites:
+        sites = self._run(model, batch, programs, self.distinct(PERCEPTION, weights))
         return {name: site["value"] for name, site in sites.items()}
+
+    def _trace(self, asked: QuestionBatch, batch: Batch, chunk: Chunk, **options: Any) -> PosteriorTrace:
+        return super()._trace(asked, batch, chunk, executor=run_distinct)
 
     @torch.no_grad()
     def summarize(self, asked: QuestionBatch, batch: Batch) -> list[Prediction]:
-        batch, network, invalid = self.seen(batch), self.model.perception, len(self.model.domain.answers)
+        trace_of, network, invalid = (
+            self.traces(asked, batch),
+            self.model.perception,
+            len(self.model.domain.answers),
+        )
         assert batch.image_of is not None
-        run = partial(self.trace, asked, batch, executor=run_distinct)
-        first = run(0)
-        counts, draws = self._tally(run(chunk) if chunk else first for chunk in self.chunks)
-        best = counts.argmax(-1)
-        to_show = np.where(counts.sum(-1) / self.draws < self.least_p_valid, invalid, best)
-        chances, weights = answer_chances(first, invalid), first.sites[weight_site(PERCEPTION)]["value"]
-        programs = _chief_programs(first["program"], chances, torch.from_numpy(to_show).to(self.device))
-        sites = self._sites(batch, programs[None], weights.reshape(-1, 1, *weights.shape[-2:]))
+        first, keys = [trace_of(chunk) for chunk in self.rounds[0]], list[Tensor]()
+
+        def traces() -> Iterator[PosteriorTrace]:
+            for trace in map(trace_of, self.chunks):
+                keys.append(program_keys(trace["program"]))
+                yield trace
+
+        counts, draws = self._tally(traces())
+        best, spread = counts.argmax(-1), program_spread(torch.cat(keys)).tolist()
+        seldom_valid = counts.sum(-1) / self.draws < self.least_p_valid
+        to_show = torch.from_numpy(np.where(seldom_valid, invalid, best)).to(self.device)
         centres = self._centres(asked, cell_centres(network.features.size, network.domain.layout.image_size))
-        reasons = attention_reasons(network, programs, sites, centres[batch.image_of.cpu()])
+
+        # The reasons come from the chunk that gives the answer the highest probability.
+        chances, reasons = [answer_chances(trace, invalid) for trace in first], {}
+        support = torch.stack([some.mean(0).take_along_dim(to_show[:, None], -1)[:, 0] for some in chances])
+        for number in set(shown_in := support.argmax(0).tolist()):
+            trace, chunk = first[number], self.rounds[0][number]
+            values = {name: site["value"] for name, site in trace.sites.items()}
+            programs, weight = (
+                _chief_programs(trace["program"], chances[number], to_show),
+                values[weight_site(PERCEPTION)],
+            )
+            weights = weight.reshape(-1, 1, *weight.shape[-2:])
+            sites = self._sites(self.model_of(chunk, values), trace.batch, programs[None], weights)
+            reasons[number] = attention_reasons(network, programs, sites, centres[batch.image_of.cpu()])
         return [
-            self._prediction(q, draws[i], counts[i], best[i], reasons[i]) for i, q in enumerate(asked.usable)
+            self._prediction(
+                q, draws[i], counts[i], best[i], reasons[shown_in[i]][i], program_spread=spread[i]
+            )
+            for i, q in enumerate(asked.usable)
         ]
 
     def _doubts(self) -> list[str]:

@@ -2,15 +2,15 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from pyro import poutine
-from torch import Tensor
+from torch import Tensor, nn
 
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import UNLABELLED, Question, Split
@@ -18,11 +18,13 @@ from cbns.domains.data.text import Words
 from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
 from cbns.inference.predictive.batches import QuestionBatch
-from cbns.inference.predictive.beam_search import beam_search
-from cbns.inference.predictive.posterior import PosteriorPredictive
+from cbns.inference.predictive.beam_search import beam_search, under_each_draw
+from cbns.inference.predictive.chunks import Chunk, in_rounds
+from cbns.inference.predictive.posterior import MAX_DRAWS, PosteriorPredictive
 from cbns.inference.randomness import seeded
+from cbns.models.bayesian import is_head
 from cbns.models.parsers.sequences import SequenceDistribution
-from cbns.models.program_model import PARSER, PERCEPTION, PROGRAM_LAYERS, ProgramModel
+from cbns.models.program_model import PARSER, PERCEPTION, ProgramModel
 
 BEAM_WIDTH = 3
 _RUNS_AT_ONCE = 20_000  # draws times questions
@@ -33,18 +35,38 @@ Weights = Float[Tensor, "#draws 1 outputs inputs"]
 AnyProgramModel = TypeVar("AnyProgramModel", bound=ProgramModel)
 
 
+class Simulated(NamedTuple):
+    answers: Int[Tensor, "draws questions"]
+    objects: Int[Tensor, "draws questions"] | None  # their number, if the model can say
+    values: Int[Tensor, "draws questions slots attributes"] | None = None  # -1 in an empty slot
+
+
+class Member(NamedTuple):
+    """One network of the posterior, in its model, with draws of its head."""
+
+    model: Any
+    weights: Float[Tensor, "draws hidden inputs"]
+
+
 @dataclass(frozen=True)
 class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
+    _features: dict[tuple[int, nn.Module], tuple[Tensor, Any]] = field(
+        default_factory=dict, init=False, repr=False
+    )
+
     @torch.no_grad()
     def parse(self, questions: Sequence[Words], width: int = BEAM_WIDTH) -> list[list[tuple[Program, float]]]:
         """Each question's likeliest programs, with their probabilities."""
-        with seeded(self.device, self.seed, "beam"):
-            weights = self.guide.sample("parser", _BEAM_DRAWS)
-        distinct, found = list(dict.fromkeys(questions)), {}
+        distinct, found, parsers = (
+            list(dict.fromkeys(questions)),
+            {},
+            self.members(PARSER, _BEAM_DRAWS, "beam"),
+        )
         for start in range(0, len(distinct), _BEAM_QUESTIONS):
             some = distinct[start : start + _BEAM_QUESTIONS]
-            words = self.model.vocabulary.encode(some).to(self.device)
-            programs, log_probs = beam_search(self.model.parser, words, weights, width)
+            programs, log_probs = shared_beam(
+                parsers, self.model.vocabulary.encode(some).to(self.device), width
+            )
             for question, beam, scores in zip(some, programs.cpu(), log_probs.tolist(), strict=True):
                 found[question] = [
                     (self.model.domain.decode(ids), math.exp(score))
@@ -53,21 +75,46 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
                 ]
         return [found[question] for question in questions]
 
-    def parses(self, words: Int[Tensor, "questions words"], weights: Weights) -> SequenceDistribution:
-        return SequenceDistribution(self.model.parser, words, weights)
+    def members(self, network: str, draws: int, *key: str) -> list[Member]:
+        """So many draws of one network, whatever `draws` the predictions have."""
+        guides = list({getattr(guide.model, network): guide for guide in self.guides}.values())
+        inner = [layer for layer in self.guide.layers_of(network) if not is_head(layer)]
+        [chunks] = in_rounds(max(draws, len(guides)), MAX_DRAWS, len(guides), any(map(self._varies, inner)))
+        found = []
+        for chunk in chunks:
+            guide = guides[chunk.component]
+            with seeded(self.device, self.seed, *key, *[chunk.number] * bool(chunk.number)):
+                weights = guide.sample(network, chunk.size)
+                found.append(
+                    Member(guide.model.with_weights({n: guide.sample(n, 1) for n in inner}), weights)
+                )
+        return found
 
     @abstractmethod
-    def outcomes(self, batch: Batch, programs: Programs, weights: Weights) -> Float[Tensor, "... outcomes"]:
+    def outcomes(
+        self, model: AnyProgramModel, batch: Batch, programs: Programs, weights: Weights
+    ) -> Float[Tensor, "... outcomes"]:
         """p(answer | program, image, perception's weights), and last the chance that the program fails."""
 
     @abstractmethod
-    def simulate(self, batch: Batch, programs: Programs, weights: Weights) -> tuple[Tensor, Tensor | None]:
-        """For each draw and question, a random answer, and the number of objects in the scene behind it."""
+    def simulate(
+        self, model: AnyProgramModel, batch: Batch, programs: Programs, weights: Weights
+    ) -> Simulated:
+        """For each draw and question, a random answer, with the scene behind it."""
 
     @torch.no_grad()
-    def seen(self, batch: Batch) -> Batch:
-        """With its images' features, so that the convolutions run only once."""
-        return batch if batch.images is None else replace(batch, features=self.model.features(batch))
+    def seen(self, batch: Batch, chunk: Chunk, values: Mapping[str, Tensor] | None = None) -> Batch:
+        """The convolutions run once for all the chunks that have the same ones."""
+        if batch.images is None:
+            return batch
+        if not all(map(self.model.follows_features, self.guide.layers_of(PERCEPTION))):
+            return replace(batch, features=self.model_of(chunk, values).features(batch))
+        key = id(batch.images), self.guides[chunk.component].model.perception
+        if key not in self._features:
+            if any(images is not batch.images for images, _ in self._features.values()):
+                self._features.clear()
+            self._features[key] = batch.images, self.guides[chunk.component].model.features(batch)
+        return replace(batch, features=self._features[key][1])
 
     def attention(self, asked: Split, program: str) -> list[Float[np.ndarray, "rows columns"] | None]:
         """On one question's image, each step's map, if the model attends to anything."""
@@ -77,20 +124,21 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
         """The model is ours, and a user's networks in it were tried when they were given."""
 
     def layers(self, gold_scenes: bool) -> list[str]:
-        return [PARSER] if gold_scenes else list(PROGRAM_LAYERS)
+        return self.guide.layers_of(PARSER) if gold_scenes else list(self.model.priors)
 
     @property
     def runs_at_once(self) -> int:
         return _RUNS_AT_ONCE
 
-    def _run(self, batch: Batch, programs: Programs, weights: Weights, draw: bool = False) -> dict[str, Any]:
+    @staticmethod
+    def _run(
+        model: ProgramModel, batch: Batch, programs: Programs, weights: Weights, draw: bool = False
+    ) -> dict[str, Any]:
         """Unless `draw`, an answer is observed to be unknown, so that no scene and no answer is drawn."""
         unknown = None if draw else programs.new_full(programs.shape[-2:-1], UNLABELLED)
         given = replace(batch, words=None, programs=programs, answers=unknown)
         with poutine.block():
-            trace = poutine.trace(self.model.with_weights({PERCEPTION: weights}).given_programs).get_trace(
-                given
-            )
+            trace = poutine.trace(model.with_weights({PERCEPTION: weights}).given_programs).get_trace(given)
         return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
 
     def _programs_alone(self, questions: Sequence[Words]) -> list[Program]:
@@ -102,6 +150,47 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
         """From the pixels that perception sees to those of each image as it was given."""
         sizes = torch.tensor([picture.source_size for picture in asked.pictures.values()])
         return seen * (sizes / torch.tensor(self.model.domain.layout.image_size))[:, None]
+
+
+def shared_beam(
+    parsers: Sequence[Member], words: Int[Tensor, "questions words"], width: int
+) -> tuple[Int[Tensor, "questions width steps"], Float[Tensor, "questions width"]]:
+    """As `beam_search`. Each parser proposes its own beam, and all of them score every proposal."""
+    beams = [beam_search(model.parser, words, weights, width) for model, weights in parsers]
+    if len(beams) == 1:
+        return beams[0]
+    programs, scores = (torch.cat(column, 1) for column in zip(*beams, strict=True))
+    repeated = (
+        ((programs[:, :, None] == programs[:, None]).all(-1) & scores.isfinite()[:, None]).tril(-1).any(-1)
+    )
+    proposed = scores.isfinite() & ~repeated
+    each = torch.cat([beam_log_probs(*parser, words, programs, proposed) for parser in parsers])
+    scores, best = (each.logsumexp(0) - math.log(len(each))).topk(width)
+    return programs.take_along_dim(best[..., None], 1), scores.float()
+
+
+def beam_log_probs(
+    model: ProgramModel,
+    weights: Float[Tensor, "draws hidden inputs"],
+    words: Int[Tensor, "questions words"],
+    programs: Int[Tensor, "questions width steps"],
+    present: Bool[Tensor, "questions width"],
+) -> Float[Tensor, "draws questions width"]:
+    """Of each candidate under each draw."""
+    parses = SequenceDistribution(model.parser, words[present.nonzero()[:, 0]], weights[0])
+    each = under_each_draw(model.parser, weights, parses.read(programs[present]))
+    return each.new_full((len(each), *present.shape), -torch.inf).masked_scatter_(present, each)
+
+
+def program_spread(programs: Int[Tensor, "draws questions"]) -> Float[np.ndarray, "questions"]:
+    """The share of the draws that lack the commonest program. `programs` are their `program_keys`."""
+    return (programs != programs.mode(0).values).double().mean(0).cpu().numpy()
+
+
+def program_keys(programs: Int[Tensor, "... steps"]) -> Int[Tensor, "..."]:
+    """A hash, so that programs of several chunks can be compared."""
+    factors = np.random.default_rng(0).integers(2**40, size=programs.shape[-1])
+    return (programs * torch.from_numpy(factors).to(programs.device)).sum(-1)
 
 
 def with_programs(predictive: PosteriorPredictive) -> ProgramPredictive:

@@ -22,6 +22,8 @@ class PosteriorTrace:
 
     sites: Mapping[str, dict[str, Any]]
     count: int
+    batch: Batch  # as the model had it, with its images' features
+    runs: Any = None  # what the executor did, if the method keeps that
 
     def __getitem__(self, name: str) -> Tensor:
         """With a first axis of draws, however a handler has shaped it. Not for the weights."""
@@ -45,31 +47,34 @@ def replayed(
     batch: Batch,
     weights: Mapping[str, Tensor],
     noise: KeyedNoise,
+    prepare: Callable[[Mapping[str, Tensor]], Batch],
 ) -> PosteriorTrace:
     """`weights` are the guide's draws by site, made beforehand so that every batch meets the same ones.
 
-    A user's handler sees each site once: the weights, and then all that is in a plate. It sees no parameter
-    here, as it has met them all in `RandomLayers.under_handlers`.
+    `prepare` makes the model's batch from the guide's values. A user's handler sees each site once: the
+    weights, and then all that is in a plate. It has met the parameters before.
     """
 
-    def shown(site: Any) -> bool:
-        return site["name"] in weights or bool(site["cond_indep_stack"])
-
-    def run(function: Callable, given: Mapping[str, Tensor], seen: Collection[str]) -> dict[str, Any]:
+    def run(function: Callable, batch: Batch, given: Mapping[str, Tensor], seen: Collection[str]) -> dict:
         def hidden(site: Any) -> bool:
-            return site["type"] != "sample" or site["name"] in seen or not shown(site)
+            return site["type"] != "sample" or site["name"] in seen or not is_shown(site, weights)
 
         with poutine.block(hide_fn=hidden), poutine.trace() as record, noise, _Given(given):
             function(batch)
         return {name: site for name, site in record.trace.nodes.items() if site["type"] == "sample"}
 
-    guided = run(guide, weights, ())
-    modelled = run(model, {name: site["value"] for name, site in guided.items()}, guided)
-    _warn_of_idle_conditions({name for name, site in (modelled | guided).items() if shown(site)})
-    return PosteriorTrace(modelled | guided, noise.draws)
+    guided = run(guide, batch, weights, ())
+    values = {name: site["value"] for name, site in guided.items()}
+    modelled = run(model, batch := prepare(values), values, guided)
+    # In the order in which they were drawn.
+    return PosteriorTrace(guided | modelled | guided, noise.draws, batch)
 
 
-def _warn_of_idle_conditions(sites: Collection[str]) -> None:
+def is_shown(site: Mapping[str, Any], weights: Collection[str]) -> bool:
+    return site["name"] in weights or bool(site["cond_indep_stack"])
+
+
+def warn_of_idle_conditions(sites: Collection[str]) -> None:
     """Pyro passes over a name that is no site, and prediction has fewer sites than the model."""
     for handler in _PYRO_STACK:
         if isinstance(handler, ConditionMessenger) and isinstance(handler.data, Mapping):

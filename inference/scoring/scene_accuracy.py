@@ -21,6 +21,8 @@ _MATCH_PIXELS = 16.0  # about the radius of a small CLEVR object
 class SceneAccuracy(msgspec.Struct, frozen=True):
     """How well perception sees the labelled objects. One that is not found is wrong in every attribute.
 
+    Of a mixture, it scores the first component.
+
     Attributes:
         found: The share of the labelled objects that were found.
         attributes: For each attribute, the share that were found and given the right value.
@@ -72,9 +74,8 @@ def _seen(
     """Each image's name, and its objects' values, centres and scores."""
     labelled = replace(split, questions=[question for question in split if question.image in names])
     for asked in in_batches(labelled, gold_scenes=False, size=len(labelled)):
-        objects, scores = predictive.scored_scenes(
-            predictive.seen(asked.batch(split.domain, predictive.model.vocabulary).to(predictive.device))
-        )
+        batch = asked.batch(split.domain, predictive.model.vocabulary).to(predictive.device)
+        objects, scores = predictive.scored_scenes(batch, predictive.rounds[0][0])
         for row, name in enumerate(asked.pictures):
             values, centres, steady = (
                 column[row, objects.exists[row]].cpu()

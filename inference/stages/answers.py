@@ -47,24 +47,26 @@ class AnsweredQuestions:
     @torch.no_grad()
     def unlearned(self, predictive: CBNSPredictive, words: Iterable[str]) -> frozenset[str]:
         """Those whose questions the parser does not answer reliably."""
-        model, weight = predictive.model, predictive.guide.moments("parser")[0][None]
+        parsers = [guide.at_means("parser") for guide in predictive.guides]
 
         def share_right(word: str) -> float:
             with_word = replace(
                 self, questions=[question for question in self.questions if word in question.words]
             )
-            asked = with_word.batch(model, np.random.default_rng(0), _TRIED).to(predictive.device)
-            return _searched(model, weight, asked, 1)[1].isfinite().float().mean().item()
+            asked = with_word.batch(predictive.model, np.random.default_rng(0), _TRIED).to(predictive.device)
+            right = [_searched(model, weight[None], asked, 1)[1].isfinite() for model, weight in parsers]
+            return torch.stack(right).float().mean().item()
 
         return frozenset(word for word in words if share_right(word) < _LEARNED)
 
 
 @torch.no_grad()
-def beams_for(model: CBNSModel, guide: RandomLayers, asked: Batch, scale: float) -> Beams | None:
+def beams_for(guide: RandomLayers, asked: Batch, scale: float) -> Beams | None:
     """Most questions have nothing left to teach, as a greedy parse is sure and gives their answer. The beam
     is searched for the others, and one is left out if no candidate gives its answer."""
     assert asked.words is not None and asked.answers is not None and asked.objects is not None
-    weight = guide.moments("parser")[0][None]
+    model, mean = guide.at_means("parser")
+    weight = mean[None]
     doubtful = (_searched(model, weight, asked, 1)[1][:, 0] < _SURE).nonzero()[:_MOST_SEARCHED, 0]
     if not len(doubtful):
         return None

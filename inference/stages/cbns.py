@@ -30,7 +30,7 @@ from cbns.inference.stages.recipes import Preset
 from cbns.inference.svi import Stage
 from cbns.models.cbns import CBNSModel
 from cbns.models.parser_losses import answer_likelihood, answer_reward, composed, question_terms
-from cbns.models.program_model import PARSER, PERCEPTION, PROGRAM_LAYERS
+from cbns.models.program_model import PARSER, PERCEPTION
 
 CURRICULUM, ANSWERS = "curriculum", "answer-loss"  # the other two are named after their random layers
 _REINFORCE_QUESTIONS, _BEAM_QUESTIONS = 64, 48
@@ -42,6 +42,7 @@ _REINFORCE: dict[Preset, tuple[Baseline, int]] = {
 _PROBED, _SURE = 512, 0.95
 _STEPS_BEFORE_ANSWERS = 1000  # the answers finish what more steps would
 _LONGEST_HOT_PARSER = 2000  # steps
+_LONGEST_ALONE, _LONGEST_IN_A_MIXTURE = 2200, 1500  # steps on scenes; components mend each other's slips
 _STEPS_FOR_DOUBT = 4000  # if the parser were unsure of every question
 
 
@@ -69,13 +70,17 @@ def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData) -> Stage
     )
 
 
-def perception_stage(predictive: CBNSPredictive, data: CBNSData, curriculum: bool) -> Stage:
+def perception_stage(
+    guide: RandomLayers, predictive: CBNSPredictive, data: CBNSData, curriculum: bool
+) -> Stage:
     """From scene labels, or else from answers. The `curriculum` is a fifth as long, on the easy questions."""
-    model, guide, domain = predictive.model, predictive.guide, data.domain
+    model, domain = guide.model, data.domain
     rate, decay = 6e-3, 0.1
     if data.scenes:
         batches = labelled_batches(domain, data.images, data.scenes, model.parts.rough_images)
-        examples, usual = len(data.scenes), min(2200, 200 + 15 * len(data.scenes))
+        examples, usual = len(data.scenes), min(200 + 15 * len(data.scenes), _LONGEST_ALONE)
+        if len({other.model.perception for other in predictive.guides}) > 1:
+            usual = min(usual, _LONGEST_IN_A_MIXTURE)
     else:
         questions, programs = data.asked_about(predictive)
         if curriculum:
@@ -120,16 +125,21 @@ def usual_answer_steps(predictive: CBNSPredictive, data: CBNSData, parser_steps:
 
 
 def answer_stage(
-    predictive: CBNSPredictive, data: CBNSData, preset: Preset, steps: int, parser_steps: int
+    guide: RandomLayers,
+    predictive: CBNSPredictive,
+    data: CBNSData,
+    preset: Preset,
+    steps: int,
+    parser_steps: int,
 ) -> Stage:
     """The parser's stage with one more term: the answers' likelihood over a beam, or their reward."""
-    model, guide, answered = predictive.model, predictive.guide, data.with_scenes(predictive)
+    model, answered = guide.model, data.with_scenes(predictive)
     parts, labelled, (baseline, samples) = model.parts, parser_stage(model, guide, data), _REINFORCE[preset]
 
     def summed(rng: np.random.Generator) -> Batch:
         pairs, asked = labelled.batches(rng), answered.batch(model, rng, _BEAM_QUESTIONS)
         scale = len(data.pairs) / pairs.questions  # an answer weighs as much as a program beside it
-        return replace(pairs, beams=beams_for(model, guide, asked.to(model.device), scale))
+        return replace(pairs, beams=beams_for(guide, asked.to(model.device), scale))
 
     def rewarded(rng: np.random.Generator) -> Batch:
         pairs = labelled.batches(rng)
@@ -170,7 +180,9 @@ _IMAGES, _QUESTIONS, _DRAWS = 128, 1500, 8
 
 
 def tune_share(predictive: CBNSPredictive, split: Split) -> float:
-    if predictive.guide.points >= set(PROGRAM_LAYERS):  # every score is 1
+    if not predictive.guides[1:] and predictive.guide.points >= set(
+        predictive.model.priors
+    ):  # every score is 1
         return EVEN_SHARE
     split = split[[question.answer is not None and question.image in split.images for question in split]]
     groups = rows_by_image(split)

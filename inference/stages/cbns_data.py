@@ -87,8 +87,7 @@ class CBNSData(TrainingData):
             if self.gold:
                 scenes = Objects.of(self.domain, [self.gold[name] for name in names])
             else:
-                weights = predictive.paper_weights(PERCEPTION)
-                scenes = perceived_scenes(predictive.model, weights, self.images, names)
+                scenes = perceived_scenes(*predictive.paper_draws(PERCEPTION)[0], self.images, names)
             rows = {name: row for row, name in enumerate(names)}
             self._answered_questions = AnsweredQuestions(self.for_parser, rows, scenes)
         return self._answered_questions

@@ -165,6 +165,8 @@ class TrainingData:
         }
 
     def _program_rows(self, programs: int | None, seed: int) -> list[int]:
+        if not (self.options.needs_programs or any(question.read_program for question in self.split)):
+            return []
         rows = choose_programs(self.split, programs, seed)
         self.split.check_programs()
         return rows

@@ -47,7 +47,10 @@ class ProbNMNData(TrainingData):
         super().__init__(split, domain, options)
         self.config, self.recipe = config, recipe_for(domain, config.preset)
         self.augmented = self.recipe.aided
-        labelled, empirical = {pair.words for pair in self.pairs}, config.program_prior == "empirical"
+        labelled, empirical = (
+            {pair.words for pair in self.pairs},
+            config.program_prior == "empirical" and options.needs_programs,
+        )
         self.unlabelled = [words for words in dict.fromkeys(q.words for q in split) if words not in labelled]
         self.vocabulary = Vocabulary(word for words in (*labelled, *self.unlabelled) for word in words)
         rows = choose_programs(split, None, options.seed) if empirical else []
@@ -169,6 +172,7 @@ def joint_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> 
         batches=batches,
         examples=total,
         network=nn.ModuleList([*_coders(model), model.perception]),
+        posterior=guide.layer(PARSER, PERCEPTION),
         **_pace(data, schedule, data.options.joint_steps),
     )
 
