@@ -93,6 +93,7 @@ nav:
       - CLEVR: results/clevr.md
       - SHAPES: results/shapes.md
       - The CBNS paper's tables: results/cbns-paper.md
+      - The posterior: results/posterior.md
       - Priors and guides: results/priors-and-guides.md
       - Calibration: results/calibration.md
       - A domain of one's own: results/own-data.md

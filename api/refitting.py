@@ -76,7 +76,7 @@ def refitted(
 
     by_network = {}
     if PARSER in fitted:
-        by_network[PARSER] = parser_data(data, predictive.model.vocabulary, data.augmented, options.seed)
+        by_network[PARSER] = parser_data(data, predictive, options.seed)
     if PERCEPTION in fitted:
         by_network[PERCEPTION] = perception_data(data, predictive, options.examples, options.seed)
     new, found = _fitted(old, choices, kl_weight, fitted, by_network, options)
@@ -206,8 +206,8 @@ def _note_data(new: "Estimator", data: TrainingData, seen: LayerData | None, is_
     if is_new:
         if state.fitted and 2 * (known := int(state.fitted.has_image(data.split).sum())) > len(data.split):
             _log.warning(
-                f"{known:,} of these {len(data.split):,} questions are about images that the model has learned "
-                "from, but this is not the split that fit had, so it counts as new data."
+                f"{known:,} of these {len(data.split):,} questions are about images that the model has "
+                "learned from, but this is not the split that fit had, so it counts as new data."
             )
         images = (data.images.pixels(name) for name in list(data.images.sizes)[:MOST_IMAGES])
         novelty = state.novelty.widened(images) if state.novelty and seen else state.novelty
@@ -236,7 +236,7 @@ def at_means(old: AnyEstimator) -> AnyEstimator:
 def _with_choices(
     old: AnyEstimator, choices: LayerChoices, kl_weight: float | None, again: Collection[str]
 ) -> AnyEstimator:
-    """Shares no parameter with `old`. A layer to be fitted `again` starts at its means, and any other stays."""
+    """Shares no parameter with `old`. A layer to fit `again` starts at its means, and any other stays."""
     new = copy.copy(old)
     new._choices, new._source = choices, "the model"
     new._state = replace(old._state, losses={}, calibration=None)

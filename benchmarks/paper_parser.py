@@ -176,7 +176,8 @@ def _without_images(path: str) -> Any:
 def _read_with(model: Any, parts: dict[str, Any]) -> Any:
     twin = copy.deepcopy(model)
     twin.config = structs.replace(model.config, parts=model.parts.changed(parts))
-    twin._networks["model"].parts = twin.parts
+    for guide in twin._guides():
+        guide.model.parts = twin.parts
     return twin
 
 

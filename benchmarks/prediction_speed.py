@@ -38,8 +38,8 @@ def executor(clevr: Path) -> None:
     asked, domain = _asked(clevr, images=200, each=10), cbns.CLEVR
     predictive, parts = cbns.CBNS.pretrained(device="cpu")._predictive(_DRAWS), []
     for some in in_batches(asked[::10], False, 16):
-        batch = predictive.seen(some.batch(predictive.model.domain, predictive.model.vocabulary))
-        parts.append(predictive.drawn(some, batch)[0].scenes.scene)
+        batch = some.batch(predictive.model.domain, predictive.model.vocabulary)
+        parts.append(predictive.traces(some, batch)(predictive.rounds[0][0]).runs.scenes.scene)
     scene = Scene(
         *(
             torch.cat([getattr(part, name) for part in parts], 1)
@@ -97,10 +97,10 @@ def network(clevr: Path) -> None:
     """`predict` with 100 draws against the detector and the glimpses alone, on 100 images of 10 questions."""
     asked, model = _asked(clevr, images=100, each=10), cbns.CBNS.pretrained(device="cpu")
     images = torch.stack([asked.picture(question.image).pixels for question in asked[::10]])
-    predictive = model._predictive()
+    features = torch.no_grad()(model._predictive().model.features)
     works = {
         "predict": partial(model.predict, asked),
-        "forward pass": lambda: [predictive.seen(Batch(images=some)) for some in images.split(17)],
+        "forward pass": lambda: [features(Batch(images=some)) for some in images.split(17)],
     }
     measure.side_by_side("10 questions an image", works, 5)
 

@@ -1,190 +1,167 @@
-"""What the prior, the guide and the KL weight do to CBNS's answers on `val`. Each run has one thread."""
+"""Priors, guides, NUTS, leave-one-out and the checks, on SHAPES with 21 programs. Each run has one thread."""
 
 import json
-import multiprocessing
 import re
-import statistics
-import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+import time
+from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
-import numpy as np
 import torch
+from joblib import Parallel, delayed, parallel_config
+from kept_runs import cell, load, print_table
 from measure import machine
-from sklearn.metrics import roc_auc_score
 
 import cbns
-from cbns.inference.predictive.prediction import answer_table
-from cbns.inference.scoring import metrics
 
-_PRIORS = ("log-uniform", "normal", "laplace", "student-t", "scale-mixture", "horseshoe")
-_GUIDES = ("variational-dropout", "variational-dropout:per=layer", "mean-field", "low-rank", "point")
-_SWEEP = [
-    *(("log-uniform", "variational-dropout", weight) for weight in (1, 0.01)),
-    *((f"normal:scale={scale}", "mean-field", weight) for scale in (0.1, 1) for weight in (1, 0.01)),
-]
-_NUTS = "nuts:draws=50,warmup=40"
-_NUTS_EXAMPLES = 256
-_LITTLE = {"shapes": 11, "clevr": 90}  # programs
-_PERCEPTION_STEPS = {"shapes": 300, "clevr": 500}
-_COLUMNS = {
-    "accuracy": ".1%",
-    "log score": ".3f",
-    "calibration error": ".3f",
-    "AUROC": ".3f",
-    "errors": ".0f",
+_PRIORS = ("normal", "laplace", "student-t", "scale-mixture", "horseshoe")
+_SMALL = {"layers": "perception.head.output", "examples": 256}
+_NUTS = "nuts:draws=400,warmup=100,max_tree_depth=5"
+_FORMS = {
+    "right": ".1%",
+    "seconds": ".0f",
+    "ELBO": ".0f",
+    "k above 0.7": ".1%",
+    "r-hat": ".2f",
+    "divergent": ".0f",
 }
 
-Row = tuple[tuple[str, ...], dict[str, float]]
-_load = cache(cbns.load)
+Rows = Iterator[tuple[str, dict[str, Any]]]
 
 
-class Job(NamedTuple):
-    data: str
-    folder: Path
-    seed: int
-
-    @property
-    def train(self) -> Any:
-        return _load(self.data)["train"]
-
-    def fitted(self, programs: int | None, prior: str, guide: str, kl_weight: float) -> cbns.CBNS:
-        domain = self.train.domain
-        name = f"{domain.name} {programs} {prior} {guide} {kl_weight} {self.seed}"
-        model = cbns.CBNS(
-            domain, prior=prior, guide=guide, kl_weight=kl_weight, parts={"answer_loss": False}, device="cpu"
-        )
-        run, steps = self.folder / name.replace(" ", "_").replace(":", "_"), _PERCEPTION_STEPS[domain.name]
-        if not (run / "run.json").exists():
-            model.fit(self.train, programs=programs, seed=self.seed, perception_steps=steps).save(run)
-        return cbns.CBNS.load(run, device="cpu")
-
-    def default(self) -> cbns.CBNS:
-        return self.fitted(_LITTLE[self.train.domain.name], *_SWEEP[0])
-
-    def small_refit(self, prior: str, guide: str) -> cbns.CBNS:
-        """On few enough examples for NUTS."""
-        run = self.folder / f"{self.train.domain.name}_refit_{prior}_{guide}_{self.seed}".replace(":", "_")
-        if not (run / "run.json").exists():
-            options = {"prior": prior, "guide": guide, "examples": _NUTS_EXAMPLES, "seed": self.seed}
-            self.default().refit(self.train, **options).save(run)
-        return cbns.CBNS.load(run, device="cpu")
-
-    def predict(self, model: cbns.CBNS, seed: int = 0) -> cbns.Result:
-        result = model.predict(_load(self.data)["val"], seed=seed)
-        return result[[answer is not None for answer in result.answer]]
+def _scores(result: cbns.Result) -> dict[str, float]:
+    return {"right": float(result.to_frame()["correct"].mean()), "log score": float(result.log_score())}
 
 
-def _pairs(prior: str, job: Job) -> Iterator[Row]:
-    for guide in _guides_for(prior):
-        if job.train.domain.name == "shapes" or guide in ("variational-dropout", "mean-field"):
-            yield (prior, guide), _scores(job.predict(job.small_refit(prior, guide)))
+def _priors(model: Any, train: Any, val: Any, seed: int) -> Rows:
+    yield "the default", _scores(model.predict(val))
+    yield "its mean weights", _scores(model.with_mean_weights().predict(val))
+    for prior in _PRIORS:
+        started = time.process_time()
+        new = model.refit(train, prior=prior, guide="mean-field", seed=seed)
+        found = {"ELBO": new._state.refit.elbo, "seconds": time.process_time() - started}
+        yield prior, _scores(new.predict(val)) | found
 
 
-def _distances(prior: str, job: Job) -> Iterator[Row]:
-    """NUTS's own draws, under another seed, show how much of a distance is sampling noise."""
-    chains = job.small_refit(prior, _NUTS)
-    reference = job.predict(chains)
-    others = {"NUTS again": job.predict(chains, seed=1)}
-    others |= {guide: job.predict(job.small_refit(prior, guide)) for guide in _guides_for(prior)}
-    r_hats = re.findall(r"r-hat is at most ([\d.]+)", str(cbns.diagnose(reference).findings))
-    distances = {name: result.distance_from(reference) for name, result in others.items()}
-    yield (prior,), _scores(reference) | {"r-hat": max(map(float, r_hats))} | distances
-
-
-def _guides_for(prior: str) -> list[str]:
-    return [guide for guide in _GUIDES if guide != "point" or prior not in ("log-uniform", "horseshoe")]
-
-
-def _sweep(programs: int | None, setting: tuple[str, str, float], job: Job) -> Iterator[Row]:
-    prior, guide, weight = setting
-    quick = job.fitted(programs, *_SWEEP[0]).refit(
-        job.train, prior=prior, guide=guide, kl_weight=weight, seed=job.seed
+def _nuts(model: Any, train: Any, val: Any, seed: int) -> Rows:
+    """All else is at its means, so the guides and the chains aim at one density."""
+    start, val = (
+        model.refit(train, guide="point", layers=["parser", "perception"], steps=1, examples=1),
+        val[::8],
     )
-    for how, model in {"refit": quick, "full": job.fitted(programs, *setting)}.items():
-        yield (str(programs or "all"), prior, guide, str(weight), how), _scores(job.predict(model))
+    for prior in ("normal:scale=0.1", "laplace:scale=0.1"):
+        refits = {
+            guide: start.refit(train, prior=prior, guide=guide, seed=seed, **_SMALL)
+            for guide in (_NUTS, "mean-field", "low-rank", "variational-dropout", "point")
+        }
+        chains = refits.pop(_NUTS)
+        reference, again = (chains.predict(val, draws=400, seed=number) for number in (0, 1))
+        [text] = (found.text for found in cbns.diagnose(reference).findings if "NUTS" in found.topic)
+        r_hat, divergent = re.search(r"at most ([\d.]+) .* ([\d,]+) of", text).groups()
+        found = {
+            "r-hat": float(r_hat),
+            "divergent": int(divergent),
+            "NUTS again": again.distance_from(reference),
+        }
+        yield (
+            prior,
+            found | {n: one.predict(val, draws=400).distance_from(reference) for n, one in refits.items()},
+        )
 
 
-def _uncertainty(job: Job) -> Iterator[Row]:
-    base = job.default()
-    models = {
-        "the default: KL weight 1": base,
-        "its weights at their means": base.with_mean_weights(),
-        "refitted at KL weight 1": base.refit(job.train, seed=job.seed),
-        "refitted at KL weight 0.01": base.refit(job.train, kl_weight=0.01, seed=job.seed),
-        "refitted as a point": base.refit(job.train, guide="point", seed=job.seed),
-    }
-    for name, model in models.items():
-        yield (name,), _scores(job.predict(model))
+def _loo(model: Any, train: Any, val: Any, seed: int) -> Rows:
+    for prior in ("normal:scale=1", "normal:scale=0.01"):
+        new = model.refit(train, layers="perception", prior=prior, guide="mean-field", seed=seed)
+        fitted = train[seed::32]
+        loo = new.predict(fitted[new._state.fitted.has_answer(fitted)], draws=400).loo()
+        found = {
+            "loo, for one answer": loo.elpd / len(loo.pareto_k),
+            "k above 0.7": (loo.pareto_k > 0.7).mean(),
+        }
+        yield prior, _scores(new.predict(val)) | {name: float(value) for name, value in found.items()}
 
 
-_TABLES: dict[str, tuple[Sequence[str], list[Callable[[Job], Iterator[Row]]]]] = {
-    "pairs": (("prior", "guide"), [partial(_pairs, prior) for prior in _PRIORS]),
-    "nuts": (("prior",), [partial(_distances, prior) for prior in _PRIORS[1:]]),
-    "sweep": (
-        ("programs", "prior", "guide", "KL weight", "fit"),
-        [partial(_sweep, programs, setting) for programs in (_LITTLE["shapes"], None) for setting in _SWEEP],
-    ),
-    "uncertainty": (("weights",), [_uncertainty]),
+def _swap(tensor: torch.Tensor, first: int, second: int) -> None:
+    tensor[[first, second]] = tensor[[second, first]]
+
+
+def _swapped_colours(guide: Any) -> None:
+    for parameter in guide.model.perception.head.output.parameters():
+        _swap(parameter, 1, 2)
+
+
+def _swapped_words(guide: Any) -> None:
+    _swap(
+        guide.model.parser.embed_word.weight, *guide.model.vocabulary.encode([("above", "below")])[0].tolist()
+    )
+
+
+def _drops_relations(guide: Any) -> None:
+    shifts = [token.operation == "shift" for token in guide.model.domain.tokens]
+    guide.model.parser.head.output.bias[1:][shifts] -= 15
+
+
+_FAULTS: dict[str, Callable[[Any], object]] = {
+    "intact": lambda guide: None,
+    "two colours are swapped": _swapped_colours,
+    "above and below are swapped": _swapped_words,
+    "the parser drops relations": _drops_relations,
+    "half of the objects are missed": lambda guide: guide.model.perception.head.output.weight[0].zero_(),
+    "the parser's weights are noise": lambda guide: guide.posterior("parser").loc.normal_(0, 0.1),
 }
+
+
+def _checks(model: Any, train: Any, val: Any, seed: int) -> Rows:
+    for name, fault in _FAULTS.items():
+        broken = model._snapshot()()
+        with torch.no_grad():
+            torch.manual_seed(seed)
+            for guide in broken._networks.owners_of("perception" if "colours" in name else "parser"):
+                fault(guide)
+        checks = broken.posterior_check(val[::2])
+        found = {"right": float(checks["baselines"].replicated.mean()), "caught": bool(checks.failed)}
+        yield name, found | {"by": sorted({check.split(" (")[0] for check in checks.failed})}
+
+
+_TABLES = {"priors": _priors, "nuts": _nuts, "loo": _loo, "checks": _checks}
 
 
 @click.command()
 @click.argument("table", type=click.Choice(list(_TABLES)))
-@click.argument("data", type=click.Path(exists=True))
+@click.argument("shapes", type=click.Path(exists=True))
 @click.option("--seeds", default=3, help="Seeds from 0 to one less than this.")
 @click.option("--jobs", default=2, help="Runs at once.")
-@click.option("--keep", type=click.Path(path_type=Path), help="Keep runs here. Their scores are reused.")
-def main(table: str, data: str, seeds: int, jobs: int, keep: Path | None) -> None:
-    """Print TABLE for DATA, as the mean and standard deviation over all seeds."""
-    titles, parts = _TABLES[table]
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
-    rows: dict[tuple[str, ...], list[dict[str, float]]] = {}
-    with tempfile.TemporaryDirectory() as scratch, pool:
-        (folder := keep or Path(scratch)).mkdir(parents=True, exist_ok=True)
-        for number in range(len(parts)):
-            for found in pool.map(
-                partial(_rows, table, number), (Job(data, folder, s) for s in range(seeds))
-            ):
-                for names, scores in found:
-                    rows.setdefault(tuple(names), []).append(scores)
-    found_names = (name for runs in rows.values() for name in runs[0])
-    columns = _COLUMNS | {name: ".3f" for name in found_names if name not in _COLUMNS}
-    click.echo(f"{machine()}\n\n| {' | '.join([*titles, *columns])} |")
-    click.echo("| --- " * (len(titles) + len(columns)) + "|")
-    for names, runs in rows.items():
-        cells = (_cell([run[name] for run in runs if name in run], form) for name, form in columns.items())
-        click.echo(f"| {' | '.join([*names, *cells])} |")
+@click.option(
+    "--keep", type=click.Path(path_type=Path), default="runs/priors", help="Scores there are reused."
+)
+def main(table: str, shapes: str, seeds: int, jobs: int, keep: Path) -> None:
+    """Print TABLE on `val`, as the mean and standard deviation over all seeds."""
+    with parallel_config("loky", inner_max_num_threads=1):
+        runs = Parallel(jobs)(delayed(_rows)(table, shapes, seed, keep) for seed in range(seeds))
+    columns = list(dict.fromkeys(name for row in runs[0].values() for name in row))
+    click.echo(f"{machine()}\n")
+    print_table(
+        ["", *columns], ([row, *(_cell([run[row] for run in runs], n) for n in columns)] for row in runs[0])
+    )
 
 
-def _rows(table: str, number: int, job: Job) -> list[Row]:
-    record = job.folder / f"{table}_{job.train.domain.name}_{number}_{job.seed}.json"
-    if not record.exists():
-        record.write_text(json.dumps(list(_TABLES[table][1][number](job))))
+def _rows(table: str, shapes: str, seed: int, keep: Path) -> dict[str, dict[str, Any]]:
+    if not (record := keep / f"{table}-{seed}.json").exists():
+        data, run = load(shapes), keep / f"shapes-{seed}"
+        model = cbns.CBNS(data.domain, device="cpu").fit(
+            data["train"], programs=21, seed=seed, out=run, resume=True
+        )
+        record.write_text(json.dumps(dict(_TABLES[table](model, data["train"], data["val"], seed))))
     return json.loads(record.read_text())
 
 
-def _scores(result: cbns.Result) -> dict[str, float]:
-    frame, answers = result.to_frame(), result.domain.answers
-    correct, confidence = frame["correct"].to_numpy(bool), result.confidence
-    truth = [answers.index(answer) for answer in frame["true_answer"]]
-    scores = {
-        "accuracy": correct.mean(),
-        "log score": np.log(answer_table(result.domain, result)[np.arange(len(truth)), truth]).mean(),
-        "calibration error": metrics.calibration_error(correct, confidence, np.zeros(len(truth))).value,
-        "errors": (~correct).sum(),
-    }
-    ranked = {"AUROC": roc_auc_score(correct, confidence)} if 0 < correct.mean() < 1 else {}
-    return {name: float(value) for name, value in (scores | ranked).items()}
-
-
-def _cell(values: Sequence[float], form: str) -> str:
-    spread = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):{form}}{spread}" if values else ""
+def _cell(rows: list[dict[str, Any]], name: str) -> str:
+    if name == "caught":
+        return f"{sum(row[name] for row in rows)} of {len(rows)}"
+    if name == "by":
+        return ", ".join(sorted({check for row in rows for check in row[name]}))
+    return cell(rows, _FORMS.get(name, ".3f"), lambda row: row.get(name))
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from cbns.runs.record import read_record, read_weights, write_run
 PERCEPTION_STEPS, PARSER_STEPS = 8000, 20_000
 ANSWER_STEPS, EVERYDAY_QUESTIONS, WORDED_RENDERS = 100, 150_000, 400
 GARBLED_EVERY = 60
+SINGLE = "variational-dropout"  # a mixture would make the package several times as large
 # On train images, no answer that every draw gave was wrong, and no ordinary question had p_valid under 0.5.
 DECIDING = {"imaginary_draws": 0.1, "least_p_valid": 0.25}
 SEEING = {"rough_images": True, "familiarity": True}
@@ -44,7 +45,7 @@ def train_perception(data: Path, out: Path, held_out: int, steps: int) -> None:
     for seed, (shift, count) in enumerate(RENDERS.items(), 1):
         made = cbns.generate("clevr", images=count * (8 if shift else 1), shift=shift, seed=seed)
         splits[f"renders-{seed}"] = made["val" if shift else "train"]
-    model = cbns.CBNS(cbns.CLEVR, parts={"answer_loss": "off", **SEEING}, device="cpu")
+    model = cbns.CBNS(cbns.CLEVR, guide=SINGLE, parts={"answer_loss": "off", **SEEING}, device="cpu")
     split = joined(cbns.CLEVR, splits, with_images=True)
     model.fit(split, programs=1, parser_steps=1, perception_steps=steps, out=out, resume=True)
 
@@ -68,7 +69,7 @@ def train_parser(data: Path, out: Path, held_out: int, steps: int) -> None:
     }
     split = joined(cbns.CLEVR_PLUS, splits, with_images=False)
     split = replace(split, questions=[*everyday_questions(EVERYDAY_QUESTIONS), *split])
-    model = cbns.CBNS(cbns.CLEVR_PLUS, parts={"augmentation": False}, device="cpu")
+    model = cbns.CBNS(cbns.CLEVR_PLUS, guide=SINGLE, parts={"augmentation": False}, device="cpu")
     model.fit(split, parser_steps=steps, joint_steps=ANSWER_STEPS, out=out, resume=True)
 
 

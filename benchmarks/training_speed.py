@@ -45,7 +45,9 @@ def parser(clevr: Path, steps: int, seeds: int) -> None:
     data, times = cbns.load(clevr), []
     blind = replace(data["train"], images=GivenImages({}))
     for seed in range(seeds):
-        model = cbns.CBNS(data.domain, parts={"answer_loss": False}, device="cpu")
+        model = cbns.CBNS(
+            data.domain, guide="variational-dropout", parts={"answer_loss": False}, device="cpu"
+        )
         stage = _parser_stage(model, blind, steps, seed)
         times.append(measure.seconds(partial(run_svi, stage, seed, Progress(), lambda progress: None)))
         right = model.evaluate(data["val"], gold_scenes=True, draws=20).accuracy
@@ -62,10 +64,10 @@ def parser(clevr: Path, steps: int, seeds: int) -> None:
 @_CLEVR
 def step(clevr: Path) -> None:
     """30 steps of the parser through Pyro's `SVI`, and with the same loss written out."""
-    model = cbns.CBNS(cbns.CLEVR, parts={"answer_loss": False}, device="cpu")
+    model = cbns.CBNS(cbns.CLEVR, guide="variational-dropout", parts={"answer_loss": False}, device="cpu")
     stage = _parser_stage(model, replace(cbns.load(clevr)["train"], images=GivenImages({})), 1, 0)
     batches = [stage.batches(np.random.default_rng(seed)) for seed in range(30)]
-    plain_loss = partial(_plain_loss, *model._model_and_guide())
+    plain_loss = partial(_plain_loss, model._networks["model"], model._networks["guide"])
     network, posterior = stage.trained
     network.train()
     losses = (partial(stage.loss.differentiable_loss, stage.model, stage.guide), plain_loss)
@@ -90,7 +92,7 @@ def step(clevr: Path) -> None:
 def _parser_stage(model: cbns.CBNS, split: Split, steps: int, seed: int) -> Stage:
     data = model._training_data(split, FitOptions(_PROGRAMS, seed, steps, None))
     model._build(data.vocabulary, seed)
-    return parser_stage(*model._model_and_guide(), data)
+    return parser_stage(model._networks["model"], model._networks["guide"], data)
 
 
 def _plain_loss(model: torch.nn.Module, guide: torch.nn.Module, batch: Batch) -> Tensor:

@@ -49,7 +49,9 @@ def layer_guide(family: WeightGuide, prior: WeightPrior, initial: Weight) -> nn.
 
     gaussian = isinstance(family, VariationalDropout | MeanField | LowRank)
     if gaussian and isinstance(prior, Horseshoe) and not prior.centred:
-        return NonCentred(family(initial / prior.scale), PriorSites(look_at(prior, initial)[1]), prior.scale)
+        return NonCentred(
+            family(initial / prior.scale), _LogNormalScales(look_at(prior, initial)[1]), prior.scale
+        )
     if is_autoguide(family):
         return of_the_model()
     try:
@@ -128,6 +130,7 @@ class _LayerPrior:
 
 
 _FIRST_SCALE = 0.1
+_WIDEST_LOG = 2.0  # the logarithm of a half-Cauchy variable has a standard deviation of 1.57
 
 
 class PriorSites(nn.Module):
@@ -152,6 +155,14 @@ class PriorSites(nn.Module):
             dist.Normal(SCALE_GAIN * loc, torch.exp(SCALE_GAIN * noise))
             for loc, noise in zip(self.raw_locs, self.raw_noises, strict=True)
         ]
+
+
+class _LogNormalScales(PriorSites):
+    """Among thousands, some would overshoot in training until a draw overflows."""
+
+    def unconstrained(self) -> list[dist.Normal]:
+        free = super().unconstrained()
+        return [dist.Normal(one.loc, _WIDEST_LOG * (one.scale / _WIDEST_LOG).tanh()) for one in free]
 
 
 class NonCentred(nn.Module):

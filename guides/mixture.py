@@ -57,10 +57,7 @@ class Components(nn.ModuleDict):
             return of(self.guides[0])
         chosen = draw_component(len(self.guides), self.guides[0].model.device)
         with ParameterNames(self.guides):
-            if chosen.numel() == 1:
-                found = of(self.guides[int(chosen)])
-            else:
-                found = self._in_parallel(of, chosen)
+            found = of(self.guides[int(chosen)]) if chosen.numel() == 1 else self._in_parallel(of, chosen)
         return found and {COMPONENT: chosen, **found}
 
     def _in_parallel(self, of: Callable[[RandomLayers], Any], chosen: Tensor) -> dict[str, Tensor]:

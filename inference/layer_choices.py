@@ -111,7 +111,7 @@ class LayerChoices:
     def changed(
         self, layers: Layers, prior: PriorChoice, guide: GuideChoice, random_by_default: bool
     ) -> "LayerChoices":
-        """A guide that is no mixture leaves its network one component, unless it is not that of the head."""
+        """A head's guide that is no mixture leaves its network one component."""
         priors, guides = per_layer(layers, "prior", prior), per_layer(layers, "guide", guide)
         for layer in dict.fromkeys([*self.priors, *priors, *guides]):
             given, count = guides.get(layer), self.components.get(network_of(layer), 1)

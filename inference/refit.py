@@ -1,6 +1,5 @@
 """Fits a network's random layers again, on features that the rest of it makes only once."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -28,9 +27,10 @@ from cbns.models.priors import Posterior
 from cbns.models.program_model import PARSER
 
 MOST_STEPS = 4000
-_LEARNING_RATE = 0.02
+_LEARNING_RATE, _CUT, _PLATEAUS = 0.006, 1 / 3, 3
 _ELBO_DRAWS = 16
-_SHORTEST_WINDOW, _SETTLED_SHARE, _SETTLED_NATS = 40, 0.02, 0.005
+_WINDOW = (40, 100)  # the fewest and the most steps
+_SETTLED_SHARE, _SETTLED_NATS = 0.05, 0.02
 _JUDGED_BATCHES = 4
 
 
@@ -115,37 +115,40 @@ class FrozenNetwork:
 
 
 class UntilSettled(Schedule):
-    """The whole rate until the loss has settled, and then a falling one, which would flatten any curve."""
+    """The rate is cut whenever the loss has stopped falling, as its jitter then hides what is left to gain.
+
+    A rate that fell by the clock would flatten any curve.
+    """
 
     def __init__(self, stage: Stage, fixed: bool) -> None:
-        """If the steps are `fixed`, it only judges."""
+        """If the steps are `fixed`, it takes them all."""
         super().__init__(stage)
-        self.fixed, self.cools_from = fixed, stage.steps - stage.steps // 4
-        self.settled: bool | None = None
+        self.fixed, self.plateaus, self.last_plateau, self.judged = fixed, 0, 0, False
+
+    @property
+    def settled(self) -> bool | None:
+        """None if the steps were too few to tell."""
+        return self.plateaus >= _PLATEAUS if self.judged else None
 
     def pace(self, step: int) -> float:
-        cooled = max(step - self.cools_from + 0.5, 0) / max(self.end - self.cools_from, 1)
-        return (1 + math.cos(math.pi * cooled)) / 2
+        return _CUT ** min(self.plateaus, _PLATEAUS - 1)
 
     def observe(self, losses: Sequence[float]) -> None:
-        if len(losses) <= self.cools_from:
-            self.settled = has_settled(np.array(losses))
-            if self.settled and not self.fixed:
-                self.cools_from = len(losses)
-                self.end = min(self.cools_from + _window(self.cools_from), self.end)
+        flat = is_flat(np.array(losses[self.last_plateau :]))
+        self.judged |= flat is not None
+        if flat:
+            self.plateaus, self.last_plateau = self.plateaus + 1, len(losses)
+        if self.settled and not self.fixed:
+            self.end = len(losses) + 1
 
 
-def has_settled(losses: Float[np.ndarray, "steps"]) -> bool | None:
-    """Sets the last quarter of the steps against the one before. None if they are too few."""
-    if len(losses) < 3 * (window := _window(len(losses))):
+def is_flat(losses: Float[np.ndarray, "steps"]) -> bool | None:
+    """Sets the latest steps against as many before them. None if they are too few."""
+    if len(losses) < 2 * (window := int(np.clip(len(losses) // 3, *_WINDOW))):
         return None
     before, last = losses[-2 * window : -window], losses[-window:]
     noise = np.sqrt(np.diff(last).var() / window)
     return bool(before.mean() - last.mean() <= max(_SETTLED_NATS, _SETTLED_SHARE * abs(last.mean()), noise))
-
-
-def _window(steps: int) -> int:
-    return max(steps // 4, _SHORTEST_WINDOW)
 
 
 class Fitted(NamedTuple):

@@ -19,6 +19,7 @@ settings.register_profile(
 )
 settings.load_profile("quick")
 check_package(cbns)
+SINGLE = "variational-dropout"  # a mixture would train several times as long
 
 # Workers inherit this. A thread that spins while it waits starves the other worker's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
@@ -83,7 +84,7 @@ def shapes(shapes_folder):
 
 @pytest.fixture(scope="session")
 def shapes_run(shapes, made_once):
-    model, steps = cbns.CBNS(shapes.domain, device="cpu"), {"perception_steps": 300}
+    model, steps = cbns.CBNS(shapes.domain, guide=SINGLE, device="cpu"), {"perception_steps": 300}
     return made_once("shapes_run", lambda out: model.fit(shapes["train"], programs=42, **steps, out=out))
 
 
@@ -125,7 +126,10 @@ def clevr(clevr_original):
 
 @pytest.fixture(scope="session")
 def clevr_run(clevr, made_once):
-    model, steps = cbns.CBNS(clevr.domain, device="cpu"), {"parser_steps": 150, "perception_steps": 150}
+    model, steps = (
+        cbns.CBNS(clevr.domain, guide=SINGLE, device="cpu"),
+        {"parser_steps": 150, "perception_steps": 150},
+    )
     return made_once("clevr_run", lambda out: model.fit(clevr["train"], **steps, out=out))
 
 

@@ -56,10 +56,10 @@ class Comparison:
         return pd.DataFrame(self._summary.conditions, index=list(self._results)).T
 
     def elbo(self) -> pd.DataFrame:
-        """A table of the ELBOs, in nats, of refits of one model that differ in their guide or their proper prior.
+        """A table of the ELBOs, in nats, of refits of one model with other guides or proper priors.
 
-        Each is a lower bound on the log evidence. Under one prior, the higher a guide's ELBO, the nearer it is
-        to the posterior. Across priors the bounds' slack differs too, so trust held-out scores more.
+        Each is a lower bound on the log evidence. Under one prior, the higher a guide's ELBO, the nearer it
+        is to the posterior. Across priors the bounds' slack differs too, so trust held-out scores more.
 
         Example:
             ```python

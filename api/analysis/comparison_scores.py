@@ -154,8 +154,8 @@ def elbo_table(methods: Mapping[str, Sequence[Run]]) -> pd.DataFrame:
             improper := [one for one, its in ((first_name, first), (name, run)) if its.improper]
         ):
             raise _refusal(
-                f"{first_name!r} and {name!r} have different priors, and that of {improper[0]!r} is improper, "
-                "so its ELBO is defined only up to a constant"
+                f"{first_name!r} and {name!r} have different priors, and that of {improper[0]!r} is "
+                "improper, so its ELBO is defined only up to a constant"
             )
         if run.options.kl_weight != first.options.kl_weight:
             raise _refusal(f"{first_name!r} and {name!r} have different KL weights")

@@ -16,7 +16,7 @@ Scene = list[dict[str, str]]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class DataSet:
-    """What a statistic is given: the real data, or one replicate of it. Each list has a row for each question.
+    """What a statistic is given: the real data, or a replicate of it. Each list has a row for each question.
 
     Where the real data has no answer, program or scene, every replicate has None too.
 

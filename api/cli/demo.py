@@ -18,6 +18,7 @@ from cbns.runs.record import claim_run
 _PROGRAMS = 42
 _FEW_PROGRAMS, _FEW_STEPS = 11, 80
 _REPORTED = slice(None, None, 3)  # the report's checks draw every answer 200 more times
+_QUICK_GUIDE = "variational-dropout"  # the default mixture would double the wait
 _RUNS = ("run", "prob-nmn")
 _PICTURE = "first-answer.png"
 _STRANGE_QUESTION = "Is a purple shape above a circle?"
@@ -34,7 +35,7 @@ def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterat
     data = generate("shapes", seed=seed, out=out and out / "data", force=force)
     train, val = data["train"], data["val"]
     yield f"Generated {len(train):,} training images, and {len(val):,} more with other questions."
-    model, other = CBNS(data.domain, device=device), ProbNMN(data.domain, device=device)
+    model, other = CBNS(data.domain, guide=_QUICK_GUIDE, device=device), ProbNMN(data.domain, device=device)
     model.fit(train, programs=_PROGRAMS, seed=seed, out=out and out / _RUNS[0], force=force)
     other.fit(train, programs=_PROGRAMS, seed=seed, out=out and out / _RUNS[1], force=force)
     yield f"CBNS and Prob-NMN each learned from the same {_PROGRAMS} programs, and to see from answers alone."
@@ -55,7 +56,7 @@ def demo(out: Path | None, seed: int, force: bool, device: str | None) -> Iterat
         yield f"The data is in {out / 'data'}, CBNS in {out / _RUNS[0]}, and Prob-NMN in {out / _RUNS[1]}."
 
     yield f"Confidence is judged on mistakes, so a hurried CBNS now learns from {_FEW_PROGRAMS} programs."
-    hurried = CBNS(data.domain, device=device).fit(
+    hurried = CBNS(data.domain, guide=_QUICK_GUIDE, device=device).fit(
         train[::4], programs=_FEW_PROGRAMS, seed=seed, parser_steps=_FEW_STEPS, perception_steps=_FEW_STEPS
     )
     reported = {name: whole[_REPORTED] for name, whole in results.items()}

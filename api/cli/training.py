@@ -19,8 +19,8 @@ _PARTS = ("parser", "perception")
 _HELP = {
     "prior": "log-uniform, normal, laplace, student-t, scale-mixture, horseshoe, or in a refit posterior. "
     "Settings are as in student-t:scale=0.1,df=3.",
-    "guide": "mixture, variational-dropout, mean-field, low-rank, point, an autoguide such as auto-normal, or "
-    "in a refit nuts. Settings are as in mixture:components=2,guide=low-rank:rank=4.",
+    "guide": "mixture, variational-dropout, mean-field, low-rank, point, an autoguide such as auto-normal, "
+    "or in a refit nuts. Settings are as in mixture:components=2,guide=low-rank:rank=4.",
 }
 
 
@@ -141,8 +141,8 @@ def train(
 ) -> None:
     """Fit a model to DATA, and save it as it goes. The NMNs are prob-nmn and nmn.
 
-    By default cbns and cbns-cl have the log-uniform prior and a mixture of variational dropout, and the others
-    have point weights. Under torchrun, the processes share the work.
+    By default cbns and cbns-cl have the log-uniform prior and a mixture of variational dropout, and the
+    others have point weights. Under torchrun, the processes share the work.
     """
     from cbns.inference.layer_choices import per_layer
     from cbns.inference.layer_names import Layers

@@ -67,8 +67,8 @@ class RefittedLayer(msgspec.Struct, frozen=True):
         if self.fit_kept is None or self.fit_kept >= _LEAST_FIT_KEPT:
             return None
         return (
-            f"The prior has overwhelmed the data in {network}, which keeps {max(self.fit_kept, 0):.0%} of its "
-            "earlier fit to them. Choose a wider or a sparser prior, or give more examples."
+            f"The prior has overwhelmed the data in {network}, which keeps {max(self.fit_kept, 0):.0%} of "
+            "its earlier fit to them. Choose a wider or a sparser prior, or give more examples."
         )
 
 

@@ -177,14 +177,15 @@ class PosteriorPredictive(Generic[AnyModel]):
 
     def _under_handlers(self) -> Self:
         """With the parameters that the active handlers give, and the components that they choose."""
-        with ParameterNames(self.guides):
-            values, met = dict[int, Tensor](), set[int]()
+        values, met = dict[int, Tensor](), set[int]()
+
+        def is_lent(site: Any) -> bool:
+            return site["type"] == "param" and id(site["args"][1]) in met
+
+        with ParameterNames(self.guides), poutine.block(hide_fn=is_lent):
             for guide in self.guides:
-                with poutine.block(
-                    hide_fn=lambda site: site["type"] == "param" and id(site["args"][1]) in met
-                ):
-                    values |= guide.parameter_sites()
-                met |= set(map(id, (*guide.parameters(), *guide.model.parameters())))
+                values |= guide.parameter_sites()
+                met.update(map(id, (*guide.parameters(), *guide.model.parameters())))
         guides = [guide.with_values(values) for guide in self.guides]
         if len(guides) > 1:
             planned = [chunk.component for chunk in self.chunks for _ in range(chunk.size)]

@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from cbns.domains.augment.questions import Pair
 from cbns.domains.data.batch import Batch, Beams, Objects
 from cbns.domains.data.splits import Question
 from cbns.domains.data.vocabulary import PAD
@@ -23,6 +24,7 @@ from cbns.models.parsers.sequences import without_dropout
 _WIDTH = 8  # of the beam
 _MOST_SEARCHED = 12  # questions in a step
 _SURE = math.log(0.9)
+_CONFIRMED = 1000  # the most questions
 _NEGLIGIBLE = 0.01  # of a question's sum
 _TRIED, _LEARNED = 64, 0.9  # a word's questions, and the share of them that must give their answers
 
@@ -34,9 +36,22 @@ class AnsweredQuestions:
     scenes: Objects
 
     def batch(self, model: CBNSModel, rng: np.random.Generator, size: int, repeats: int = 1) -> Batch:
-        asked = [
-            self.questions[row] for row in np.repeat(random_rows(rng, len(self.questions), size), repeats)
-        ]
+        rows = np.repeat(random_rows(rng, len(self.questions), size), repeats)
+        return self._batch_of(model, [self.questions[row] for row in rows])
+
+    @torch.no_grad()
+    def confirmed(self, predictive: CBNSPredictive) -> list[Pair]:
+        """Some questions with their likeliest programs, where those give every answer that is tried."""
+        model, rows = predictive.model, random_rows(np.random.default_rng(0), len(self.questions), _CONFIRMED)
+        asked = [self.questions[row] for row in rows]
+        programs = [beam[0][0] for beam in predictive.parse([question.words for question in asked], 1)]
+        batch, encoded = self._batch_of(model, asked).to(model.device), model.domain.encode(programs)
+        right = gives_answer(model.domain, encoded.to(model.device), batch).tolist()
+        pairs = [Pair(question.words, program) for question, program in zip(asked, programs, strict=True)]
+        refuted = {pair for pair, is_right in zip(pairs, right, strict=True) if not is_right}
+        return [pair for pair in dict.fromkeys(pairs) if pair not in refuted]
+
+    def _batch_of(self, model: CBNSModel, asked: Sequence[Question]) -> Batch:
         rows = [self.scene_of[question.image] for question in asked]
         return Batch(
             words=model.vocabulary.encode([question.words for question in asked]),

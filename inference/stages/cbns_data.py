@@ -11,6 +11,7 @@ import numpy as np
 from jaxtyping import Int
 from torch import Tensor
 
+from cbns.domains.augment.questions import Pair
 from cbns.domains.data.batch import Objects
 from cbns.domains.data.splits import Question, SceneLabels, Split
 from cbns.domains.data.text import Words
@@ -91,6 +92,9 @@ class CBNSData(TrainingData):
             rows = {name: row for row, name in enumerate(names)}
             self._answered_questions = AnsweredQuestions(self.for_parser, rows, scenes)
         return self._answered_questions
+
+    def pairs_from_answers(self, predictive: CBNSPredictive) -> list[Pair]:
+        return self.with_scenes(predictive).confirmed(predictive) if self.for_parser else []
 
     def _pseudo_labels(self, predictive: Any, questions: Sequence[Words]) -> dict[Words, Program]:
         if not self.parts.selection:

@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
@@ -154,6 +154,10 @@ class TrainingData:
                 _log.warning(f"Perception leaves out {unparsed:,} questions that the parser is not sure of.")
             self._parsed = questions, self.domain.encode(programs[question.words] for question in questions)
         return self._parsed
+
+    def pairs_from_answers(self, predictive: Any) -> list[Pair]:
+        """For a refit, the programs that answers have taught the parser."""
+        return []
 
     def _pseudo_labels(
         self, predictive: ProgramPredictive, questions: Sequence[Words]

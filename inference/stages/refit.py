@@ -10,7 +10,6 @@ import torch
 from cbns.domains.augment.images import Occluder
 from cbns.domains.augment.questions import QuestionAugmenter
 from cbns.domains.data.batch import Batch
-from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Grid
 from cbns.inference.predictive.programs import ProgramPredictive
 from cbns.inference.randomness import seed_of, seeded
@@ -22,18 +21,22 @@ _PAIRS, _FEWEST_COPIES = 256, 4
 _GRID_QUESTIONS, _FREE_QUESTIONS = 256, 64
 
 
-def parser_data(data: TrainingData, vocabulary: Vocabulary, augmented: bool, seed: int) -> LayerData:
-    """The labelled pairs. Augmented, each has several copies, which together count once."""
-    pairs, rng = data.pairs, np.random.default_rng(seed_of(seed, "refit pairs"))
-    if augmented:
-        augment = QuestionAugmenter(data.domain, pairs)
+def parser_data(data: TrainingData, predictive: ProgramPredictive, seed: int) -> LayerData:
+    """The labelled pairs, and those that answers confirm. Augmented copies of a pair together count once."""
+    pairs, rng = (
+        [*data.pairs, *data.pairs_from_answers(predictive)],
+        np.random.default_rng(seed_of(seed, "refit pairs")),
+    )
+    examples, vocabulary = len(pairs), predictive.model.vocabulary
+    if data.augmented:
+        augment = QuestionAugmenter(data.domain, data.pairs)
         pairs = [augment(pair, rng) for pair in pairs * max(_PAIRS // len(pairs), _FEWEST_COPIES)]
 
     def batch(rows: Sequence[int]) -> Batch:
         words, programs = zip(*(pairs[row] for row in rows), strict=True)
         return Batch(words=vocabulary.encode(words), programs=data.domain.encode(programs))
 
-    return _in_batches(len(data.pairs), rng.permutation(len(pairs)).tolist(), _PAIRS, batch)
+    return _in_batches(examples, rng.permutation(len(pairs)).tolist(), _PAIRS, batch)
 
 
 def perception_data(

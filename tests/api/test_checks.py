@@ -54,6 +54,50 @@ def test_a_good_model_passes_and_shuffled_answers_fail(name, seen, request):
     assert "agreement" in model.posterior_check(shuffled).failed
 
 
+def test_a_gap_within_the_tolerance_does_not_fail_however_sure_it_is():
+    replicated = np.linspace(0.001, 0.003, 400)
+    small, large = (Check("", "", 0.0, times * replicated, None, 0.03) for times in (1, 100))
+    assert (small.fails, small.verdict) == (False, "small but real: gap -0.002")
+    assert (large.fails, large.verdict) == (True, "fails: gap -0.2")
+
+
+def test_a_model_that_is_no_better_than_the_baselines_is_told_so(shapes_model, shapes):
+    assert not shapes_model.posterior_check(shapes["val"])["baselines"].fails
+    with torch.no_grad():
+        shapes_model._predictive().model.perception.head.output.weight.zero_()
+    checks = shapes_model.posterior_check(shapes["val"])
+    assert "baselines" in checks.failed and "no better than a baseline that sees no image" in repr(checks)
+
+
+def test_ones_own_statistics_see_answers_programs_and_scenes(clevr_model, clevr):
+    val, name = clevr["val"], "<b>$x^$"
+    own = {
+        name: lambda made: made.answers.count("yes"),
+        "steps": lambda made: np.mean([len(val.domain.program(one)) for one in made.programs]),
+        "objects": lambda made: np.mean([len(scene) for scene in made.scenes]),
+        "red": lambda made: sum(thing["color"] == "red" for scene in made.scenes for thing in scene),
+    }
+    checks, gold = (
+        clevr_model.posterior_check(val, statistics=own, gold_scenes=given) for given in (False, True)
+    )
+    assert checks[name].observed == [question.answer for question in val].count("yes")
+    for ours, built_in in (("steps", "program length"), ("objects", "objects per scene")):
+        np.testing.assert_allclose(checks[ours].replicated, checks[built_in].replicated)
+    assert set(gold["red"].replicated) == {gold["red"].observed} and gold["red"].observed > 0
+    assert "<b>" not in checks._repr_html_()
+
+
+def test_a_statistic_that_gives_no_number_is_refused(shapes_model, seen):
+    for own, reason in [
+        ({"list": lambda made: made.answers}, "the statistic 'list' failed"),
+        ({"nan": lambda made: np.nan}, "not a finite number for the real data"),
+        ({"agreement": lambda made: 0}, "another name"),
+        ([len], "a dictionary from names to functions"),
+    ]:
+        with pytest.raises(InputError, match=reason):
+            shapes_model.posterior_check(seen[:4], statistics=own)
+
+
 def test_a_model_that_sees_too_few_objects_fails(clevr_model, clevr):
     good = clevr_model.posterior_check(clevr["val"])["objects per scene"]
     with torch.no_grad():
@@ -78,7 +122,7 @@ def test_a_prior_check_needs_no_fit_and_leaves_none(seen):
     checks = model.prior_check(seen)
     assert "agreement" in checks.failed and checks["program length"].replicated.std() > 0
     with pytest.raises(InputError, match="no weights yet"):
-        model.layers()
+        model.predict(seen)
 
 
 def test_prob_nmns_prior_check_draws_from_its_program_prior(prob_nmn, seen):

@@ -63,7 +63,7 @@ def test_sampling_and_execution_wait_no_more_for_a_long_program(elsewhere):
         predictive = cbns.CBNS.pretrained(device=DEVICE)._predictive(draws=3)
         scene = Scene(*(torch.ones(shape, device=DEVICE) for shape in ((4,), (4, 15), (4, 4, 4))))
         words = predictive.model.vocabulary.encode([("count", "the", "cubes")])
-        weights = predictive.weights(0)["parser"]
+        weights = predictive.weights(predictive.rounds[0][0])["parser"]
         for hops in (0, 5):
             ids = domain.encode(["scene" + ".unique.relate[left]" * hops + ".count"]).to(DEVICE)
             elsewhere.waits.clear()

@@ -35,6 +35,7 @@ from cbns.analysis.arviz_export import Loo
 from cbns.analysis.checks import Check, Checks
 from cbns.analysis.comparison import Comparison
 from cbns.analysis.curves import Curves
+from cbns.analysis.data_sets import DataSet
 from cbns.analysis.diagnosis import Diagnosis, Finding
 from cbns.analysis.evaluation import Evaluation
 from cbns.domains.data.splits import Dataset, Question, Split
@@ -49,6 +50,7 @@ from cbns.inference.scoring.scene_accuracy import SceneAccuracy
 from cbns.inference.stages.data import TrainingData
 from cbns.inference.stages.supervision import Supervision
 from cbns.models.parts import Parts
+from cbns.ranking import Ranking
 
 MODULES = {"cbns": cbns, "dist": pyro.distributions, "json": json, "np": np, "pd": pd}
 MODULES |= {"pyro": pyro, "torch": torch}
@@ -66,7 +68,7 @@ RETURNED = [
     *(Dataset, TableDataset, Split, Question, Program, cbns.Batch, cbns.Config, Parts, Supervision),
     *(cbns.Result, Prediction, Step, SeenObject, PaperScores, Curves, Loo, Number, CalibrationRecord),
     *(Evaluation, Estimate, Discrimination, SceneAccuracy, Coding, Coherence, SampledProgram, Sensitivity),
-    *(Checks, Check, Comparison, Diagnosis, Finding, TrainingData),
+    *(Checks, Check, Comparison, Diagnosis, Finding, TrainingData, DataSet, Ranking),
 ]
 NO_CONSTRUCTOR = (cbns.Parser, cbns.Perception, cbns.FeatureMap, cbns.InputError)
 # Methods that the package calls, and users do not. One line is enough for them.
@@ -77,7 +79,8 @@ INNER = {
     "MAC": "build stages refit",
     "Config": "of_layer is_point",
     "Domain": "token as_data matches covers",
-    "Model": "plate with_priors with_weights draw_weight random_head kl_scale layers_in",
+    "Model": "plate require_heads with_priors inner_layers with_weights draw_weight prior_of template "
+    "initial_weight random_head follows_features kl_scale layers_in",
     "RandomHead": "weight_template paired",
     "Split": "check_programs with_readable_programs",
     "Program": "inputs check chains",

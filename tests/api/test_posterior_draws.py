@@ -6,6 +6,7 @@ import matplotlib
 import numpy as np
 import pytest
 import torch
+from pyro import poutine
 
 import cbns
 from cbns import InputError
@@ -18,7 +19,7 @@ from cbns.inference.predictive.prediction import answer_table
 @pytest.fixture(scope="module")
 def unsure(shapes_run, shapes):
     model = cbns.CBNS.load(shapes_run, device="cpu")
-    return model.refit(shapes["train"], prior="normal:scale=0.5", guide="mean-field", steps=80, examples=512)
+    return model.refit(shapes["train"], prior="normal:scale=0.5", guide="mean-field", steps=150, examples=512)
 
 
 @pytest.fixture(scope="module")
@@ -47,6 +48,40 @@ def test_arviz_reads_the_file_and_runs_its_own_tools(unsure, shapes_model, fitte
         assert arviz.plot_ppc(data, num_pp_samples=5).lines
     else:
         assert arviz.plot_ppc_dist(data, num_samples=5).viz
+
+
+def test_the_export_says_what_its_draws_are_and_holds_the_fit_and_the_latents(unsure, shapes, tmp_path):
+    val = shapes["val"][::32]
+    result = unsure.predict(val, draws=12)
+    result.to_arviz(programs=True, scenes=True).to_netcdf(str(tmp_path / "draws.nc"))
+    data = arviz.from_netcdf(str(tmp_path / "draws.nc"))
+    drawn, fit = data["posterior_predictive"], data["constant_data"]
+    assert data["posterior"].attrs["inference"] == "variational"
+    right = drawn["answer"].values[0] == data["observed_data"]["answer"].values
+    np.testing.assert_allclose(data["posterior"]["accuracy"].values[0], right.mean(1))
+    assert set(data["posterior"]["accuracy_by_type"].type.values) <= {f"relations_{n}" for n in range(3)}
+    assert (
+        fit["elbo"].sel(stage="parser layer").values.tolist()
+        == (-unsure._state.losses["parser layer"]).tolist()
+    )
+    assert fit["prior_scale"].values.tolist() == [0.5, 0.5] and (fit["noise_rms"] > 0).all()
+    sites = poutine.trace(unsure.predict).get_trace(val, draws=12).nodes
+    assert drawn["program"].values[0].tolist() == sites["program"]["value"].tolist()
+    colours = torch.where(sites["scene.exists"]["value"] > 0, sites["scene.color"]["value"], -1)
+    assert drawn["scene_color"].values[0].tolist() == colours.tolist()
+
+
+def test_a_sure_parser_leaves_the_likelihood_smooth_and_one_that_overflows_is_named(shapes_model, shapes):
+    fitted = shapes["train"][shapes_model._state.fitted.has_answer(shapes["train"])][::40]
+    predictive = shapes_model._predictive()
+    values = marginals.log_likelihood(predictive, fitted, False)
+    assert (
+        min(len(set(column)) for column in values.T) > 20
+    )  # a count of 8 drawn programs would have 9 values
+    with torch.no_grad():
+        predictive.guide.posterior("perception").loc.mul_(1e38)
+    with pytest.raises(InputError, match="is not a number"):
+        marginals.log_likelihood(shapes_model._predictive(), fitted, False)
 
 
 @pytest.mark.parametrize("name", ["unsure", "prob_nmn"])

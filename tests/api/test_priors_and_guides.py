@@ -30,7 +30,7 @@ def few(shapes):
 
 @pytest.fixture(scope="module")
 def barely_fitted(few):
-    return cbns.CBNS(few.domain, device="cpu").fit(few, **BRIEFLY)
+    return cbns.CBNS(few.domain, guide="variational-dropout", device="cpu").fit(few, **BRIEFLY)
 
 
 def fitted(method, few, **options):
@@ -64,7 +64,7 @@ def test_an_autoguide_learns_and_reopens_by_its_name(prob_nmn, shapes, name, tmp
         return
     model, other = (refit(guide=getattr(autoguide, name), steps=steps) for steps in (2, 3))
     model.save(tmp_path)
-    assert (model.layers()["mean_rms"] != other.layers()["mean_rms"]).all()
+    assert (model.layers()["mean_rms"] != other.layers()["mean_rms"])[:2].all()
     assert (
         confidences(cbns.ProbNMN.load(tmp_path, device="cpu"), shapes["val"])
         == confidences(model, shapes["val"])
@@ -81,7 +81,10 @@ def test_each_layer_has_its_own_and_pyros_tools_still_work(method, few, tmp_path
     )
     model.save(tmp_path)
     again = method.load(tmp_path, device="cpu")
-    assert again.layers()["prior"].tolist() == ["Horseshoe(scale=0.1)", "StudentT(scale=0.1, df=5.0)"]
+    assert again.layers()["prior"][:2].tolist() == [
+        "Horseshoe(scale=0.1, centred=False)",
+        "StudentT(scale=None, df=5.0)",
+    ]
     assert (confidences(again, few) == confidences(model, few)).all()
 
     asked = model.batch(few[:3], observe=False)
@@ -89,13 +92,13 @@ def test_each_layer_has_its_own_and_pyros_tools_still_work(method, few, tmp_path
     assert draws["answer"].squeeze().shape == (4, 3) and draws["parser.global_scale"].numel() == 4
     before, result = model.layers(), model.predict(few[:4], draws=5)
     SVI(model.model, model.guide, pyro.optim.Adam({"lr": 0.05}), Trace_ELBO()).step(model.batch(few[:8]))
-    assert (model.layers()["mean_rms"] != before["mean_rms"]).all()
+    assert (model.layers()["mean_rms"] != before["mean_rms"])[:2].all()
     assert result._origin.model().layers().equals(before)
 
 
 def test_a_layer_that_is_not_named_keeps_the_methods_default(few):
-    assert fitted(cbns.NMN, few, prior={"parser": "normal"}).layers()["prior"].tolist() == [
-        "Normal(scale=0.1)",
+    assert fitted(cbns.NMN, few, prior={"parser": "normal"}).layers()["prior"][:2].tolist() == [
+        "Normal(scale=None)",
         "flat",
     ]
     assert "perception: LogUniform()" in repr(cbns.CBNS(few.domain, prior={"parser": "normal"}))
@@ -197,13 +200,29 @@ def test_a_prior_with_only_a_density_has_no_prior_predictive(barely_fitted, few)
 
 def test_a_comparison_shows_that_one_run_had_fewer_answers(barely_fitted, few):
     fewer = replace(few, questions=[*few[:40], *(replace(question, answer=None) for question in few[40:])])
-    results = {"all": barely_fitted.predict(few[:4]), "fewer": fitted(cbns.CBNS, fewer).predict(few[:4])}
+    results = {
+        "all": barely_fitted.predict(few[:4]),
+        "fewer": fitted(cbns.CBNS, fewer, guide="variational-dropout").predict(few[:4]),
+    }
     assert cbns.compare(results).conditions().loc["answers given"].tolist() == ["64", "40"]
     assert "more than their seed" in cbns.diagnose(list(results.values())).findings[-1].text
 
 
 def with_parameter(like):
     return dist.Normal(torch.zeros_like(like), pyro.param("scale", torch.ones(()))).to_event(2)
+
+
+def test_each_layer_learns_its_own_value_of_a_priors_parameter_and_a_run_keeps_it(few, tmp_path):
+    model = fitted(cbns.CBNS, few, prior=with_parameter, guide="mixture:components=2,guide=mean-field")
+    model.save(tmp_path)
+    scales = cbns.CBNS.load(tmp_path, prior=with_parameter).layers()["prior_scale"][:2]
+    assert scales.equals(model.layers()["prior_scale"][:2]) and (scales < 1).all() and scales.nunique() == 2
+    assert not pyro.get_param_store()
+
+
+def test_under_a_point_guide_a_scale_stays_where_it_starts(few):
+    scales = fitted(cbns.CBNS, few, prior="normal", guide="point").layers()["prior_scale"][:2]
+    assert scales.tolist() == pytest.approx([0.1, 0.1])
 
 
 @pytest.mark.parametrize(
@@ -223,7 +242,6 @@ def with_parameter(like):
         ({"prior": dist.Bernoulli(0.5)}, "discrete"),
         ({"prior": dist.Normal(torch.zeros(7), 1.0)}, "does not fit weights of the shape"),
         ({"prior": lambda like: dist.Normal(like, 1.0)}, "to_event"),
-        ({"prior": with_parameter}, "never trained"),
         ({"guide": lambda initial: None}, "must give a distribution"),
         ({"guide": lambda: None}, "a function of the initial weight, or of the layer's model"),
         ({"prior": lambda: None}, "a function of one argument"),
@@ -252,11 +270,11 @@ def test_the_command_line_takes_them_by_name_and_by_layer(cli, refusal, shapes_f
     assert options["prior"]["layers"]["parser"] == {"name": "laplace", "scale": 0.2}
     assert [options["guide"]["layers"][part]["name"] for part in ("parser", "perception")] == [
         "low-rank",
-        "variational-dropout",
+        "mixture",
     ]
     cli(*train, "--parser-guide", "low-rank", "--resume")
 
     refit = ("refit", tmp_path / "run", shapes_folder, "--steps", 2, "--examples", 8, "--out")
     assert "already holds a run" in refusal(*refit, tmp_path / "run")
     assert "sparsity" in cli(*refit, tmp_path / "new", "--perception-guide", "point")
-    assert cbns.CBNS.load(tmp_path / "new").layers()["guide"].str[:5].tolist() == ["LowRa", "Point"]
+    assert cbns.CBNS.load(tmp_path / "new").layers()["guide"][:2].str[:5].tolist() == ["LowRa", "Point"]

@@ -1,10 +1,18 @@
+import math
+
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import astuple
 
-from cbns.inference.predictive.prediction import answer_probabilities, confidence
+from cbns.inference.predictive.correctness import CORRECTNESS, Correctness, Signals
+from cbns.inference.predictive.earlier_confidence import EarlierRule
+from cbns.inference.predictive.prediction import answer_probabilities
 from cbns.models.parts import LOW_P_VALID
+
+share = st.floats(0, 1)
+signals = st.builds(Signals, share, share, share, st.booleans(), share, share)
 
 
 def test_answer_probabilities_are_the_mean_of_a_dirichlet_posterior():
@@ -18,11 +26,32 @@ def test_answer_probabilities_are_a_distribution_without_certainty(counts):
     assert 0 < probabilities.min() <= probabilities.max() < 1
 
 
-def test_a_misfit_is_discounted_by_bayes_rule():
-    assert confidence(0.9, 0.01, unresolved=False) == pytest.approx(0.9 * 19 / (19 + 99))
+@given(share, signals)
+def test_no_doubt_raises_a_confidence(probability, doubts):
+    assert 0 <= CORRECTNESS(probability, doubts) <= CORRECTNESS(probability, Signals()) <= probability
 
 
-@given(st.floats(0, 1), st.floats(0, 1), st.booleans())
-def test_confidence_is_the_probability_unless_the_model_abstains(probability, p_valid, unresolved):
-    stated = confidence(probability, p_valid, unresolved)
+def test_one_more_valid_draw_never_makes_a_leap_and_a_false_premise_stays_low():
+    stated = [CORRECTNESS(answer_probabilities(np.eye(28)[0] * n)[0], Signals(n / 100)) for n in range(101)]
+    assert 0 < np.diff(stated).min() <= np.diff(stated).max() < 0.1
+    assert stated[1] < 0.25 and stated[100] > 0.97
+
+
+def test_the_weights_that_made_the_data_are_found():
+    rng, true = np.random.default_rng(0), Correctness(3, 1, 0.5, 0.4, 0.3, 2, 1.5, 1)
+    columns = rng.random((40_000, 6)) * (rng.random((40_000, 6)) < 0.3)
+    rows = [Signals(1 - a, b, c, bool(d), e, f) for a, b, c, d, e, f in columns.tolist()]
+    probability = rng.uniform(0.6, 0.99, len(rows))
+    correct = rng.random(len(rows)) < list(map(true, probability, rows))
+    assert astuple(Correctness.fit(probability, rows, correct)) == pytest.approx(astuple(true), abs=0.3)
+    assert true(0.8, Signals(unfamiliar=True)) == pytest.approx(0.8 / (1 + math.exp(-1)))
+
+
+def test_earlier_runs_discount_a_misfit_by_bayes_rule():
+    assert EarlierRule(LOW_P_VALID)(0.9, Signals(0.01)) == pytest.approx(0.9 * 19 / (19 + 99))
+
+
+@given(share, share, st.booleans())
+def test_earlier_runs_state_the_probability_unless_they_abstain(probability, p_valid, unresolved):
+    stated = EarlierRule(LOW_P_VALID)(probability, Signals(p_valid, 0.1 * unresolved))
     assert 0 <= stated <= probability / 2 if unresolved or p_valid < LOW_P_VALID else stated == probability

@@ -15,6 +15,7 @@ from cbns.guides.model_guides import RandomLayers, policy_guide
 from cbns.inference.elbo import ScoreFunctionELBO
 from cbns.inference.predictive.beam_search import beam_search
 from cbns.inference.predictive.paper_scores import Candidate, ranked_beams
+from cbns.inference.predictive.programs import Member
 from cbns.inference.stages import selection
 from cbns.inference.stages.answers import beams_for
 from cbns.models.cbns import CBNSModel
@@ -68,7 +69,7 @@ def test_each_candidate_is_scored_under_every_draw():
     weights = 3 * torch.randn(5, 8, 16)
     each = torch.stack([chances(model, words, weight) for weight in weights]).detach().double()
     mean, variance = each.mean(0), each.var(0, correction=0)
-    [beam] = ranked_beams(model, weights, [QUESTION])
+    [beam] = ranked_beams([Member(model, weights)], [QUESTION])
     order = (mean / variance).argsort(descending=True)
     assert [str(candidate.program) for candidate in beam] == [PROGRAMS[row] for row in order]
     assert [candidate.probability for candidate in beam] == pytest.approx(mean[order].tolist(), rel=1e-4)
@@ -117,7 +118,7 @@ def test_the_agreement_loss_is_the_distance_between_the_last_states():
 @pytest.mark.parametrize(("answer", "fitting"), [("yes", [1, 3]), ("2", [2])])
 def test_a_beam_that_holds_every_program_gives_the_exact_likelihood(answer, fitting):
     model, guide, words = make()
-    beams = beams_for(model, guide, asked(words, answer), scale=2.0)
+    beams = beams_for(guide, asked(words, answer), scale=2.0)
     batch = Batch(words=words[:0], beams=beams)
     found = site_of(answer_likelihood, "answer_loss", model, guide, batch)["fn"].log_factor
     exact = 2 * chances(model, words, guide.parser.loc)[fitting].sum().log()
@@ -126,8 +127,8 @@ def test_a_beam_that_holds_every_program_gives_the_exact_likelihood(answer, fitt
 
 
 def test_an_answer_that_no_candidate_gives_teaches_nothing():
-    model, guide, words = make()
-    assert beams_for(model, guide, asked(words, "no"), scale=1.0) is None
+    _, guide, words = make()
+    assert beams_for(guide, asked(words, "no"), scale=1.0) is None
 
 
 def test_reinforce_has_the_gradient_of_the_chance_of_a_right_answer():

@@ -14,6 +14,7 @@ from cbns.inference.config import FitOptions
 from cbns.inference.stages.cbns import parser_stage
 from cbns.runs.record import read_record
 
+SINGLE = partial(cbns.CBNS, guide="variational-dropout")
 SHORT = {"programs": 12, "parser_steps": 6, "perception_steps": 6}
 
 
@@ -26,23 +27,23 @@ def weights(folder):
 @pytest.mark.slow
 def test_a_resumed_run_ends_as_an_unbroken_one(request, interrupt_at, tmp_path, name, update):
     train = request.getfixturevalue(name)["train"]
-    cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "whole")
+    SINGLE(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "whole")
     interrupt_at(update)
     with pytest.raises(KeyboardInterrupt):
-        cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "broken")
+        SINGLE(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "broken")
     layers = read_record(tmp_path / "broken").training.random_layers
     assert sum(layer.steps_done for layer in layers.values()) == update
     with pytest.raises(InputError, match="not finished"):
         cbns.CBNS.load(tmp_path / "broken").predict(train)
-    cbns.CBNS(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "broken", resume=True)
+    SINGLE(train.domain, device="cpu").fit(train, **SHORT, out=tmp_path / "broken", resume=True)
     assert weights(tmp_path / "broken") == weights(tmp_path / "whole")
 
 
 @pytest.mark.slow
 def test_a_model_in_memory_resumes_too(shapes, interrupt_at, tmp_path):
-    cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], **SHORT, out=tmp_path / "whole")
+    SINGLE(shapes.domain, device="cpu").fit(shapes["train"], **SHORT, out=tmp_path / "whole")
     interrupt_at(8)
-    model = cbns.CBNS(shapes.domain, device="cpu")
+    model = SINGLE(shapes.domain, device="cpu")
     with pytest.raises(KeyboardInterrupt):
         model.fit(shapes["train"], **SHORT)
     model.fit(shapes["train"], **SHORT, resume=True).save(tmp_path / "resumed")
@@ -50,38 +51,40 @@ def test_a_model_in_memory_resumes_too(shapes, interrupt_at, tmp_path):
 
 
 def test_resuming_with_other_options_or_data_is_refused(shapes, tmp_path):
-    cbns.CBNS(shapes.domain).fit(shapes["train"], **SHORT, out=tmp_path)
+    SINGLE(shapes.domain).fit(shapes["train"], **SHORT, out=tmp_path)
     with pytest.raises(InputError, match="seed=0, not 1"):
-        cbns.CBNS(shapes.domain).fit(shapes["train"], **SHORT, seed=1, out=tmp_path, resume=True)
+        SINGLE(shapes.domain).fit(shapes["train"], **SHORT, seed=1, out=tmp_path, resume=True)
     with pytest.raises(InputError, match="other data"):
-        cbns.CBNS(shapes.domain).fit(shapes["train"][:1000], **SHORT, out=tmp_path, resume=True)
+        SINGLE(shapes.domain).fit(shapes["train"][:1000], **SHORT, out=tmp_path, resume=True)
 
 
 def test_resuming_with_other_pixels_is_refused(shapes, tmp_path):
     train = shapes["train"][:64]
-    cbns.CBNS(shapes.domain).fit(train, parser_steps=1, perception_steps=1, out=tmp_path)
+    SINGLE(shapes.domain).fit(train, parser_steps=1, perception_steps=1, out=tmp_path)
     darker = replace(train, images=ImageArray(train.images.rows // 2, "darker"))
     with pytest.raises(InputError, match="other data"):
-        cbns.CBNS(shapes.domain).fit(darker, parser_steps=1, perception_steps=1, out=tmp_path, resume=True)
+        SINGLE(shapes.domain).fit(darker, parser_steps=1, perception_steps=1, out=tmp_path, resume=True)
 
 
 def test_questions_that_were_not_parsed_count_as_unused(shapes):
     train = shapes["train"]
-    given = cbns.CBNS(shapes.domain).fit(train, **SHORT).supervision
+    given = SINGLE(shapes.domain).fit(train, **SHORT).supervision
     labelled = {train[row].words for row in given.program_rows}
     assert given.questions_unused == sum(question.words not in labelled for question in train)
 
 
 @pytest.mark.parametrize("kl_weight", [1, 1e-6])
 def test_a_fit_that_the_prior_cannot_touch_is_called_a_point_estimate(shapes, tmp_path, caplog, kl_weight):
-    cbns.CBNS(shapes.domain, kl_weight=kl_weight).fit(shapes["train"], **SHORT, out=tmp_path)
+    SINGLE(shapes.domain, kl_weight=kl_weight).fit(shapes["train"], **SHORT, out=tmp_path)
     layer = read_record(tmp_path).training.random_layers["parser.weight"]
     assert layer.point_estimate == ("point estimate" in caplog.text) == (kl_weight < 1)
 
 
 def test_the_likelihood_is_scaled_to_the_programs_before_augmentation(shapes_model, shapes):
     data = shapes_model._training_data(shapes["train"], FitOptions(programs=42))
-    batch = parser_stage(*shapes_model._model_and_guide(), data).batches(np.random.default_rng(0))
+    batch = parser_stage((guide := shapes_model._guides()[0]).model, guide, data).batches(
+        np.random.default_rng(0)
+    )
     nodes = poutine.trace(shapes_model.model).get_trace(batch).nodes
     assert (nodes["program"]["scale"] * batch.questions, nodes["parser.weight"]["scale"]) == (42, 1)
 
