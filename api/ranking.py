@@ -3,7 +3,7 @@
 import copy
 import logging
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 from numbers import Integral
 from textwrap import fill
@@ -20,7 +20,6 @@ from cbns.inference.layer_choices import GuideChoice, PriorChoice, label, severa
 from cbns.inference.predictive.prediction import probability_of
 from cbns.inference.scoring import metrics
 from cbns.refitting import refit_data
-from cbns.runs.state import FitState
 
 if TYPE_CHECKING:
     from cbns.estimator import Estimator
@@ -107,9 +106,9 @@ def rank(
         raise InputError("only a model that was trained by fit can be refitted")
     for name, one in candidates.items():  # so that no work is done before a mistake is found
         with located(name):
-            choices = (one.get(kind) for kind in ("prior", "guide"))
             if not one.get("layers"):
-                model._choices.changed(model._layers(), *choices, model.random_by_default).require_trainable()
+                given = model._layers(), one.get("prior"), one.get("guide"), model.random_by_default
+                model._choices.changed(*given).require_trainable()
     if held_out is not None and not any(question.answer for question in held_out):
         raise InputError(f"{held_out.source}: the split has no answers to score against")
     if held_out and model._state.fitted and 2 * model._state.fitted.has_image(held_out).sum() > len(held_out):
@@ -162,10 +161,10 @@ def _folds(
     for fold in range(int(folds)):
         inside, start = np.array([fold_of[question.image] == fold for question in split]), model
         if seen:
-            start = copy.copy(model)
-            start._state = replace(FitState(), correctness=model._state.correctness)
-            given = {n: value for n, value in asdict(training.options).items() if n in model.fit_arguments()}
-            start.fit(split[~inside], **given | {"calibration_images": None})
+            options = asdict(training.options) | {"calibration_images": None}
+            start = copy.copy(model).fit(
+                split[~inside], **{n: v for n, v in options.items() if v is not None}
+            )
         yield start, split[~inside], split[inside]
 
 

@@ -219,7 +219,9 @@ def _note_data(new: "Estimator", data: TrainingData, seen: LayerData | None, is_
 
 def at_means(old: AnyEstimator) -> AnyEstimator:
     counts = old._choices.components
-    points = {layer: Mixture(counts[network_of(layer)], Point()) for layer in old._choices.priors}
+    points: dict[str, Any] = {
+        layer: Mixture(counts[network_of(layer)], Point()) for layer in old._choices.priors
+    }
     old._guides()
     new = _with_choices(old, LayerChoices.of(old._layers(), None, points, False), 1.0, points)
     if training := old._state.training:

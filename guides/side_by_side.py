@@ -75,7 +75,7 @@ def side_by_side(
 
     `run_all` makes each run inside its messenger. It must repeat its random numbers.
     """
-    changed, values = [_Changed() for _ in layout.draws_of], {}
+    changed, values = [_Changed() for _ in layout.draws_of], dict[str, Any]()
     with poutine.block(hide_types=["sample", "observe"]):
         runs = run_all(changed)
     for name in [name for name, site in runs[0].items() if shown(site) and all(name in run for run in runs)]:

@@ -119,8 +119,8 @@ class LayerChoices:
                 given = Mixture(1 if given is not None and is_head(layer) else None, given)
             if (given.components or 0) > count:
                 raise InputError(
-                    f"{network_of(layer)} has {count} components, and a refit cannot make {given.components}, "
-                    "as each has feature networks of its own; fit a new model"
+                    f"{network_of(layer)} has {count} components, and a refit cannot make "
+                    f"{given.components}, as each has feature networks of its own; fit a new model"
                 )
             usual = count if is_head(layer) else 1
             guides[layer] = Mixture(given.components or usual, given.guide or self.guides.get(layer))

@@ -82,7 +82,7 @@ class FrozenNetwork:
         every = {**self.held, **weights}
         model, terms = self.model.with_weights(every), []
         for batch in batches:
-            if self.network == PARSER:
+            if batch.words is not None and batch.programs is not None:
                 parses = SequenceDistribution(model.parser, batch.words, every[PARSER])
                 terms.append(parses.score(batch.features or parses.read(batch.programs)).sum())
                 continue

@@ -76,13 +76,13 @@ def data_sets(split: Split, made: Replicates) -> Iterator[DataSet]:
 
     def drawn_scenes(draw: int) -> list[Scene | None]:
         drawn = [[]] * len(scenes) if made.scenes is None else made.scenes[draw].tolist()
-        return [real and objects(slots) for real, slots in zip(scenes, drawn, strict=True)]
+        return [None if real is None else objects(slots) for real, slots in zip(scenes, drawn, strict=True)]
 
     yield DataSet(
         list(texts),
         [question.answer for question in split],
         programs.copy,
-        lambda: [scene and objects(scene.attributes.tolist()) for scene in scenes],
+        lambda: [None if scene is None else objects(scene.attributes.tolist()) for scene in scenes],
     )
     for draw, drawn in enumerate(made.answers.tolist()):
         answers = [q.answer and labels[answer] for q, answer in zip(split, drawn, strict=True)]

@@ -131,12 +131,9 @@ def _latents(origin: Origin, rows: list[int], programs: bool, scenes: bool) -> d
     if programs and tokens is not None:
         labels = ["end", *(token.text for token in domain.tokens)]
         found["program"] = ((*axes, "step"), tokens.numpy()[None], {"labels": labels})
-    for column, (name, labels) in enumerate(domain.attributes.items()) if values is not None else ():
-        found[f"scene_{name}"] = (
-            (*axes, "slot"),
-            values[None, ..., column].numpy(),
-            {"labels": list(labels)},
-        )  # type: ignore[index]
+    if values is not None:
+        for (name, known), column in zip(domain.attributes.items(), values.unbind(-1), strict=True):
+            found[f"scene_{name}"] = ((*axes, "slot"), column.numpy()[None], {"labels": list(known)})
     return found
 
 
