@@ -16,7 +16,7 @@ from msgspec.structs import asdict
 from cbns.analysis.comparison_scores import FEWEST_CLUSTERS, elbo_table
 from cbns.domains.data.splits import Question, Split
 from cbns.executors.errors import InputError, located
-from cbns.inference.layer_choices import GuideChoice, PriorChoice, label, several
+from cbns.inference.layer_choices import GuideChoice, PriorChoice, label, per_layer, several
 from cbns.inference.predictive.prediction import probability_of
 from cbns.inference.scoring import metrics
 from cbns.refitting import refit_data
@@ -106,9 +106,8 @@ def rank(
         raise InputError("only a model that was trained by fit can be refitted")
     for name, one in candidates.items():  # so that no work is done before a mistake is found
         with located(name):
-            if not one.get("layers"):
-                given = model._layers(), one.get("prior"), one.get("guide"), model.random_by_default
-                model._choices.changed(*given).require_trainable()
+            for kind in ("prior", "guide"):
+                per_layer(model._layers(), kind, one.get(kind))
     if held_out is not None and not any(question.answer for question in held_out):
         raise InputError(f"{held_out.source}: the split has no answers to score against")
     if held_out and model._state.fitted and 2 * model._state.fitted.has_image(held_out).sum() > len(held_out):
@@ -154,7 +153,10 @@ def _folds(
         raise InputError(f"folds must be a whole number from 2 to the {len(images):,} images, not {folds!r}")
     training, fitted = model._state.training, model._state.fitted
     assert training is not None
-    seen = not refit_data(model, split)[2] or bool(fitted and 2 * fitted.has_image(split).sum() > len(split))
+    source = refit_data(model, split)[2]
+    seen = source != "new" or bool(fitted and 2 * fitted.has_image(split).sum() > len(split))
+    if seen and model._state.refit and source != "fit":
+        raise InputError("a refit has learned from these images; rank with the model from before that refit")
     fold_of = dict(
         zip(images, np.random.default_rng(seed).permutation(len(images)) % int(folds), strict=True)
     )

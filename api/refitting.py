@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, TypeVar
 
 import torch
 from msgspec import structs
@@ -28,7 +28,7 @@ from cbns.inference.stages.data import TrainingData
 from cbns.inference.stages.fitted_data import FittedData
 from cbns.inference.stages.refit import parser_data, perception_data
 from cbns.models.bayesian import is_head, network_of, weight_site
-from cbns.models.priors import SMALLEST_WEIGHT, Posterior
+from cbns.models.priors import SMALLEST_WEIGHT, LearnedPrior, Posterior
 from cbns.models.program_model import PARSER, PERCEPTION
 from cbns.runs.record import Refit, RefittedLayer
 from cbns.runs.state import stage_in
@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from cbns.estimator import Estimator
 
 AnyEstimator = TypeVar("AnyEstimator", bound="Estimator")
+Source = Literal["fit", "refit", "new"]
 
 _log = logging.getLogger("cbns")
 
@@ -64,13 +65,16 @@ def refitted(
         )
         for kind, one in (("prior", prior), ("guide", guide))
     }
-    data, reserved, is_new = refit_data(old, split)
+    data, reserved, source = refit_data(old, split)
     teaches = {PARSER: data.pairs, PERCEPTION: data.supervision.perception}
-    fitted = _to_fit(old, given, chosen, [network for network, some in teaches.items() if some], is_new)
+    fitted = _to_fit(old, given, chosen, [network for network, some in teaches.items() if some], source)
     if not fitted:
         raise InputError(
             f"{split.source}: it has no programs, answers or scenes for these layers to learn from"
         )
+    refits = {layer for layers in fitted.values() for layer in layers}
+    if chosen and kl_weight not in (None, old.config.kl_weight) and old._choices.priors.keys() - refits:
+        raise InputError("kl_weight is one for all the random layers, so it cannot change for only some")
     choices = old._choices.changed(known, given["prior"], given["guide"], old.random_by_default)
     choices.require_trainable(predictive.model)
 
@@ -87,17 +91,19 @@ def refitted(
         if overwhelmed := outcome.overwhelmed(network):
             _log.warning(overwhelmed)
 
-    record = {weight_site(network): outcome for network, outcome in found.items()}
+    earlier = old._state.refit.layers if old._state.refit else {}
+    record = {site: one for site, one in earlier.items() if one.divergences is not None}  # chains that stay
+    record |= {weight_site(network): outcome for network, outcome in found.items()}
     refit = Refit(
         _fitted_with(old), options.seed, options.examples, record, options.steps, chosen=tuple(chosen)
     )
     new._state = replace(new._state, refit=refit, correctness=CORRECTNESS)
-    _note_data(new, data, by_network.get(PERCEPTION), is_new)
+    _note_data(new, data, by_network.get(PERCEPTION), source)
     return new, reserved
 
 
-def refit_data(model: "Estimator", split: Split) -> tuple[TrainingData, Split | None, bool]:
-    """What to learn from, what to calibrate on, and whether that is other data than the fit had."""
+def refit_data(model: "Estimator", split: Split) -> tuple[TrainingData, Split | None, Source]:
+    """What to learn from, what to calibrate on, and where the model knows that data from."""
     training = model._state.training
     assert training is not None
     with suppress(InputError):  # other data may lack the programs or the images that the options ask for
@@ -105,14 +111,15 @@ def refit_data(model: "Estimator", split: Split) -> tuple[TrainingData, Split | 
         if len(fitted_on) == training.supervision.questions:
             data = model._training_data(fitted_on, training.options)
             if data.supervision.fingerprint == training.supervision.fingerprint:
-                return data, reserved, False
+                return data, reserved, "fit"
     data = model._training_data(split, NewDataOptions(seed=training.options.seed))
     data.vocabulary = model._guides()[0].model.vocabulary
-    return data, None, True
+    last = model._state.refit and model._state.refit.new_data
+    return data, None, "refit" if last and last.fingerprint == data.supervision.fingerprint else "new"
 
 
 def _to_fit(
-    old: "Estimator", given: dict[str, dict], chosen: Sequence[str], taught: Collection[str], is_new: bool
+    old: "Estimator", given: dict[str, dict], chosen: Sequence[str], taught: Collection[str], source: Source
 ) -> dict[str, list[str]]:
     """The layers, by network. It completes the priors and guides that were `given`."""
     fitted: dict[str, list[str]] = {}
@@ -120,13 +127,17 @@ def _to_fit(
     if left_out := [layer for layer in named if chosen and layer not in chosen]:
         raise InputError(f"the layer {left_out[0]} is given a prior or a guide, but is not among layers")
     for layer in chosen or dict.fromkeys([*old._choices.priors, *named]):
-        if is_new and network_of(layer) not in taught:
+        if source != "fit" and network_of(layer) not in taught:
             if layer in named:
                 _log.warning(f"The new data teaches the layer {layer} nothing, so it stays as it is.")
             given["prior"][layer] = given["guide"][layer] = None
             continue
         has_noise = layer in old._choices.priors and layer not in old._guides()[0].points
-        if is_new and has_noise and given["prior"].get(layer) is None:
+        prior = given["prior"].get(layer)
+        inherited = old._choices.priors.get(layer) if prior is None and source == "fit" else prior
+        if source != "new" and isinstance(inherited, Posterior):
+            raise InputError(f"the posterior of {layer} holds this data already, so choose another prior")
+        if source == "new" and has_noise and prior is None:
             given["prior"][layer] = Posterior()
         if isinstance(given["prior"].get(layer), Posterior) and not has_noise:
             raise InputError(f"the layer {layer} is a point estimate, so it has no posterior to start from")
@@ -199,22 +210,25 @@ def _fitted(
     return final, found
 
 
-def _note_data(new: "Estimator", data: TrainingData, seen: LayerData | None, is_new: bool) -> None:
-    state = new._state
+def _note_data(new: "Estimator", data: TrainingData, seen: LayerData | None, source: Source) -> None:
+    """The weights keep something of every image that they have learned from."""
+    state, fitted = new._state, FittedData.of(data.images, seen.answered if seen else ())
     assert state.refit is not None
-    fitted = FittedData.of(data.images, seen.answered if seen else ())
-    if is_new:
-        if state.fitted and 2 * (known := int(state.fitted.has_image(data.split).sum())) > len(data.split):
+    if state.fitted:
+        if source == "new" and 2 * (known := int(state.fitted.has_image(data.split).sum())) > len(data.split):
             _log.warning(
                 f"{known:,} of these {len(data.split):,} questions are about images that the model has "
                 "learned from, but this is not the split that fit had, so it counts as new data."
             )
-        images = (data.images.pixels(name) for name in list(data.images.sizes)[:MOST_IMAGES])
-        novelty = state.novelty.widened(images) if state.novelty and seen else state.novelty
+        images = torch.cat(
+            [state.fitted.images, fitted.images[~torch.isin(fitted.images, state.fitted.images)]]
+        )
+        fitted = FittedData(images, fitted.answers if seen else state.fitted.answers)
+    if source != "fit":
+        pictures = (data.images.pixels(name) for name in list(data.images.sizes)[:MOST_IMAGES])
+        novelty = state.novelty.widened(pictures) if state.novelty and seen else state.novelty
         state = replace(state, refit=structs.replace(state.refit, new_data=data.supervision), novelty=novelty)
-        if state.fitted:
-            fitted = fitted._replace(images=torch.cat([state.fitted.images, fitted.images]))
-    new._state = replace(state, fitted=fitted) if is_new or seen else state
+    new._state = replace(state, fitted=fitted) if state.fitted or (seen and source == "fit") else state
 
 
 def at_means(old: AnyEstimator) -> AnyEstimator:
@@ -272,14 +286,15 @@ def _carry_over(
 ) -> None:
     prior: Any = guide.model.prior_of(layer)
     same_prior = layer in earlier.priors and earlier.priors[layer] == now.priors[layer]
-    if again and isinstance(now.priors[layer], Posterior):
+    # One that was not asked for anew is the prior of the last refit, on this same data.
+    if isinstance(now.priors[layer], Posterior) and now.priors[layer] is not earlier.priors.get(layer):
         with seeded(source.model.device, "means", layer):
             mean, variance = source.moments(layer)
         for stored, value in zip(prior.stored, (mean, variance.sqrt() + SMALLEST_WEIGHT), strict=True):
             stored.copy_(value)
     elif not again and same_prior and earlier.guides[layer] == now.guides[layer]:
         guide.fitted_for([layer]).load_state_dict(source.fitted_for([layer]).state_dict())
-    elif not again and same_prior and isinstance(prior, torch.nn.Module):
+    elif same_prior and isinstance(prior, LearnedPrior) and (not again or isinstance(prior.prior, Posterior)):
         prior.load_state_dict(source.model.prior_of(layer).state_dict())
 
 

@@ -173,8 +173,9 @@ class Point(_Guide, frozen=True, tag="point"):
 class NUTS(_Guide, frozen=True, tag="nuts"):
     """Draws from Markov chains, by the No-U-Turn Sampler, which are kept in place of a guide.
 
-    The chains move in coordinates in which the prior is a standard Gaussian. Only `refit` takes it. Each step
-    reads every example, so give `refit` few of them, and a small layer. Its name is `"nuts"`.
+    The chains move in coordinates in which the prior is a standard Gaussian. A prior without a quantile
+    function, such as Student's t, is only divided by its scale. Only `refit` takes it. Each step reads every
+    example, so give `refit` few of them, and a small layer. Its name is `"nuts"`.
 
     Args:
         draws: How many are kept from each chain. All chains together may keep 4,000.

@@ -13,7 +13,7 @@ from pyro.infer import MCMC
 from pyro.infer import NUTS as Kernel
 from pyro.poutine.messenger import Messenger
 from torch import Tensor
-from torch.distributions import Distribution, Independent, Laplace, Normal, biject_to
+from torch.distributions import Distribution, Independent, Laplace, MixtureSameFamily, Normal, biject_to
 from tqdm.auto import tqdm
 
 from cbns.guides.families import NUTS
@@ -58,7 +58,7 @@ def _elementwise(prior: Any) -> Any:
 
 
 def _unit(prior: Any) -> Tensor:
-    return getattr(prior, "scale", torch.ones(()))
+    return prior.stddev if isinstance(prior, MixtureSameFamily) else getattr(prior, "scale", torch.ones(()))
 
 
 class _Coloured(Messenger):

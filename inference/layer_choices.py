@@ -88,8 +88,10 @@ class LayerChoices:
             network, given = network_of(layer), guides[layer]
             if isinstance(given, Mixture) or (given is None and is_head(layer) and mixture_by_default):
                 usual = _USUAL.get(network, _USUAL_ELSEWHERE)
-                given = given or usual
-                guides[layer] = given.guide
+                given = given or Mixture()
+                guides[layer] = given.guide or (
+                    usual.guide if mixture_by_default and is_head(layer) else None
+                )
                 components[network] = max(
                     components.get(network, 1), given.components or usual.components or 1
                 )
@@ -170,8 +172,8 @@ class LayerChoices:
             for name, weight in model.named_parameters()
         )
         for layer, guide in self.guides.items():
-            each = guide.draws * guide.chains if isinstance(guide, NUTS) else 2 + getattr(guide, "rank", 0)
-            numbers += self.components[network_of(layer)] * each * model.template(layer).numel()
+            weights = model.template(layer).numel()
+            numbers += self.components[network_of(layer)] * weights * _numbers_for_a_weight(guide, weights)
         if (size := _BYTES_IN_TRAINING * numbers) > MOST_BYTES:
             raise PastLimit(
                 f"these layers and guides would hold {numbers:,} numbers, which take {size / 1e9:,.0f} GB in "
@@ -194,6 +196,15 @@ class LayerChoices:
             alike = all(choice == first and is_head(layer) for layer, choice in each.items())
             found[kind] = first if alike else by_layer(each)
         return found
+
+
+def _numbers_for_a_weight(guide: Any, weights: int) -> int:
+    if isinstance(guide, NUTS):
+        return guide.draws * guide.chains
+    low_rank = autoguide.AutoLowRankMultivariateNormal
+    if guide == Autoguide(low_rank.__name__) or getattr(guide, "func", None) is low_rank:
+        return 2 + (getattr(guide, "keywords", {}).get("rank") or round(weights**0.5))
+    return 2 + getattr(guide, "rank", 0)
 
 
 def per_layer(layers: Layers, kind: str, choice: Any) -> dict[str, Any]:
@@ -291,7 +302,9 @@ def label(choice: Any) -> str:
         return choice
     if not isinstance(choice, Named) or isinstance(choice, Autoguide):
         return str(_stored(FixedPrior(choice) if isinstance(choice, Distribution) else choice) or "flat")
-    values = ((field.name, getattr(choice, field.name), field.default) for field in fields(choice))
+    usually = type(choice)(choice.scale) if isinstance(choice, ScaleMixture) else type(choice)()
+    defaults = asdict(usually) | ({"scale": None} if isinstance(choice, ScaleMixture) else {})
+    values = ((name, value, defaults[name]) for name, value in asdict(choice).items())
     settings = (f"{name}={label(v) if name == 'guide' else v}" for name, v, usual in values if v != usual)
     return f"{choice.__struct_config__.tag}:{','.join(settings)}".removesuffix(":")
 

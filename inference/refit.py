@@ -123,22 +123,18 @@ class UntilSettled(Schedule):
     def __init__(self, stage: Stage, fixed: bool) -> None:
         """If the steps are `fixed`, it takes them all."""
         super().__init__(stage)
-        self.fixed, self.plateaus, self.last_plateau, self.judged = fixed, 0, 0, False
-
-    @property
-    def settled(self) -> bool | None:
-        """None if the steps were too few to tell."""
-        return self.plateaus >= _PLATEAUS if self.judged else None
+        self.fixed, self.plateaus, self.last_plateau = fixed, 0, 0
+        self.settled: bool | None = None  # at the last look; None if the steps were too few for one
 
     def pace(self, step: int) -> float:
         return _CUT ** min(self.plateaus, _PLATEAUS - 1)
 
     def observe(self, losses: Sequence[float]) -> None:
         flat = is_flat(np.array(losses[self.last_plateau :]))
-        self.judged |= flat is not None
+        self.settled = self.settled if flat is None else flat
         if flat:
             self.plateaus, self.last_plateau = self.plateaus + 1, len(losses)
-        if self.settled and not self.fixed:
+        if self.plateaus >= _PLATEAUS and not self.fixed:
             self.end = len(losses) + 1
 
 

@@ -175,9 +175,8 @@ def _target(run: Run) -> str:
     examples = [layer.examples for layer in run.training.random_layers.values()]
     fit = (run.method, run.settings, run.training.options, run.training.supervision.fingerprint)
     data = run.refit.new_data and run.refit.new_data.fingerprint
-    return repr(
-        (fit, run.refit.fitted_with, run.refit.seed, sorted(set(examples)), data, list(run.refit.layers))
-    )
+    layers = sorted(run.refit.chosen or run.layers), list(run.refit.layers)
+    return repr((fit, run.refit.fitted_with, run.refit.seed, examples, data, layers))
 
 
 def _refusal(why: str) -> InputError:

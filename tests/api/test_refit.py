@@ -75,6 +75,21 @@ def test_on_new_data_the_posterior_so_far_is_the_prior(shapes_model, shapes, tmp
     )
 
 
+def test_no_data_counts_twice_and_none_is_forgotten(shapes_model, shapes):
+    new, quickly = shapes["test"][::4], {"steps": 2, "examples": 8}
+    adapted = shapes_model.refit(new, **quickly)
+    again = adapted.refit(new, guide="mean-field", **quickly)
+    priors = (model._guides()[0].model.learned_priors.state_dict() for model in (adapted, again))
+    torch.testing.assert_close(*priors)
+    swapped = shapes_model.refit(new, prior="laplace", **quickly).refit(new, **quickly)
+    assert swapped.config.prior == cbns.priors.Laplace()
+    with pytest.raises(InputError, match="holds this data already"):
+        adapted.refit(shapes["train"])
+    with pytest.raises(InputError, match="the model from before that refit"):
+        adapted.rank(new, priors=["normal", "laplace"], folds=2)
+    assert adapted.refit(shapes["train"], prior="normal", **quickly)._state.fitted.has_image(new).all()
+
+
 def test_a_network_that_new_data_cannot_teach_stays_as_it_is(shapes_model, shapes, caplog):
     new = shapes_model.refit(shapes["test"].with_programs([]), prior="normal", steps=2)
     assert (
