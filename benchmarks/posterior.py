@@ -4,6 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -21,12 +22,24 @@ from cbns.domains.data.batch import Objects
 from cbns.domains.data.images import GivenImages
 from cbns.domains.data.splits import Question, Split
 from cbns.executors.interpreter import execute
-from cbns.inference.predictive.correctness import Correctness, Signals
+from cbns.inference.predictive.calibration import apply_platt, fit_platt
+from cbns.inference.predictive.correctness import CORRECTNESS, Correctness, Signals
 from cbns.inference.scoring.weighted_scores import calibration_error
 from cbns.models.perception.scenes import given_scene
 
 _SETTINGS = ("gold scenes", "pixels", "heavy JPEG")
+_ORDINARY = ("on gold scenes", "from pixels", "under heavy JPEG")
 _ROWS = ("mle", "CBNS", "CBNS's mean weights", "an ensemble of points")
+# No other model can find an image unfamiliar, or a question past its operations.
+_ONLY_SHIPPED = (
+    *("by people, for the shipped model", "about very blurred images", "about very noisy images"),
+    *("about photographs", "meant for photographs"),
+)
+_COUNTS = {
+    "people": 0.2,
+    "photographs": 0.2,
+    "very": 0.2,
+}  # beside an ordinary question
 _NONSENSE = "none"  # the answer to a question that has no answer
 
 
@@ -75,11 +88,14 @@ def against_mle(data: Path, keep: Path, jobs: int, seeds: int) -> None:
                     f"{row.brier:.3f} ({row.brier_of_constant:.3f})",
                     _difference(row, "brier"),
                     f"{row.calibration_error:.3f} ({limit:.3f})",
+                    _recalibrated(keep, name, setting, runs, right),
                 ]
             )
         click.echo(f"{setting}, {len(runs[0]):,} questions\n")
         titles = ["right", "log score", "against `mle`", "wrong at 0.9 or more", "Brier (a constant's)"]
-        print_table(["", *titles, "against `mle`", "calibration error (its limit)"], lines)
+        print_table(
+            ["", *titles, "against `mle`", "calibration error (its limit)", "the same, recalibrated"], lines
+        )
 
 
 def _predict_val(kind: str, data: Path, seed: int, keep: Path) -> None:
@@ -93,6 +109,22 @@ def _predict_val(kind: str, data: Path, seed: int, keep: Path) -> None:
         for setting, split in zip(_SETTINGS, splits, strict=True):
             if not (_kept(keep, name, setting, seed) / "result.json").exists():
                 predict(split, gold_scenes=setting == _SETTINGS[0]).save(_kept(keep, name, setting, seed))
+
+
+def _recalibrated(keep: Path, row: str, setting: str, runs: list, right: list[np.ndarray]) -> str:
+    """By Platt's line, as `calibrate` fits it, on the held-out answers of that setting in `correctness`."""
+    kind, found = {"CBNS": "cbns", "mle": "points"}.get(row), []
+    for seed, (run, correct) in enumerate(zip(runs, right, strict=True)):
+        if not (record := keep / f"signals-{kind}-{seed}.json").exists():
+            return ""
+        held_out = [
+            one for one in json.loads(record.read_text()) if one[0] in _ORDINARY and setting in one[0]
+        ]
+        stated = np.array([CORRECTNESS(one[1], Signals(*one[3])) for one in held_out])
+        line = fit_platt(stated, np.array([one[2] for one in held_out]))
+        confidence = np.array([apply_platt(one, *line) for one in run.confidence])
+        found.append((calibration_error(correct, confidence).value, _limit_of_chance(confidence)))
+    return "{:.3f} ({:.3f})".format(*np.mean(found, 0))
 
 
 def _kept(keep: Path, row: str, setting: str, seed: int) -> Path:
@@ -117,17 +149,20 @@ def _limit_of_chance(confidence: np.ndarray) -> float:
 def correctness(data: Path, keep: Path, jobs: int, seeds: int) -> None:
     """Fits the weights of the model of correctness, on `train` questions that the models did not have."""
     work = [*((kind, seed) for seed in range(seeds) for kind in KINDS), ("shipped", 0)]
-    rows = [
-        row
-        for some in side_by_side(jobs, (delayed(_signals)(*one, data, keep) for one in work))
-        for row in some
-    ]
+    *ours, shipped = side_by_side(jobs, (delayed(_signals)(*one, data, keep) for one in work))
+    click.echo(f"{machine()}\n")
+    _fit("Every new model", [*chain(*ours), *(row for row in shipped if row[0] in _ONLY_SHIPPED)])
+    _fit("The shipped model", shipped)
+
+
+def _fit(title: str, rows: list) -> None:
     case, probability, right, signals = zip(*rows, strict=True)
     case, probability, right = np.array(case), np.array(probability), np.array(right)
     signals = [Signals(*one) for one in signals]
-    rule = Correctness.fit(probability, signals, right)
+    counts = np.array([next((count for word, count in _COUNTS.items() if word in name), 1) for name in case])
+    rule = Correctness.fit(probability, signals, right, counts)
     stated = np.array(list(map(rule, probability, signals)))
-    click.echo(f"{machine()}\n\n{rule}\n")
+    click.echo(f"{title}: {rule}\n")
     lines = (
         [name, f"{some.sum():,}", *(f"{column[some].mean():.3f}" for column in (right, probability, stated))]
         for name in dict.fromkeys(case)
@@ -137,18 +172,19 @@ def correctness(data: Path, keep: Path, jobs: int, seeds: int) -> None:
 
 
 def _signals(kind: str, seed: int, data: Path, keep: Path) -> list:
-    if not (record := keep / f"signals-{kind}-{seed}.json").exists():
-        model = cbns.CBNS.pretrained(device="cpu") if kind == "shipped" else fitted(kind, data, seed, keep)
-        cases, rows, noted = _foreign(data) if kind == "shipped" else _held_out(data, seed), [], []
-        predictive = replace(model._predictive(), rule=lambda *given: noted.append(given) or len(noted) - 1)
-        predictive = predictive.only(0) if kind == "points" else predictive  # which is `mle`
-        for name, split, gold_scenes in cases:
+    record, noted = keep / f"signals-{kind}-{seed}.json", []
+    rows = json.loads(record.read_text()) if record.exists() else []
+    model = cbns.CBNS.pretrained(device="cpu") if kind == "shipped" else fitted(kind, data, seed, keep)
+    predictive = replace(model._predictive(), rule=lambda *given: noted.append(given) or len(noted) - 1)
+    predictive = predictive.only(0) if kind == "points" else predictive  # which is `mle`
+    for name, split, gold_scenes in _for_shipped(data) if kind == "shipped" else _held_out(data, seed):
+        if name not in {row[0] for row in rows}:
             for question, one in zip(split, predictive.predict(split, gold_scenes), strict=True):
                 probability, signals = noted[one.confidence]
                 rows.append((name, probability, one.answer == question.answer, signals))
-        keep.mkdir(parents=True, exist_ok=True)
-        record.write_text(json.dumps(rows))
-    return json.loads(record.read_text())
+            keep.mkdir(parents=True, exist_ok=True)
+            record.write_text(json.dumps(rows))
+    return rows
 
 
 def _held_out(data: Path, seed: int) -> Iterator[tuple[str, Split, bool]]:
@@ -159,15 +195,23 @@ def _held_out(data: Path, seed: int) -> Iterator[tuple[str, Split, bool]]:
     yield "under heavy JPEG", with_images(some(pictured, 200), as_heavy_jpeg), False
     yield "by people", some(_humans(data), 100), True
     yield "with a false premise", _false_premises(some(others, 300))[:50], True
+    yield "with a false premise, from pixels", _false_premises(some(pictured, 500))[:250], False
 
 
-def _foreign(data: Path) -> Iterator[tuple[str, Split, bool]]:
-    """Only the shipped model can find an image unfamiliar, or a question past its operations."""
+def _for_shipped(data: Path) -> Iterator[tuple[str, Split, bool]]:
+    """It has seen every `train` image, so its ordinary questions are about new renders."""
     rng, train = np.random.default_rng(0), with_images(load(data / "clevr")["train"])
+    renders = cbns.generate("clevr", images=60, seed=100)["train"]
+    yield "about new renders", renders, False
+    yield "under heavy JPEG", with_images(renders[:200], as_heavy_jpeg), False
+    yield "with a false premise, from pixels", _false_premises(renders)[:150], False
     yield "by people, for the shipped model", _humans(data), True
-    for change in (partial(blurred, pixels=8), partial(noisy, levels=60, rng=rng)):
-        yield "about ruined images", with_images(_some(rng, train, 75), change), False
-    asked = _some(rng, train, 150)
+    for name, change in {
+        "blurred": partial(blurred, pixels=8),
+        "noisy": partial(noisy, levels=60, rng=rng),
+    }.items():
+        yield f"about very {name} images", with_images(_some(rng, train, 15), change), False
+    asked = _some(rng, train, 300)
     photographs = GivenImages(
         dict(zip({q.image: 0 for q in asked}, sorted(data.glob("photos/images/train/*.jpg")), strict=False))
     )

@@ -13,6 +13,7 @@ import cbns
 from cbns.domains.augment.images import as_jpeg
 from cbns.domains.data.images import GivenImages
 from cbns.domains.data.splits import Split
+from cbns.runs.record import holds_run, read_record
 
 PROGRAMS, IMAGES, JPEG_QUALITY = 90, 40, 5
 KINDS: dict[str, Callable[..., Any]] = {
@@ -28,10 +29,11 @@ def parts(data: Path, seed: int) -> tuple[Split, Split]:
 
 
 def fitted(kind: str, data: Path, seed: int, folder: Path) -> Any:
+    run = folder / f"{kind}-{seed}"
+    if holds_run(run) and read_record(run).training.finished:
+        return (cbns.CBNS if kind == "cbns" else cbns.MLE).load(run, device="cpu")
     few = parts(data, seed)[0]
-    return KINDS[kind](few.domain).fit(
-        few, programs=PROGRAMS, seed=seed, out=folder / f"{kind}-{seed}", resume=True
-    )
+    return KINDS[kind](few.domain).fit(few, programs=PROGRAMS, seed=seed, out=run, resume=True)
 
 
 def of_components(predict: Callable, *numbers: int) -> Callable:

@@ -13,6 +13,7 @@ import cbns
 from cbns.domains.clevr.everyday_questions import EverydayWriter
 from cbns.domains.data.images import GivenImages
 from cbns.domains.data.splits import Question, Split
+from cbns.inference.predictive.correctness import Correctness
 from cbns.runs.record import read_record, read_weights, write_run
 
 PERCEPTION_STEPS, PARSER_STEPS = 8000, 20_000
@@ -22,6 +23,8 @@ SINGLE = "variational-dropout"  # a mixture would make the package several times
 # On train images, no answer that every draw gave was wrong, and no ordinary question had p_valid under 0.5.
 DECIDING = {"imaginary_draws": 0.1, "least_p_valid": 0.25}
 SEEING = {"rough_images": True, "familiarity": True}
+# From `posterior.py correctness`, which must be run again for a new model.
+CORRECTNESS = Correctness(4.53, 0.33, 1.16, 1.35, 0.17, 3.51, 1.44, 3.29, 0.0)
 HUMANS = "clevr-humans/CLEVR-Humans-train.json"
 RENDERS = {None: 200, "occlusion": 50, "objects": 30}
 
@@ -96,7 +99,7 @@ def join(parser: Path, perception: Path, out: Path) -> None:
     config = reads.config(cbns.CBNS.config_class)
     settings = changed(config, parts=changed(config.parts, **SEEING, **DECIDING)).settings
     record = changed(reads, training=training, settings=settings, perception_share=sees.perception_share)
-    write_run(out, record, tensors)
+    write_run(out, changed(record, correctness=CORRECTNESS), tensors)
 
 
 if __name__ == "__main__":

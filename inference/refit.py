@@ -121,21 +121,23 @@ class UntilSettled(Schedule):
     """
 
     def __init__(self, stage: Stage, fixed: bool) -> None:
-        """If the steps are `fixed`, it takes them all."""
+        """If the steps are `fixed`, it judges their first half, and cuts the rate in each quarter after."""
         super().__init__(stage)
         self.fixed, self.plateaus, self.last_plateau = fixed, 0, 0
         self.settled: bool | None = None  # at the last look; None if the steps were too few for one
 
     def pace(self, step: int) -> float:
-        return _CUT ** min(self.plateaus, _PLATEAUS - 1)
+        cuts = max(4 * step // self.end - 1, 0) if self.fixed else self.plateaus
+        return _CUT ** min(cuts, _PLATEAUS - 1)
 
     def observe(self, losses: Sequence[float]) -> None:
+        if self.fixed and 2 * len(losses) > self.end:
+            return
         flat = is_flat(np.array(losses[self.last_plateau :]))
         self.settled = self.settled if flat is None else flat
-        if flat:
+        if flat and not self.fixed:
             self.plateaus, self.last_plateau = self.plateaus + 1, len(losses)
-        if self.plateaus >= _PLATEAUS and not self.fixed:
-            self.end = len(losses) + 1
+            self.end = min(len(losses) + 1, self.end) if self.plateaus == _PLATEAUS else self.end
 
 
 def is_flat(losses: Float[np.ndarray, "steps"]) -> bool | None:

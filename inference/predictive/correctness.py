@@ -10,6 +10,7 @@ from jaxtyping import Bool, Float
 
 MOST_UNEXPRESSED = 0.25  # of the draws, for an answer that is no abstention
 _SMALL_SHARE = 0.01  # keeps a logarithm finite
+_CLEAR_SCENE = 0.1  # the spread with one object of a usual scene in doubt
 _PRIOR_SCALE = 5.0  # of each weight
 
 
@@ -22,17 +23,21 @@ class Signals(NamedTuple):
     unfamiliar: bool = False  # the image, or anything else of which the posterior knows nothing
     program_spread: float = 0.0  # the share of the draws that lack the commonest program
     scene_spread: float = 0.0  # how much the drawn scenes differ in their numbers of each kind of object
+    single_fit: bool = False  # so that no other component could disagree
 
     def doubts(self) -> list[float]:
         """Each is 0 when nothing is amiss. In the order of `Correctness`."""
+        seldom_valid = -math.log((self.p_valid + _SMALL_SHARE) / (1 + _SMALL_SHARE))
         return [
-            1 - self.p_valid,
-            -math.log((self.p_valid + _SMALL_SHARE) / (1 + _SMALL_SHARE)),
+            seldom_valid,
+            # If the scene is in doubt, it may be what fails. If it is clear, the question's premise is false.
+            seldom_valid / (1 + self.scene_spread / _CLEAR_SCENE),
             math.log1p(self.unknown_words / _SMALL_SHARE),
             math.log1p(self.unexpressed / _SMALL_SHARE),
             self.unfamiliar,
             self.program_spread,
             self.scene_spread,
+            self.single_fit,
         ]
 
 
@@ -46,13 +51,14 @@ class Correctness(msgspec.Struct, frozen=True):
     """
 
     trust: float
-    invalid: float
     seldom_valid: float
+    false_premise: float
     unknown_words: float
     unexpressed: float
     unfamiliar: float
     program_spread: float
     scene_spread: float
+    single_fit: float
 
     def __call__(self, probability: float, signals: Signals) -> float:
         trust, *weights = msgspec.structs.astuple(self)
@@ -65,18 +71,23 @@ class Correctness(msgspec.Struct, frozen=True):
         probability: Float[np.ndarray, "answers"],
         signals: Sequence[Signals],
         correct: Bool[np.ndarray, "answers"],
+        counts: Float[np.ndarray, "answers"] | float = 1.0,
     ) -> "Correctness":
-        """The likeliest weights under a wide Gaussian prior. No doubt may raise a confidence."""
+        """The likeliest weights under a wide Gaussian prior. No doubt may raise a confidence.
+
+        `counts` says how much each answer counts. One without a valid draw has no vote to trust, and is left out.
+        """
         from scipy.optimize import minimize  # slow to import
         from scipy.special import expit, log_expit
 
+        counts = counts * np.array([one.p_valid > 0 for one in signals])
         inputs = np.array([[1, *(-doubt for doubt in one.doubts())] for one in signals])
 
         def loss(weights: Float[np.ndarray, "weights"]) -> tuple[float, Float[np.ndarray, "weights"]]:
             odds = inputs @ weights
             stated = probability * expit(odds)
-            value = np.where(correct, log_expit(odds), np.log1p(-stated)).sum()
-            slope = expit(-odds) * np.where(correct, 1, -stated / (1 - stated))
+            value = (counts * np.where(correct, log_expit(odds), np.log1p(-stated))).sum()
+            slope = counts * expit(-odds) * np.where(correct, 1, -stated / (1 - stated))
             return weights @ weights / 2 / _PRIOR_SCALE**2 - value, weights / _PRIOR_SCALE**2 - slope @ inputs
 
         bounds = [(0, None)] * inputs.shape[1]
@@ -84,4 +95,4 @@ class Correctness(msgspec.Struct, frozen=True):
 
 
 # From `python benchmarks/posterior.py correctness`.
-CORRECTNESS = Correctness(5.0, 1.0, 2.0, 2.0, 1.5, 6.0, 1.0, 1.0)
+CORRECTNESS = Correctness(4.15, 0.95, 0.08, 1.22, 0.31, 4.34, 0.52, 0.0, 0.47)

@@ -355,7 +355,12 @@ class PosteriorPredictive(Generic[AnyModel]):
         p_valid = round(counts.sum()) / self.draws
         unresolved = self.model.vocabulary.unresolved(question.words)
         signals = Signals(
-            p_valid, len(unresolved) / max(len(question.words), 1), unexpressed, bool(doubts), **spreads
+            p_valid,
+            len(unresolved) / max(len(question.words), 1),
+            unexpressed,
+            bool(doubts),
+            single_fit=not self.guides[1:],
+            **spreads,
         )
         if unresolved:
             doubts.append(f"the parser does not know {', '.join(map(reprlib.repr, unresolved))}")

@@ -66,7 +66,10 @@ def test_a_model_that_is_no_better_than_the_baselines_is_told_so(shapes_model, s
     with torch.no_grad():
         shapes_model._predictive().model.perception.head.output.weight.zero_()
     checks = shapes_model.posterior_check(shapes["val"])
-    assert "baselines" in checks.failed and "no better than a baseline that sees no image" in repr(checks)
+    assert (
+        "baselines" in checks.failed
+        and "no better than a baseline that sees no image" in checks._repr_html_()
+    )
 
 
 def test_ones_own_statistics_see_answers_programs_and_scenes(clevr_model, clevr):

@@ -17,7 +17,7 @@ def hurried(shapes, tmp_path_factory):
     """Two seeds of one method, which make many mistakes."""
     folder = tmp_path_factory.mktemp("hurried")
     for seed in (0, 1):
-        cbns.CBNS(shapes.domain, device="cpu").fit(
+        cbns.CBNS(shapes.domain, guide="variational-dropout", device="cpu").fit(
             shapes["train"][::8],
             programs=6,
             seed=seed,

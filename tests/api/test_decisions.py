@@ -8,6 +8,7 @@ from msgspec import structs
 
 import cbns
 from cbns import InputError
+from cbns.inference.predictive.calibration import apply_platt
 
 SHORT = {"programs": 6, "parser_steps": 3, "perception_steps": 3}
 
@@ -57,7 +58,10 @@ def test_calibration_corrects_confidences_and_sets_cover(request, method, noisy)
 def test_an_abstention_keeps_its_low_confidence_and_its_reason(calibrated_run, shapes_model, shapes):
     strange = replace(shapes["val"], questions=[replace(shapes["val"][0], text="is a purple shape a circle")])
     result = cbns.CBNS.load(calibrated_run).predict(strange, draws=10).selective(0.1)
-    assert result[0].to_dict() == shapes_model.predict(strange, draws=10)[0].to_dict()
+    before = shapes_model.predict(strange, draws=10)[0]
+    line = result._origin.state.calibration.record
+    assert result[0].confidence == pytest.approx(apply_platt(before.confidence, line.slope, line.intercept))
+    assert result[0].confidence < 0.5 and result[0].reason == before.reason
 
 
 def test_a_guess_gets_a_larger_set_than_an_answer_with_the_same_draws(shapes_model, shapes):
@@ -99,7 +103,7 @@ def test_scenes_that_taught_only_the_parser_do_not_calibrate(clevr_folder):
     for image in (clevr_folder / "images/train").iterdir():
         image.unlink()
     data = cbns.load(clevr_folder)
-    model = cbns.CBNS(data.domain, device="cpu").fit(data["train"], **SHORT)
+    model = cbns.CBNS(data.domain, guide="variational-dropout", device="cpu").fit(data["train"], **SHORT)
     with pytest.raises(InputError, match="fitted on 24 of these"):
         model.calibrate(data["train"], gold_scenes=True)
     assert model.calibrate(data["val"], draws=2, gold_scenes=True).calibration.images == 4

@@ -5,6 +5,7 @@ from other_device import DEVICE, OtherDevice
 
 import cbns
 from cbns.cli.options import METHODS
+from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.executors.bitmask import PackedScenes, execute_exactly
 from cbns.executors.interpreter import execute
 from cbns.executors.scenes import Scene
@@ -67,7 +68,7 @@ def test_sampling_and_execution_wait_no_more_for_a_long_program(elsewhere):
         for hops in (0, 5):
             ids = domain.encode(["scene" + ".unique.relate[left]" * hops + ".count"]).to(DEVICE)
             elsewhere.waits.clear()
-            predictive.parses(words.to(DEVICE), weights).sample()
+            SequenceDistribution(predictive.model.parser, words.to(DEVICE), weights).sample()
             execute(domain, ids, scene)
             execute_exactly(domain, ids, PackedScenes.of(domain, scene), ids.new_zeros(1))
             waits.append(+elsewhere.waits)

@@ -77,7 +77,9 @@ def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal):
     data = cbns.load(tmp_path / "data")
     val = data["val"][["without" in str(question.program) for question in data["val"]]]
     assert val and all("anything but" in question.text for question in val)
-    model = cbns.CBNS(with_without).fit(data["train"], parser_steps=300, perception_steps=200, joint_steps=1)
+    model = cbns.CBNS(with_without, guide="variational-dropout").fit(
+        data["train"], parser_steps=300, perception_steps=200, joint_steps=1
+    )
     missing = r"made with the operation without; pass it as operations=\[without\]"
     assert reopened_and_compared(model, val, tmp_path / "run", missing, operations=[without]) > 0.9
     assert "has no function" in refusal("train", "cbns", tmp_path / "data", "--out", tmp_path / "other")
@@ -87,7 +89,7 @@ def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal):
 @pytest.mark.parametrize("method", [cbns.CBNS, cbns.NMN])
 def test_a_new_parser_learns_and_is_stored(method, shapes, tmp_path):
     steps = {"parser_steps": 300, "perception_steps": 200, "joint_steps": 2}
-    model = method(shapes.domain, parser=GRUParser).fit(shapes["train"], **steps)
+    model = method(shapes.domain, parser=GRUParser, guide="variational-dropout").fit(shapes["train"], **steps)
     missing = "made with the parser GRUParser; pass it as parser="
     assert reopened_and_compared(model, shapes["val"], tmp_path, missing, parser=GRUParser) > 0.85
 

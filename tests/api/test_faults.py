@@ -23,6 +23,8 @@ from cbns.models.parser_losses import composed
 from cbns.runs.record import read_record
 
 STEPS = (
+    "--guide",
+    "variational-dropout",
     "--programs",
     8,
     "--parser-steps",

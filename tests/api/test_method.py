@@ -82,7 +82,10 @@ def test_two_models_never_touch_each_other_or_global_state(shapes):
 
 
 def test_an_answer_does_not_depend_on_its_neighbours(shapes, monkeypatch):
-    model, val = cbns.CBNS(shapes.domain).fit(shapes["train"], **SHORT), shapes["val"][::32]
+    model, val = (
+        cbns.CBNS(shapes.domain, guide="mixture:components=2").fit(shapes["train"][::8], **SHORT),
+        shapes["val"][::32],
+    )
     together = model.predict(val, draws=250)
     monkeypatch.setattr("cbns.inference.predictive.programs._RUNS_AT_ONCE", 600)
     apart = model.predict(val[::-1], draws=250)[::-1]
@@ -183,7 +186,7 @@ def test_a_backbone_starts_both_trunks(clevr, tmp_path):
     model.batch(clevr["val"])
     model.save(tmp_path / "run")
     [stored] = map(load_file, (tmp_path / "run").glob("*.safetensors"))
-    assert sum(torch.equal(tensor, source["layer2.1.conv2.weight"]) for tensor in stored.values()) == 2
+    assert sum(torch.equal(tensor, source["layer2.1.conv2.weight"]) for tensor in stored.values()) == 2 * 2
     (tmp_path / "resnet.safetensors").unlink()
     assert len(cbns.CBNS.load(tmp_path / "run").predict(clevr["val"][:1], draws=2)) == 1
 

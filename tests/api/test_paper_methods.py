@@ -75,7 +75,7 @@ def test_the_concept_learner_reads_nothing_of_a_scene_but_its_centres(clevr, cle
 
     flat_clevr.edit(clevr_folder, flat_clevr.SCENES.format("train"), strip)
     first, second = (
-        cbns.CBNSCL(clevr.domain).fit(data["train"], programs=9, **SHORT)
+        cbns.CBNSCL(clevr.domain, guide="variational-dropout").fit(data["train"], programs=9, **SHORT)
         for data in (clevr, cbns.load(clevr_folder))
     )
     assert same_weights(first, second)
@@ -89,7 +89,9 @@ def test_the_concept_learner_reads_nothing_of_a_scene_but_its_centres(clevr, cle
 
 @pytest.mark.slow
 def test_the_concept_learner_learns_colours_from_answers_and_predicts_from_pixels(clevr, clevr_folder):
-    model = cbns.CBNSCL(clevr.domain).fit(clevr["train"], parser_steps=60, perception_steps=100)
+    model = cbns.CBNSCL(clevr.domain, guide="variational-dropout").fit(
+        clevr["train"], parser_steps=60, perception_steps=100
+    )
     shutil.rmtree(clevr_folder / "scenes")
     frame = model.predict(cbns.load(clevr_folder)["val"]).to_frame()
     assert frame["correct"][~frame["question"].str.contains("shape")].all()
@@ -126,13 +128,15 @@ def test_answers_teach_the_parser_a_word_that_no_labelled_question_has(clevr, tm
     train = clevr["train"]
     reworded = [replace(q, text=q.text.replace("green", "emerald"), read_program=None) for q in train]
     train = replace(train, questions=[*train, *reworded], images=GivenImages({}))
-    model = cbns.CBNS(clevr.domain).fit(train, parser_steps=40, joint_steps=40)
+    model = cbns.CBNS(clevr.domain, guide="variational-dropout").fit(train, parser_steps=40, joint_steps=40)
     [(program, _)] = model.parse("What shape is the emerald thing?", width=1)
     assert program == "scene.filter_color[green].unique.query_shape"
     assert model.supervision.parser_scenes == "given"
     assert not model.suggest(train, count=50)["unknown_words"].any()
 
-    cbns.CBNS(clevr.domain).fit(train, parser_steps=1, joint_steps=1, out=tmp_path)
+    cbns.CBNS(clevr.domain, guide="variational-dropout").fit(
+        train, parser_steps=1, joint_steps=1, out=tmp_path
+    )
     untaught = cbns.CBNS.load(tmp_path).predict(train[-len(reworded) :], gold_scenes=True, draws=2)
     assert {
         prediction.abstain and "'emerald'" in prediction.reason
@@ -216,7 +220,7 @@ def test_the_presets_have_the_published_sizes(clevr, shapes):
     drawn = Predictive(mac.model, guide=mac.guide, num_samples=2, parallel=True)(
         mac.batch(shapes["val"][:3], observe=False)
     )
-    assert drawn["answer"].shape == (2, 3) and mac.layers()["weights"].tolist() == [512 * 512, 512 * 1024]
+    assert drawn["answer"].shape == (2, 3) and mac.layers()["weights"][:2].tolist() == [512 * 512, 512 * 1024]
 
 
 @pytest.mark.slow

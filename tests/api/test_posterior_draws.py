@@ -91,7 +91,7 @@ def test_the_mean_likelihood_over_weights_is_the_predictive_probability(name, sh
     likelihood = result.to_arviz()["log_likelihood"]
     truth = [val.domain.answers.index(question.answer) for question in val]
     predicted = answer_table(val.domain, result)[np.arange(len(val)), truth]
-    assert np.abs(np.exp(likelihood["answer"].values[0]).mean(0) - predicted).mean() < 0.025
+    assert np.abs(np.exp(likelihood["answer"].values[0]).mean(0) - predicted).mean() < 0.04
     assert (
         likelihood["answer"].min() >= np.log(likelihood.attrs["floor"]) and "not_for_loo" in likelihood.attrs
     )

@@ -178,8 +178,7 @@ def test_two_priors_of_one_name_are_told_apart(barely_fitted, few, tmp_path):
         cbns.CBNS.load(tmp_path, prior=wide)
     comparison = cbns.compare({"first": first.predict(few[:4]), "second": second.predict(few[:4])})
     assert comparison.conditions().loc["the parser prior's fingerprint"].nunique() == 2
-    with pytest.raises(InputError, match="different priors"):
-        comparison.elbo()
+    assert comparison.elbo()["elbo"].nunique() == 2
 
 
 def test_a_point_guide_of_ones_own_is_recorded_as_one(barely_fitted, few):
@@ -229,7 +228,10 @@ def test_under_a_point_guide_a_scale_stays_where_it_starts(few):
     ("options", "reason"),
     [
         ({"prior": "gauss"}, r"unknown prior 'gauss' \(known: log-uniform, normal, laplace"),
-        ({"guide": "dropout"}, "known: variational-dropout, mean-field, low-rank, point, nuts, auto-normal"),
+        (
+            {"guide": "dropout"},
+            "known: variational-dropout, mean-field, low-rank, point, nuts, mixture, auto",
+        ),
         ({"prior": "normal:sd=1"}, r"unknown setting of normal 'sd' \(known: scale\)"),
         ({"prior": "normal:scale=big"}, "must be a number"),
         ({"prior": "normal:scale=0"}, "must be above 0"),

@@ -39,7 +39,7 @@ def site_values(trace):
 
 @pytest.mark.parametrize(
     ("method", "steps"),
-    [("CBNS", 9), ("NSVQA", 9), ("NSCL", 10), ("ProbNMN", 109), ("NMN", 9), ("MACEDL", 3)],
+    [("CBNS", 4 * (2 + 4) + 2 * 3), ("NSVQA", 9), ("NSCL", 10), ("ProbNMN", 109), ("NMN", 9), ("MACEDL", 3)],
 )
 def test_every_stage_steps_through_svi(shapes, svi_steps, method, steps):
     more = {} if "MAC" in method else {"programs": 6, "parser_steps": 2, "joint_steps": 4}
@@ -50,7 +50,12 @@ def test_every_stage_steps_through_svi(shapes, svi_steps, method, steps):
 
 
 @pytest.mark.parametrize(
-    "choices", [{}, {"prior": "normal", "guide": "mean-field"}, {"prior": "laplace", "guide": "point"}]
+    "choices",
+    [
+        {"guide": "variational-dropout"},
+        {"prior": "normal", "guide": "mean-field"},
+        {"prior": "laplace", "guide": "point"},
+    ],
 )
 def test_the_elbo_that_a_gpu_uses_is_pyros_own(shapes, choices):
     model = cbns.CBNS(shapes.domain, **choices, device="cpu")
@@ -159,7 +164,7 @@ def log_density(model, batch, handler):
 @pytest.mark.parametrize(
     ("method", "options"),
     [
-        ("CBNS", {"parts": {"reconstructor": True}}),
+        ("CBNS", {"parts": {"reconstructor": True}, "guide": "variational-dropout"}),
         ("CBNS", {"prior": "horseshoe", "guide": {"parser": "auto-normal", "perception": "low-rank"}}),
         ("ProbNMN", {"guide": "mean-field"}),
         ("MAC", {}),

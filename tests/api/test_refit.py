@@ -37,7 +37,7 @@ def test_a_refit_runs_until_it_has_settled_and_says_when_it_has_not(shapes_model
     refit = partial(shapes_model.refit, shapes["train"], layers="parser", prior="normal", guide="auto-normal")
     settled = refit()
     assert "still rising" not in caplog.text and accuracy(settled, shapes["val"]) > 0.95
-    brief = refit(steps=90)
+    brief = refit(steps=160)
     assert (
         "The ELBO of parser was still rising" in caplog.text
         and brief._state.refit.elbo < settled._state.refit.elbo
@@ -130,7 +130,7 @@ def test_one_seed_gives_one_refit_whatever_the_guide_was_before(shapes_model, sh
 
 def test_nuts_is_kept_in_place_of_a_guide(shapes_model, shapes, tmp_path):
     nuts = cbns.guides.NUTS(draws=4, warmup=4, max_tree_depth=2)
-    shapes_model.refit(shapes["train"], prior="horseshoe", guide=nuts, examples=8).save(tmp_path)
+    shapes_model.refit(shapes["train"], prior="horseshoe", guide=nuts, steps=2, examples=8).save(tmp_path)
     result = cbns.CBNS.load(tmp_path, device="cpu").predict(shapes["val"][:4])
     assert 1 <= len(set(result._weight_sizes["parser.weight"])) <= 8
     [parser] = (finding for finding in cbns.diagnose(result).findings if finding.topic == "NUTS on parser")

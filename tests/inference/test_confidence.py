@@ -12,7 +12,7 @@ from cbns.inference.predictive.prediction import answer_probabilities
 from cbns.models.parts import LOW_P_VALID
 
 share = st.floats(0, 1)
-signals = st.builds(Signals, share, share, share, st.booleans(), share, share)
+signals = st.builds(Signals, share, share, share, st.booleans(), share, share, st.booleans())
 
 
 def test_answer_probabilities_are_the_mean_of_a_dirichlet_posterior():
@@ -33,14 +33,14 @@ def test_no_doubt_raises_a_confidence(probability, doubts):
 
 def test_one_more_valid_draw_never_makes_a_leap_and_a_false_premise_stays_low():
     stated = [CORRECTNESS(answer_probabilities(np.eye(28)[0] * n)[0], Signals(n / 100)) for n in range(101)]
-    assert 0 < np.diff(stated).min() <= np.diff(stated).max() < 0.1
-    assert stated[1] < 0.25 and stated[100] > 0.97
+    assert 0 < np.diff(stated).min() <= np.diff(stated[1:]).max() < 0.16 and stated[5] - stated[4] < 0.05
+    assert stated[0] < 0.03 and stated[1] < 0.4 and stated[100] > 0.97
 
 
 def test_the_weights_that_made_the_data_are_found():
-    rng, true = np.random.default_rng(0), Correctness(3, 1, 0.5, 0.4, 0.3, 2, 1.5, 1)
-    columns = rng.random((40_000, 6)) * (rng.random((40_000, 6)) < 0.3)
-    rows = [Signals(1 - a, b, c, bool(d), e, f) for a, b, c, d, e, f in columns.tolist()]
+    rng, true = np.random.default_rng(0), Correctness(3, 1, 0.5, 0.4, 0.3, 2, 1.5, 1, 0.5)
+    columns = rng.random((40_000, 7)) * (rng.random((40_000, 7)) < 0.3)
+    rows = [Signals(1 - a, b, c, bool(d), e, f, bool(g)) for a, b, c, d, e, f, g in columns.tolist()]
     probability = rng.uniform(0.6, 0.99, len(rows))
     correct = rng.random(len(rows)) < list(map(true, probability, rows))
     assert astuple(Correctness.fit(probability, rows, correct)) == pytest.approx(astuple(true), abs=0.3)

@@ -38,7 +38,7 @@ def test_no_other_program_is_learned_from(request, name, tmp_path):
         q if row in chosen else replace(q, read_program=train[0].read_program) for row, q in enumerate(train)
     ]
     for folder, split in {"given": train, "spoiled": replace(train, questions=spoiled)}.items():
-        model = cbns.CBNS(train.domain, device="cpu")
+        model = cbns.CBNS(train.domain, guide="variational-dropout", device="cpu")
         model.fit(split, programs=12, parser_steps=2, perception_steps=2, out=tmp_path / folder)
     assert model.supervision.program_rows == tuple(chosen)
     assert (tmp_path / "given/run.json").read_text() == (tmp_path / "spoiled/run.json").read_text()
@@ -46,7 +46,9 @@ def test_no_other_program_is_learned_from(request, name, tmp_path):
 
 def test_without_scene_labels_perception_learns_from_answers(clevr_folder):
     edit(clevr_folder, SCENES.format("train"), lambda scene: scene.update(objects=[{}, {}]))
-    model = cbns.CBNS(CLEVR).fit(cbns.load(clevr_folder)["train"], parser_steps=2, perception_steps=2)
+    model = cbns.CBNS(CLEVR, guide="variational-dropout").fit(
+        cbns.load(clevr_folder)["train"], parser_steps=2, perception_steps=2
+    )
     assert model.supervision.perception == "answers"
 
 

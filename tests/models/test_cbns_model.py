@@ -49,7 +49,7 @@ def test_stock_svi_moves_the_variational_parameters(fitted, elbo):
 
 
 def test_stock_svi_fits_a_new_model(shapes):
-    model = cbns.CBNS(shapes.domain, device="cpu", kl_weight=1e-3)
+    model = cbns.CBNS(shapes.domain, guide="variational-dropout", device="cpu", kl_weight=1e-3)
     batch = model.batch(shapes["train"][::128])
     svi = SVI(model.model, model.guide, pyro.optim.Adam({"lr": 0.005}), TraceMeanField_ELBO())
     losses = [svi.step(batch) for _ in range(40)]
@@ -61,7 +61,9 @@ def test_stock_svi_fits_a_new_model(shapes):
 def test_predict_matches_the_valid_draws_of_stock_predictive(request, name, parallel):
     data, draws = request.getfixturevalue(name), 1500 if parallel else 400
     # Half trained, so that the answers are spread and some draws are invalid.
-    model = cbns.CBNS(data.domain, device="cpu").fit(data["train"], parser_steps=25, perception_steps=25)
+    model = cbns.CBNS(data.domain, guide="variational-dropout", device="cpu").fit(
+        data["train"], parser_steps=25, perception_steps=25
+    )
     questions = data["val"][:3]
     predictive = Predictive(model.model, guide=model.guide, num_samples=draws, parallel=parallel)
     stock = predictive(model.batch(questions, observe=False))["answer"].reshape(draws, -1)

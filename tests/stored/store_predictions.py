@@ -4,11 +4,13 @@ A run's predictions are stored once, by the release that wrote it or by one that
 """
 
 import json
+import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import cbns
+from cbns.methods.cbns import SHIPPED
 
 HERE = Path(__file__).parent
 RUNS = {
@@ -26,7 +28,11 @@ def predictions(name, scratch):
 
     method, world = RUNS[name]
     kind = getattr(cbns, method)
-    model = kind.pretrained(device="cpu") if "shipped" in name else kind.load(HERE / name, device="cpu")
+    folder = HERE / name
+    if "shipped" in name:  # only its record is kept here, as the package still has its weights
+        folder = shutil.copytree(SHIPPED, scratch / "run")
+        shutil.copy(HERE / f"{name}.json", folder / "run.json")
+    model = kind.load(folder, device="cpu")
     if world == "flat":
         flat_clevr.write(scratch, "val", 2)
     data = (
