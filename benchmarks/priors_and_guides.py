@@ -14,15 +14,18 @@ from kept_runs import cell, load, print_table
 from measure import machine
 
 import cbns
+from cbns.analysis import arviz_export
+from cbns.inference.predictive.marginals import LIKELIHOOD_FLOOR, log_likelihood
 
 _PRIORS = ("normal", "laplace", "student-t", "scale-mixture", "horseshoe")
-_SMALL = {"layers": "perception.head.output", "examples": 256}
-_NUTS = "nuts:draws=400,warmup=100,max_tree_depth=5"
+_SMALL = {"layers": "perception.head.output", "examples": 64}
+_NUTS = "nuts:draws=250,warmup=50,max_tree_depth=4"
 _FORMS = {
     "right": ".1%",
     "seconds": ".0f",
     "ELBO": ".0f",
     "k above 0.7": ".1%",
+    "ArviZ's own": ".1%",
     "r-hat": ".2f",
     "divergent": ".0f",
 }
@@ -48,7 +51,7 @@ def _nuts(model: Any, train: Any, val: Any, seed: int) -> Rows:
     """All else is at its means, so the guides and the chains aim at one density."""
     start, val = (
         model.refit(train, guide="point", layers=["parser", "perception"], steps=1, examples=1),
-        val[::8],
+        val[::16],
     )
     for prior in ("normal:scale=0.1", "laplace:scale=0.1"):
         refits = {
@@ -56,7 +59,7 @@ def _nuts(model: Any, train: Any, val: Any, seed: int) -> Rows:
             for guide in (_NUTS, "mean-field", "low-rank", "variational-dropout", "point")
         }
         chains = refits.pop(_NUTS)
-        reference, again = (chains.predict(val, draws=400, seed=number) for number in (0, 1))
+        reference, again = (chains.predict(val, draws=200, seed=number) for number in (0, 1))
         [text] = (found.text for found in cbns.diagnose(reference).findings if "NUTS" in found.topic)
         r_hat, divergent = re.search(r"at most ([\d.]+) .* ([\d,]+) of", text).groups()
         found = {
@@ -66,20 +69,25 @@ def _nuts(model: Any, train: Any, val: Any, seed: int) -> Rows:
         }
         yield (
             prior,
-            found | {n: one.predict(val, draws=400).distance_from(reference) for n, one in refits.items()},
+            found | {n: one.predict(val, draws=200).distance_from(reference) for n, one in refits.items()},
         )
 
 
 def _loo(model: Any, train: Any, val: Any, seed: int) -> Rows:
-    for prior in ("normal:scale=1", "normal:scale=0.01"):
+    for prior in ("normal", "normal:scale=0.0001", "normal:scale=1"):
         new = model.refit(train, layers="perception", prior=prior, guide="mean-field", seed=seed)
-        fitted = train[seed::32]
-        loo = new.predict(fitted[new._state.fitted.has_answer(fitted)], draws=400).loo()
+        fitted = train[seed::64][new._state.fitted.has_answer(train[seed::64])]
+        values = log_likelihood(new._predictive(draws=200), fitted, gold_scenes=False)
+        loo, unspread = (
+            arviz_export.loo(values, LIKELIHOOD_FLOOR),
+            arviz_export._psis(arviz_export.without_ties(values)),
+        )
         found = {
-            "loo, for one answer": loo.elpd / len(loo.pareto_k),
+            "loo, for one answer": loo.elpd / len(fitted),
             "k above 0.7": (loo.pareto_k > 0.7).mean(),
+            "ArviZ's own": (unspread.pareto_k > 0.7).mean(),
         }
-        yield prior, _scores(new.predict(val)) | {name: float(value) for name, value in found.items()}
+        yield prior, _scores(new.predict(val[::2])) | {name: float(value) for name, value in found.items()}
 
 
 def _swap(tensor: torch.Tensor, first: int, second: int) -> None:
@@ -120,7 +128,7 @@ def _checks(model: Any, train: Any, val: Any, seed: int) -> Rows:
             for guide in broken._networks.owners_of("perception" if "colours" in name else "parser"):
                 fault(guide)
         checks = broken.posterior_check(val[::2])
-        found = {"right": float(checks["baselines"].replicated.mean()), "caught": bool(checks.failed)}
+        found = {"right": float(checks["baselines"].ours), "caught": bool(checks.failed)}
         yield name, found | {"by": sorted({check.split(" (")[0] for check in checks.failed})}
 
 

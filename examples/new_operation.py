@@ -14,7 +14,8 @@ domain = cbns.SHAPES.with_operations(without)
 if __name__ == "__main__":
     data = cbns.generate(domain, images=2048)
     short = {"parser_steps": 300, "perception_steps": 200}
-    cbns.CBNS(domain).fit(data["train"], **short, out="runs/new-operation", force=True)
+    quick = cbns.CBNS(domain, guide="variational-dropout")
+    quick.fit(data["train"], **short, out="runs/new-operation", force=True)
     model = cbns.CBNS.load("runs/new-operation", operations=[without])
     print(model.parse("Is anything but a red shape above a circle?", width=1))
     results = {"draws": model.predict(data["val"]), "means": model.with_mean_weights().predict(data["val"])}

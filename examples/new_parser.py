@@ -27,9 +27,10 @@ class GRUParser(nn.Module):
 if __name__ == "__main__":
     data = cbns.generate("shapes", images=2048)
     short = {"programs": 42, "parser_steps": 300, "perception_steps": 150}
-    cbns.CBNS(data.domain, parser=GRUParser).fit(data["train"], **short, out="runs/new-parser", force=True)
+    single = {"domain": data.domain, "guide": "variational-dropout"}
+    cbns.CBNS(**single, parser=GRUParser).fit(data["train"], **short, out="runs/new-parser", force=True)
     models = {
         "GRU": cbns.CBNS.load("runs/new-parser", parser=GRUParser),
-        "built in": cbns.CBNS(data.domain).fit(data["train"], **short),
+        "built in": cbns.CBNS(**single).fit(data["train"], **short),
     }
     print(cbns.compare({name: model.predict(data["val"]) for name, model in models.items()}))

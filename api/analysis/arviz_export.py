@@ -14,6 +14,7 @@ with warnings.catch_warnings():
     import arviz
 
 _NUDGE = 1e-9
+_RESOLUTION = 0.1  # nats
 
 
 class Loo(NamedTuple):
@@ -57,22 +58,30 @@ def as_netcdf(data: Any) -> bytes:
 
 
 def without_ties(
-    log_likelihood: Float[np.ndarray, "draws questions"],
+    log_likelihood: Float[np.ndarray, "draws questions"], width: float = _NUDGE
 ) -> Float[np.ndarray, "draws questions"]:
     """ArviZ cannot fit a tail to equal values, as a sure answer has in every draw."""
-    return log_likelihood + np.linspace(0, _NUDGE, len(log_likelihood))[:, None]
+    return log_likelihood + np.linspace(0, width, len(log_likelihood))[:, None]
 
 
 def loo(log_likelihood: Float[np.ndarray, "draws questions"], floor: float) -> Loo:
-    """A likelihood at the `floor` hides how heavy its tail is, so its k is infinite."""
-    answers = xr.Dataset({"answer": (("chain", "draw", "question"), without_ties(log_likelihood)[None])})
-    with warnings.catch_warnings(), np.errstate(all="ignore"):
-        warnings.simplefilter("ignore")  # of large k, which the result holds
-        found = arviz.loo(container({"log_likelihood": answers}), pointwise=True, reff=1.0)
-    elpd = np.asarray(found.loo_i if _before_one() else found.elpd_i)
-    k = np.where(log_likelihood.min(0) <= np.log(floor) + _NUDGE, np.inf, found.pareto_k)
+    """A likelihood at the `floor` hides how heavy its tail is, so its k is infinite.
+
+    k has no scale, and calls a tail heavy even if no draw's likelihood is a hundredth below another's. So it
+    is taken of likelihoods that are spread a little.
+    """
+    exact, spread = (_psis(without_ties(log_likelihood, width)) for width in (_NUDGE, _RESOLUTION))
+    elpd = np.asarray(exact.loo_i if _before_one() else exact.elpd_i)
+    k = np.where(log_likelihood.min(0) <= np.log(floor) + _NUDGE, np.inf, spread.pareto_k)
     fitted = np.log(np.exp(log_likelihood).mean(0))
     return Loo(float(elpd.sum()), float(np.sqrt(len(elpd) * elpd.var())), float((fitted - elpd).sum()), k)
+
+
+def _psis(log_likelihood: Float[np.ndarray, "draws questions"]) -> Any:
+    answers = xr.Dataset({"answer": (("chain", "draw", "question"), log_likelihood[None])})
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")  # of large k, which the result holds
+        return arviz.loo(container({"log_likelihood": answers}), pointwise=True, reff=1.0)
 
 
 def mixing(chains: Float[np.ndarray, "chains draws quantities"]) -> tuple[float, float]:

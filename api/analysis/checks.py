@@ -85,11 +85,19 @@ class Check:
     def verdict(self) -> str:
         """Whether it fails, with the size of the gap."""
         outcome = "fails" if self.fails else "passes" if self.tail_probability >= LEVEL else "small but real"
-        return f"{outcome}: gap {self.gap:+.3g}"
+        return f"{outcome}: gap {self.gap:+.3f}"
 
 
+@dataclass(frozen=True, eq=False)
 class _AgainstBaselines(Check):
-    """`observed` is the better baseline's accuracy, and `replicated` the model's over paired resamples."""
+    """`replicated` is the model's gain in accuracy in each paired resample, and `observed` is no gain."""
+
+    ours: float = 0.0
+    theirs: float = 0.0
+
+    @property
+    def gap(self) -> float:
+        return self.ours - self.theirs
 
     @property
     def tail_probability(self) -> float:
@@ -101,7 +109,7 @@ class _AgainstBaselines(Check):
 
     @property
     def verdict(self) -> str:
-        return f"{'fails: no better' if self.fails else 'passes: better'}, gap {-self.gap:+.3g}"
+        return f"{'fails: no better' if self.fails else 'passes: better'}, gap {self.gap:+.3f}"
 
 
 class Skipped(NamedTuple):
@@ -160,8 +168,8 @@ def _against(baselines: Baselines | None, split: Split, made: Replicates) -> Che
     gains = [
         np.average(1.0 * right - theirs, weights=counts) for counts in metrics.resampled_clusters(clusters)
     ]
-    unit = f"accuracy: the model's, and the {name.replace('_', '-')} baseline's"
-    return _AgainstBaselines(_BASELINES, unit, float(theirs.mean()), theirs.mean() + np.array(gains))
+    unit = f"accuracy gained over {name.replace('_', '-')}"
+    return _AgainstBaselines(_BASELINES, unit, 0.0, np.array(gains), ours=right.mean(), theirs=theirs.mean())
 
 
 def _users(given: Statistics, split: Split, made: Replicates) -> Iterator[Check]:
@@ -262,7 +270,7 @@ class Checks(Mapping[str, Check]):
         """A table with one row for each check.
 
         `replicated` is the mean of the replicates, and 95% of them lie from `low` to `high`. `gap` is
-        `observed` less `replicated`.
+        `observed` less `replicated`, and for `baselines` the model's gain in accuracy.
 
         Example:
             ```python
@@ -308,7 +316,7 @@ class Checks(Mapping[str, Check]):
         gaps = [f"{name} (by {abs(self[name].gap):.2g})" for name in self.failed if name != _BASELINES]
         verdict = f"These fail: {', '.join(gaps)}" if gaps else "None fails"
         if isinstance(against := self.get(_BASELINES), _AgainstBaselines) and against.fails:
-            ours = f"{against.replicated.mean():.1%} right, against {against.observed:.1%}"
+            ours = f"{against.ours:.1%} right, against {against.theirs:.1%}"
             useless = f"The model is no better than a baseline that sees no image ({ours})"
             verdict = f"{useless}. {verdict if gaps else 'No other check fails'}"
         skipped = "".join(f" No check of {name}, as {why}." for name, why in self.skipped.items())

@@ -58,7 +58,7 @@ def test_a_gap_within_the_tolerance_does_not_fail_however_sure_it_is():
     replicated = np.linspace(0.001, 0.003, 400)
     small, large = (Check("", "", 0.0, times * replicated, None, 0.03) for times in (1, 100))
     assert (small.fails, small.verdict) == (False, "small but real: gap -0.002")
-    assert (large.fails, large.verdict) == (True, "fails: gap -0.2")
+    assert (large.fails, large.verdict) == (True, "fails: gap -0.200")
 
 
 def test_a_model_that_is_no_better_than_the_baselines_is_told_so(shapes_model, shapes):

@@ -40,7 +40,7 @@ def test_a_domain_in_another_order_is_told_the_right_one(shapes_model, shapes):
 @pytest.mark.slow
 def test_real_clevr_questions_are_parsed_after_a_short_fit(real_data):
     data = cbns.load(real_data / "clevr")
-    model = cbns.CBNS(data.domain).fit(
+    model = cbns.CBNS(data.domain, guide="variational-dropout").fit(
         data["train"][:2500], programs=630, parser_steps=450, perception_steps=1, joint_steps=5
     )
     assert model.evaluate(data["val"][::8], gold_scenes=True, draws=20).accuracy.value > 0.95

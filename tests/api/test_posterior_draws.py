@@ -109,6 +109,12 @@ def test_loo_matches_the_closed_form_for_a_gaussian_mean():
     assert arviz_export.loo(with_a_constant[:100, -1:], floor=np.exp(-1)).pareto_k.tolist() == [np.inf]
 
 
+def test_k_is_high_for_a_heavy_tail_only_if_it_is_large_enough_to_matter():
+    ratios = np.random.default_rng(0).pareto(1, (2000, 1))  # whose true k is 1
+    found = arviz_export.loo(-np.log1p(ratios * [1, 1e-6]), floor=1e-12)
+    assert found.pareto_k[0] > 0.7 > found.pareto_k[1]
+
+
 def test_loo_is_only_for_fitted_answers_under_random_weights(
     unsure, fitted_rows, shapes, prob_nmn, clevr_model, clevr
 ):
