@@ -50,9 +50,9 @@ def _seeded():
 
 @pytest.fixture(scope="session")
 def made_once(tmp_path_factory):
-    """A folder that one worker fills, and all read."""
+    """A folder that one worker fills, and all read. `.ci/run` shares it between the quick and slow tests."""
     root = tmp_path_factory.getbasetemp()
-    root = root.parent if SIDE_BY_SIDE else root
+    root = Path(os.environ.get("CBNS_TEST_RUNS") or (root.parent if SIDE_BY_SIDE else root))
 
     def make(name, fill):
         with FileLock(root / f"{name}.lock"):

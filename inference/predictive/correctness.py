@@ -75,7 +75,7 @@ class Correctness(msgspec.Struct, frozen=True):
     ) -> "Correctness":
         """The likeliest weights under a wide Gaussian prior. No doubt may raise a confidence.
 
-        `counts` says how much each answer counts. One without a valid draw has no vote to trust, and is left out.
+        `counts` says how much each answer counts. One without a valid draw has no vote, and is left out.
         """
         from scipy.optimize import minimize  # slow to import
         from scipy.special import expit, log_expit

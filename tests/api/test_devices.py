@@ -5,10 +5,10 @@ from other_device import DEVICE, OtherDevice
 
 import cbns
 from cbns.cli.options import METHODS
-from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.executors.bitmask import PackedScenes, execute_exactly
 from cbns.executors.interpreter import execute
 from cbns.executors.scenes import Scene
+from cbns.models.parsers.sequences import SequenceDistribution
 
 CASES = [
     *((method, "shapes") for method in ("cbns", "ns-vqa", "prob-nmn", "mac-edl")),
@@ -38,9 +38,12 @@ def test_the_stand_in_catches_a_tensor_made_on_the_wrong_device(elsewhere):
 def test_a_run_made_on_another_device_opens_on_the_cpu_and_agrees(request, elsewhere, tmp_path, method, name):
     train, kind = request.getfixturevalue(name)["train"], getattr(cbns, METHODS[method])
     train = train[::32] if name == "shapes" else train[:12]
+    guide = (
+        {"shapes": "mixture:components=2", "clevr": "variational-dropout"}[name] if "cbns" in method else None
+    )
     with elsewhere:
         there = (
-            kind(train.domain, device=DEVICE)
+            kind(train.domain, guide=guide, device=DEVICE)
             .fit(train, **short(method), out=tmp_path)
             .predict(train[:2], draws=5)
         )

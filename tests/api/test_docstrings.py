@@ -191,8 +191,8 @@ def with_short_val(data):
 def fitted(few_steps):
     data = cbns.generate("shapes")
     model, prob_nmn = (
-        method(data.domain, device="cpu").fit(data["train"], programs=42)
-        for method in (cbns.CBNS, cbns.ProbNMN)
+        method(data.domain, guide=guide, device="cpu").fit(data["train"], programs=42)
+        for method, guide in ((cbns.CBNS, "variational-dropout"), (cbns.ProbNMN, None))
     )
     return data, model, prob_nmn, model.predict(data["val"])
 
