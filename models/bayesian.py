@@ -83,8 +83,8 @@ class RandomHead(nn.Module):
         return self._finish(hidden).view(*weight.shape[:-3], *features.shape[:-1], -1)
 
     def paired(
-        self, features: Float[Tensor, "draws rows inputs"], weight: Float[Tensor, "draws hidden inputs"]
-    ) -> Float[Tensor, "draws rows outputs"]:
+        self, features: Float[Tensor, "... rows inputs"], weight: Float[Tensor, "... hidden inputs"]
+    ) -> Float[Tensor, "... rows outputs"]:
         """Each draw on features of its own."""
         return self._finish(features @ weight.mT)
 

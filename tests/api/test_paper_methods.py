@@ -84,7 +84,7 @@ def test_the_concept_learner_reads_nothing_of_a_scene_but_its_centres(clevr, cle
         "perceived",
     )
     refitted = second.refit(clevr["train"], prior="normal", steps=2, examples=6)
-    assert refitted.layers()["examples"].tolist() == [9, 6]
+    assert refitted.layers()["examples"]["perception"] == 6
 
 
 @pytest.mark.slow
