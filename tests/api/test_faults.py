@@ -237,7 +237,7 @@ def test_a_proxy_that_refuses_a_backbone_gives_one_line(shapes_folder, tmp_path)
         threading.Thread(target=refuse, daemon=True).start()
         address = f"127.0.0.1:{proxy.getsockname()[1]}"
         hub = {"HF_HOME": str(tmp_path), "HF_ENDPOINT": f"https://{address}", "HF_HUB_OFFLINE": "0"}
-        command = ["train", "mac", shapes_folder, "--backbone", "someone/resnet", "--out", tmp_path / "run"]
+        command = ["train", "mle", shapes_folder, "--backbone", "someone/resnet", "--out", tmp_path / "run"]
         ended = subprocess.run(
             [sys.executable, "-m", "cbns", *command],
             env=os.environ | hub | {"https_proxy": f"http://{address}", "no_proxy": ""},

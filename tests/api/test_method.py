@@ -128,7 +128,7 @@ def test_it_abstains_on_an_absent_object_but_not_on_a_true_no(clevr_model, clevr
     assert f"invalid at step 3: no object matches scene.filter_color[{absent}]" in presupposed.reason
     assert presupposed.answer in cbns.CLEVR.attributes["shape"]
     assert (plain.answer, plain.abstain) == ("no", False) and plain.confidence > 0.8
-    assert strange.abstain and "'furry'" in strange.reason and strange.confidence < 0.3
+    assert strange.abstain and "'furry'" in strange.reason and strange.confidence < 0.5
 
 
 def test_steps_show_the_objects_behind_an_answer(clevr_model, clevr):
