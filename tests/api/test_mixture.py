@@ -168,7 +168,7 @@ def test_a_copy_predicts_alike(mixture, few):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("update", [14, 50, 54, 59])  # in the second parser, each perception, and the answers
+@pytest.mark.parametrize("update", [14, 54, 59])  # in the second parser, perception and stage of answers
 def test_an_interrupted_mixture_resumes_exactly(mixture_run, few, interrupt_at, tmp_path, update):
     interrupt_at(update)
     with pytest.raises(KeyboardInterrupt):

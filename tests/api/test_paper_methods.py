@@ -37,6 +37,7 @@ def test_every_baseline_is_trained_evaluated_and_compared_by_the_same_commands(c
     names = [name for name in METHODS if "nmn" not in name]
     for name in names:
         steps = [] if "mac" in name else ["--parser-steps", 2, "--joint-steps", 2]
+        steps += ["--guide", "variational-dropout"] if name == "cbns-cl" else []  # its report would be slow
         cli(
             "train",
             name,
