@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
-from itertools import chain
+from itertools import chain, permutations
 from pathlib import Path
 from typing import Any
 
@@ -226,6 +226,25 @@ def _for_shipped(data: Path) -> Iterator[tuple[str, Split, bool]]:
         Question(q.index, text, q.image, _NONSENSE) for q, text in zip(asked, texts[::7], strict=False)
     ]
     yield "meant for photographs", replace(asked, questions=foreign), True
+    kinds = ("cubes", "spheres", "cylinders", "red things", "metal objects", "small things", "blue balls")
+    texts = [
+        f"How many {word} {a} than {b}?" for word in ("more", "fewer") for a, b in permutations(kinds, 2)
+    ]
+    sums = [Question(q.index, text, q.image, _NONSENSE) for q, text in zip(asked, texts, strict=False)]
+    yield "that no operation expresses", replace(asked, questions=sums), True
+    nouns = ("horse", "chair", "bottle", "lamp", "train", "apple", "window", "plate", "bird", "book")
+    forms = (
+        "How many {}s are there?",
+        "What color is the {}?",
+        "Is the {} left of the cube?",
+        "Is there a {}?",
+    )
+    texts = [form.format(noun) for noun in nouns for form in forms]
+    others = [Question(q.index, text, q.image, _NONSENSE) for q, text in zip(asked, texts, strict=False)]
+    yield "about things of another world", replace(asked, questions=others), True
+    counts = [Question(row, "How many objects are there?", str(row), _NONSENSE) for row in range(30)]
+    blank = {q.image: torch.full((3, 320, 480), 60 + 3 * q.index, dtype=torch.uint8) for q in counts}
+    yield "about blank images", replace(asked, questions=counts, images=GivenImages(blank)), False
 
 
 def _humans(data: Path) -> Split:

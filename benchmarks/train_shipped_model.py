@@ -24,7 +24,7 @@ SINGLE = "variational-dropout"  # a mixture would make the package several times
 DECIDING = {"imaginary_draws": 0.1, "least_p_valid": 0.25}
 SEEING = {"rough_images": True, "familiarity": True}
 # From `posterior.py correctness`, which must be run again for a new model.
-CORRECTNESS = Correctness(4.53, 0.33, 1.16, 1.35, 0.17, 3.51, 1.44, 3.29, 0.0)
+CORRECTNESS = Correctness(3.98, 0.75, 0.0, 1.0, 1.53, 6.41, 0.54, 0.0, 0.0)
 HUMANS = "clevr-humans/CLEVR-Humans-train.json"
 RENDERS = {None: 200, "occlusion": 50, "objects": 30}
 

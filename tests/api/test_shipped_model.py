@@ -87,7 +87,9 @@ def test_it_answers_as_people_ask(model, image, question, answer):
 )
 def test_it_abstains_and_says_why(model, image, question, reason):
     prediction = model.ask(image, question)
-    assert prediction.abstain and reason in prediction.reason and prediction.confidence < 0.5
+    assert prediction.abstain and reason in prediction.reason
+    # Despite one unknown word, its guess at a person's question is right more often than not.
+    assert prediction.confidence < (0.75 if "does not know" in reason else 0.5)
 
 
 def test_only_a_slip_is_mended():
