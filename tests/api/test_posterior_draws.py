@@ -169,7 +169,8 @@ def test_convergence_tells_a_falling_loss_from_a_noisy_one():
 
 def test_diagnose_speaks_plainly_and_shows_no_r_hat(unsure, fitted_rows, shapes):
     found = cbns.diagnose(unsure.predict(fitted_rows))
-    seeds = [unsure.refit(shapes["train"], steps=20, examples=8, seed=seed) for seed in (0, 1)]
+    drowned = {"guide": "mean-field:initial_scale=1", "steps": 20, "examples": 8}
+    seeds = [unsure.refit(shapes["train"], **drowned, seed=seed) for seed in (0, 1)]
     few = cbns.diagnose([model.predict(fitted_rows, draws=4) for model in seeds])
     verdicts = {finding.topic: finding for finding in (*found.findings, *few.findings)}
     assert (
