@@ -825,7 +825,7 @@ class Estimator:
                         model, self._choices.families, starts[number] if starts else None, number
                     )
                 )
-        return Components(guides, self._choices.components)
+        return Components(guides, model.copies(self._choices.components))
 
     def _built(self, vocabulary: Vocabulary) -> Model:
         if not isinstance(model := self.build(vocabulary), Model):

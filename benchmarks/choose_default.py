@@ -25,10 +25,13 @@ def main(clevr: Path, seed: int) -> None:
     train = load(clevr)["train"]
     rest, held_out = train[:-_HELD_OUT], train[-_HELD_OUT::5]
     rest = replace(rest, images=GivenImages({}))  # so that only the parser is trained
-    rows = {("the head", 1): {"parser": Mixture(4)}}
+    rows = {("the head", 1): {"parser": Mixture(4, VariationalDropout())}}
     rows |= {("the head", cap): {"parser": Mixture(2, VariationalDropout(cap))} for cap in (0.25, 4)}
     rows |= {
-        (f"the head and the {name}", 1): {"parser": Mixture(2), pattern: VariationalDropout()}
+        (f"the head and the {name}", 1): {
+            "parser": Mixture(2, VariationalDropout()),
+            pattern: VariationalDropout(),
+        }
         for name, pattern in _MORE.items()
     }
     click.echo(

@@ -1,121 +1,87 @@
-"""Tables that set methods, or a method's options, side by side on `val`. Each run has one thread."""
+"""Prob-NMN beside the NMN, and its own ideas one by one, on `val`. Each run has one thread."""
 
-import json
-import multiprocessing
-import statistics
-import tempfile
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import ProcessPoolExecutor
-from functools import cache, partial
+from collections.abc import Callable
+from functools import reduce
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import click
-import torch
+from kept_runs import Column, Row, Scores, load, print_columns, scores_of, table_options
 from measure import machine
 
 import cbns
 
-
-class Row(NamedTuple):
-    method: str
-    programs: int
-    options: tuple[tuple[str, Any], ...] = ()
-
-    @property
-    def label(self) -> str:
-        return ", ".join([self.method, *(f"{name}={value}" for name, value in self.options)])
-
-
-_METHODS = {
-    "NMN": cbns.NMN,
-    "Prob-NMN": cbns.ProbNMN,
-    "CBNS": partial(cbns.CBNS, parts={"answer_loss": False}),
+_UNAIDED = {"augmentation": False, "grammar": False}
+_IDEAS = {
+    "NMN: no unlabelled questions": ("nmn", {}),
+    "Prob-NMN": ("prob-nmn", {}),
+    "beta=0": ("prob-nmn", {"beta": 0}),
+    "beta=1": ("prob-nmn", {"beta": 1}),
+    "the empirical prior": ("prob-nmn", {"program_prior": "empirical"}),
 }
-_CHANGES = [
-    (),
-    (("beta", 0),),
-    (("beta", 1),),
-    (("program_prior", "empirical"),),
-    (("modules", "operation"),),
-]
 _TABLES = {
     # 5, 10, 15 and 20% of the 212 distinct training questions.
-    "shapes": [Row(method, programs) for programs in (11, 21, 32, 42) for method in _METHODS],
-    "matched": [
-        Row("CBNS", 11),
-        Row("Prob-NMN", 11),
-        Row("Prob-NMN", 11, (("guide", "variational-dropout"),)),
-    ],
-    "ablations": [Row("Prob-NMN", 11, change) for change in _CHANGES],
-    "clevr": [Row("NMN", 1000), Row("Prob-NMN", 1000)],
-}
-_COLUMNS: dict[str, tuple[str, Callable[[dict], float]]] = {
-    "programs after question coding": (".1%", lambda run: run["coded"]["programs"]["value"]),
-    "questions reconstructed then": (".1%", lambda run: run["coded"]["reconstruction"]["value"]),
-    "programs at the end": (
-        ".1%",
-        lambda run: ((run["coding"] or {}).get("programs") or run["program_exact_match"])["value"],
-    ),
-    "answers": (".1%", lambda run: run["accuracy"]["value"]),
-    "Brier score": (".3f", lambda run: run["brier"]["value"]),
-    "of a constant": (".3f", lambda run: run["brier_of_constant"]),
-    "seconds": (".0f", lambda run: run["seconds"]),
+    "shapes": [Row(name, name.lower(), count) for count in (11, 21, 32, 42) for name in ("NMN", "Prob-NMN")],
+    "ideas": [Row(label, method, 21, _UNAIDED | options) for label, (method, options) in _IDEAS.items()],
+    "clevr": [Row(name, name.lower(), 1000) for name in ("NMN", "Prob-NMN")],
 }
 
-_load = cache(cbns.load)
+
+def _value(*keys: str) -> Callable[[Scores], float | None]:
+    return lambda run: reduce(lambda found, key: found and found.get(key), keys, run)
+
+
+_CODING: dict[str, Column] = {
+    "programs after question coding": (".1%", _value("coded", "programs", "value")),
+    "questions reconstructed then": (".1%", _value("coded", "reconstruction", "value")),
+}
+_UNLABELLED: dict[str, Column] = {
+    "programs of the unlabelled questions": (".1%", _value("unlabelled", "programs", "value")),
+    "those reconstructed": (".1%", _value("unlabelled", "reconstruction", "value")),
+}
+_AT_THE_END: dict[str, Column] = {
+    "programs at the end": (".1%", _value("coding", "programs", "value")),
+    "answers": (".1%", _value("accuracy", "value")),
+    "AUROC": (".3f", _value("auroc", "value")),
+    "Brier score": (".3f", _value("brier", "value")),
+    "of a constant": (".3f", _value("brier_of_constant")),
+    "seconds": (".0f", _value("seconds")),
+}
 
 
 @click.command()
 @click.argument("table", type=click.Choice(list(_TABLES)))
-@click.argument("data", type=click.Path(exists=True))
-@click.option("--seeds", default=5, help="Seeds from 0 to one less than this.")
-@click.option("--jobs", default=2, help="Runs at once.")
-@click.option("--only", multiple=True, help="Only the rows of this method.")
-@click.option("--keep", type=click.Path(path_type=Path), help="Keep runs here. Their scores are reused.")
-def main(table: str, data: str, seeds: int, jobs: int, only: tuple[str, ...], keep: Path | None) -> None:
+@table_options
+def main(table: str, **options: Any) -> None:
     """Train every row of TABLE on DATA, and print the mean and standard deviation over all seeds."""
-    rows = [row for row in _TABLES[table] if not only or row.method in only]
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
-    with tempfile.TemporaryDirectory() as scratch, pool:
-        folder = keep or Path(scratch)
-        started = [[pool.submit(_scores, data, row, seed, folder) for seed in range(seeds)] for row in rows]
-        scores = [[run.result() for run in runs] for runs in started]
-    click.echo(f"{machine()}\n\n| programs | method | {' | '.join(_COLUMNS)} |")
-    click.echo("| --- " * (2 + len(_COLUMNS)) + "|")
-    for row, runs in zip(rows, scores, strict=True):
-        filled = " | ".join(_cell(runs, *column) for column in _COLUMNS.values())
-        click.echo(f"| {row.programs:,} | {row.label} | {filled} |")
-    for name, score in scores[0][0]["baselines"].items():
-        cells = (f"{score['value']:.1%}" if column == "answers" else "" for column in _COLUMNS)
-        click.echo(f"| | {name.replace('_', '-')} | {' | '.join(cells)} |")
+    scored = scores_of(coding if table == "ideas" else all_stages, _TABLES[table], **options)
+    click.echo(f"{machine()}\n")
+    print_columns(scored, _CODING | (_UNLABELLED if table == "ideas" else _AT_THE_END))
 
 
-def _scores(path: str, row: Row, seed: int, folder: Path) -> dict[str, Any]:
-    run = folder / f"{row.label}, {row.programs} programs, seed {seed}".replace(", ", "_").replace(" ", "-")
-    if not (record := run / "scores.json").exists():
-        data, coded, seconds = _load(path), None, 0.0
-        model = _METHODS[row.method](data.domain, **dict(row.options), device="cpu")
-        for part in [{}] if row.method == "CBNS" else [{"stage": 1}, {"resume": True}]:
-            start = time.perf_counter()
-            model.fit(data["train"], programs=row.programs, seed=seed, **part)
-            seconds += time.perf_counter() - start
-            if "stage" in part:
-                coded = model.evaluate_coding(data["val"]).to_dict()
-        model.save(run, force=True)
-        scores = model.evaluate(data["val"]).to_dict()
-        record.write_text(json.dumps(scores | {"coded": coded, "seconds": seconds}))
-    return json.loads(record.read_text())
+def coding(path: str, row: Row, seed: int, folder: Path) -> Scores:
+    """The first stage alone. The programs of the unlabelled training questions are read only to score it."""
+    model, scores = _coded(path, row, seed, folder)
+    train = load(path)["train"]
+    labelled = {train[number].words for number in model.supervision.program_rows}
+    others = {
+        question.words: number for number, question in enumerate(train) if question.words not in labelled
+    }
+    return scores | {"unlabelled": model.evaluate_coding(train[others.values()]).to_dict()}
 
 
-def _cell(runs: Sequence[dict], form: str, read: Callable[[dict], float]) -> str:
-    try:
-        values = [read(run) for run in runs]
-    except TypeError:  # the method has no such score
-        return ""
-    spread = f" ± {statistics.stdev(values):{form}}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):{form}}{spread}"
+def all_stages(path: str, row: Row, seed: int, folder: Path) -> Scores:
+    model, scores = _coded(path, row, seed, folder)
+    start = time.process_time()
+    model.fit(load(path)["train"], resume=True).save(folder, force=True)
+    scores["seconds"] += time.process_time() - start
+    return model.evaluate(load(path)["val"]).to_dict() | scores
+
+
+def _coded(path: str, row: Row, seed: int, folder: Path) -> tuple[cbns.ProbNMN, Scores]:
+    model, seconds = row._replace(steps={"stage": 1}).fit(load(path)["train"], seed, folder / "coded")
+    return model, {"coded": model.evaluate_coding(load(path)["val"]).to_dict(), "seconds": seconds}
 
 
 if __name__ == "__main__":

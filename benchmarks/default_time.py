@@ -10,8 +10,10 @@ import measure
 
 @click.command()
 @click.argument("clevr", type=click.Path(exists=True, path_type=Path))
-def main(clevr: Path) -> None:
-    with tempfile.TemporaryDirectory() as run:
+@click.option("--keep", type=click.Path(path_type=Path), help="A new folder for the run.")
+def main(clevr: Path, keep: Path | None) -> None:
+    with tempfile.TemporaryDirectory() as scratch:
+        run = keep or scratch
         trained = measure.cbns("train", "cbns", clevr, "--programs", 630, "--out", run, "--device", "cpu")
         click.echo(f"{measure.machine()}\n{trained.seconds:.0f} s, {trained.core_seconds:.0f} core-seconds")
         scores = json.loads(

@@ -26,19 +26,23 @@ Column = tuple[str, Callable[[Scores], float | None]]  # a format, and how to re
 
 class Row(NamedTuple):
     label: str
-    method: str
+    method: str | type[cbns.Estimator]
     programs: int | None
     options: Mapping[str, Any] = {}
     steps: Mapping[str, int] = {}
     most_seeds: int = 100
 
     def fit(self, split: Any, seed: int, folder: Path) -> tuple[Any, float]:
-        """The model, which is saved in `folder`, and the seconds that it took."""
-        model = getattr(cbns, METHODS[self.method])(split.domain, **self.options, device="cpu")
-        start = time.perf_counter()
+        """The model, and the core-seconds that it took. A finished fit in `folder` is taken as it is."""
+        kind = getattr(cbns, METHODS[self.method]) if isinstance(self.method, str) else self.method
+        model, timed = kind(split.domain, **self.options, device="cpu"), folder / "seconds.json"
+        if timed.exists():
+            return kind.load(folder, device="cpu"), json.loads(timed.read_text())
+        start = time.process_time()
         model.fit(split, programs=self.programs, seed=seed, **self.steps)
-        seconds = time.perf_counter() - start
+        seconds = time.process_time() - start
         model.save(folder, force=True)
+        timed.write_text(json.dumps(seconds))
         return model, seconds
 
 
@@ -72,7 +76,7 @@ def scores_of(
     keep: Path | None,
 ) -> list[tuple[Row, list[Scores]]]:
     rows = [row for row in rows if not only or row.label in only]
-    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), torch.set_num_threads, (1,))
+    pool = ProcessPoolExecutor(jobs, multiprocessing.get_context("spawn"), _on_one_thread)
     with tempfile.TemporaryDirectory() as scratch, pool:
         folder = keep or Path(scratch)
         started = [
@@ -82,6 +86,11 @@ def scores_of(
             if seed < row.most_seeds
         ]
         return [(row, [run.result() for its_row, run in started if its_row is row]) for row in rows]
+
+
+def _on_one_thread() -> None:
+    torch.set_num_threads(1)
+    torch.set_flush_denormal(True)  # late in a long fit, they would take most of the time
 
 
 def _kept(

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import click
+import mac_on_clevr
 import numpy as np
 from kept_runs import Column, Row, Scores, load, print_columns, scores_of, small_paper, table_options
 from measure import machine
@@ -12,14 +13,21 @@ from sklearn.metrics import roc_auc_score, roc_curve
 
 from cbns.analysis.plots import Figure
 
+_TRAINING_SAMPLE = 500
 _MACS = [Row(method, method, None) for method in ("mac", "mac-pu", "mac-edl")]
 
 
 _TABLES = {
     "clevr": [
         Row("cbns-cl", "cbns-cl", 630),
-        *(Row(name, name, 630, most_seeds=1) for name in ("cbns", "ns-cl", "prob-nmn")),
+        *(Row(name, name, 630, most_seeds=1) for name in ("cbns", "ns-cl", "prob-nmn", "ns-vqa", "mle")),
         *(row._replace(most_seeds=1) for row in _MACS),
+    ],
+    "macs": [
+        Row("mac, on pixels", mac_on_clevr.OnPixels, None, most_seeds=1),
+        Row("mac, on objects", mac_on_clevr.OnObjects, None, most_seeds=1),
+        Row("mac-pu, on objects", mac_on_clevr.PUOnObjects, None, most_seeds=1),
+        Row("mac-edl, on objects", mac_on_clevr.EDLOnObjects, None, most_seeds=1),
     ],
     "shapes": [Row("cbns", "cbns", 11), *_MACS],
     "parts": [
@@ -48,6 +56,7 @@ _TYPES = ("count", "compare_number", "exist", "query_attribute", "compare_attrib
 _ANSWERS: dict[str, Column] = {"answers": (".2%", _value("accuracy"))}
 _BY_TYPE = {kind.replace("_", " "): (".1%", _value("accuracy_by_type", kind)) for kind in _TYPES}
 _CONFIDENCE: dict[str, Column] = {
+    "training answers": (".1%", _value("training")),
     "errors": (".0f", _value("errors")),
     "AUROC of `confidence`": (".3f", _value("auroc")),
     "of `paper_score`": (".3f", _value("paper_aurocs", "paper_score", "auroc")),
@@ -88,8 +97,11 @@ def pixels(path: str, row: Row, seed: int, folder: Path) -> Scores:
     model, seconds = row.fit(data["train"], seed, folder)
     val = data["val"][[question.image in data["val"].images for question in data["val"]]]
     answers = model.predict(val).to_frame()[["correct", "confidence", "paper_score"]].astype(float)
+    train = data["train"][[question.image in data["train"].images for question in data["train"]]]
+    fitted = model.predict(train[:: len(train) // _TRAINING_SAMPLE], draws=10).to_frame()["correct"]
     return model.evaluate(val).to_dict() | {
         "seconds": seconds,
+        "training": float(fitted.mean()),
         "answers": answers.dropna(axis=1).to_dict("list"),
     }
 
@@ -98,7 +110,7 @@ def _roc_curves(scored: Sequence[tuple[Row, list[Scores]]]) -> Figure:
     figure = Figure(8, 4.4)
     axes = figure.subplots()
     for number, (row, runs) in enumerate(
-        entry for entry in scored if entry[0].method.startswith(("cbns", "mac"))
+        entry for entry in scored if entry[0].label.startswith(("cbns", "mac"))
     ):
         columns = {
             name: np.concatenate([run["answers"][name] for run in runs]) for name in runs[0]["answers"]

@@ -2,6 +2,7 @@
 
 import copy
 import time
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -12,10 +13,8 @@ from kept_runs import (
     Column,
     Row,
     Scores,
-    cell,
     load,
     print_columns,
-    print_table,
     scores_of,
     small_paper,
     table_options,
@@ -24,6 +23,7 @@ from measure import machine
 from msgspec import structs
 from sklearn.metrics import roc_auc_score
 
+import cbns
 from cbns.domains.data.images import GivenImages
 from cbns.inference.stages.selection import PAST_THE_LIMIT
 
@@ -32,6 +32,21 @@ _FIRST, _ADDED = 45, 45
 _SHORT = {"parser_steps": 800}  # without augmentation, the labelled pairs are known by heart by then
 _MATCHED = {"parser_steps": 880}  # for a parser that has no stage of 80 steps for the answer loss
 _NO_ANSWERS = {"parts": {"answer_loss": False}}
+
+
+class _AtThePapersRate(cbns.CBNS):
+    """Plain Adam, as at the published size. The small network's own schedule is for far fewer steps."""
+
+    def stages(self, *given: Any) -> Iterator[cbns.Stage]:
+        return (replace(stage, learning_rate=7e-4, kernel_rate=None) for stage in super().stages(*given))
+
+
+class _PaperCBNS(_AtThePapersRate):
+    name = "cbns-paper"
+
+
+class _PaperMLE(_AtThePapersRate, cbns.MLE):
+    name = "mle-paper"
 
 
 _ABLATED = 270
@@ -51,10 +66,10 @@ _READINGS = {
     "voting": {"voting": True},
 }
 _TABLES = {
+    "sizes": [Row("default", "cbns", size) for size in _SIZES],
     "table1": [
-        *(Row("default", "cbns", size) for size in _SIZES),
-        *(Row("paper", "cbns", size, small_paper(), _SHORT) for size in _SIZES[1:]),
-        *(Row("mle, paper", "mle", size, small_paper(), _MATCHED) for size in _SIZES[1:]),
+        Row("paper", _PaperCBNS, _ABLATED, small_paper(), {"parser_steps": 19_000, "joint_steps": 1000}, 2),
+        Row("mle", _PaperMLE, _ABLATED, small_paper(), {"parser_steps": 20_000}, 2),
     ],
     # The first is cbns-cl's parser as it is when it selects, before any answer has taught it.
     "selection": [
@@ -101,14 +116,13 @@ def main(table: str, **options: Any) -> None:
     """Train the parsers of TABLE on DATA, with no images, and score them on `val`."""
     scored = scores_of(active if table == "active" else parser, _TABLES[table], **options)
     click.echo(f"{machine()}\n")
-    if table == "table1":
-        cells = {(row.label, row.programs): cell(runs, *_COLUMNS["answers"]) for row, runs in scored}
-        labels = dict.fromkeys(label for label, _ in cells)
-        print_table(
-            ["", *map(str, _SIZES)],
-            ([label, *(cells.get((label, n), "") for n in _SIZES)] for label in labels),
-        )
-        print_columns(scored, _RANKING | {"seconds": _COLUMNS["seconds"]})
+    if table in ("sizes", "table1"):
+        candidates = {
+            "the likeliest": (".2%", lambda run: run["likeliest"]),
+            "any of 3": (".2%", lambda run: run["any_of_3"]),
+        }
+        answers, seconds = ({name: _COLUMNS[name]} for name in ("answers", "seconds"))
+        print_columns(scored, answers | _RANKING | candidates | seconds)
         return
     if table == "selection":
         print_columns(scored, _RANKING)
@@ -137,7 +151,7 @@ def active(path: str, row: Row, seed: int, folder: Path) -> Scores:
     rows = np.random.default_rng(seed).permutation(len(train))[: _FIRST + _ADDED].tolist()
     whole, start = row._replace(programs=None), time.perf_counter()
     if row.label == "suggested":
-        first, _ = whole.fit(train.with_programs(rows[:_FIRST]), seed, folder)
+        first, _ = whole.fit(train.with_programs(rows[:_FIRST]), seed, folder / "first")
         rows[_FIRST:] = first.suggest(train.with_programs(rows[:_FIRST]), count=_ADDED).index
     model, _ = whole.fit(train.with_programs(rows), seed, folder)
     seconds = time.perf_counter() - start
@@ -151,7 +165,11 @@ def program_scores(model: Any, val: Any) -> Scores:
     table = model.select_programs(val)
     right = (table["program"] == [str(question.program) for question in val]).to_numpy()
     agreed = table["reason"].isna().to_numpy() | (table["reason"] == PAST_THE_LIMIT).to_numpy()
+    beams = model._predictive().parse([question.words for question in val], 3)
+    found = [[program == q.program for program, _ in beam] for q, beam in zip(val, beams, strict=True)]
     return {
+        "likeliest": np.mean([beam[0] for beam in found]),
+        "any_of_3": np.mean([any(beam) for beam in found]),
         "answers": float(answers["correct"].mean()),
         "programs": right.mean(),
         "wrong": int((~right).sum()),

@@ -253,7 +253,7 @@ def _humans(data: Path) -> Split:
 
 
 def _false_premises(split: Split) -> Split:
-    """Each question is moved to the next one's scene, and kept if its own program fails there."""
+    """Each question is moved to another's scene, and kept if its own program fails there."""
     moved = [
         replace(q, image=other.image, answer=_NONSENSE) for q, other in zip(split, split[::-1], strict=True)
     ]

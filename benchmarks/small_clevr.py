@@ -37,7 +37,7 @@ def fitted(kind: str, data: Path, seed: int, folder: Path) -> Any:
 
 
 def of_components(predict: Callable, *numbers: int) -> Callable:
-    """A mixture's first component is, weight for weight, the single fit of the same seed."""
+    """With only these components of a mixture. The first is the single fit of the same seed and guide."""
     return poutine.condition(predict, {"component": tensor(numbers)})
 
 

@@ -92,7 +92,7 @@ def step(clevr: Path) -> None:
 def _parser_stage(model: cbns.CBNS, split: Split, steps: int, seed: int) -> Stage:
     data = model._training_data(split, FitOptions(_PROGRAMS, seed, steps, None))
     model._build(data.vocabulary, seed)
-    return parser_stage(model._networks["model"], model._networks["guide"], data)
+    return parser_stage(model._networks["model"], model._networks["guide"], data, model.config.preset)
 
 
 def _plain_loss(model: torch.nn.Module, guide: torch.nn.Module, batch: Batch) -> Tensor:

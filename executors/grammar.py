@@ -1,6 +1,7 @@
 """The well-typed programs of a domain, as an automaton over stacks of types."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from jaxtyping import Bool, Int
@@ -35,6 +36,26 @@ class Automaton(nn.Module):
         for token in programs.unbind(-1)[:-1]:
             states.append(self.successor[states[-1], token])
         return torch.stack(states, -1)
+
+    def without(self, token: int) -> "Automaton":
+        """For the sequences that lack this token."""
+        successor = self.successor.clone()
+        successor[:, token] = DEAD
+        return self._narrowed(successor)
+
+    def ending_like(self, tokens: Sequence[int]) -> "Automaton":
+        """For the sequences that end in a state to which one of these tokens leads."""
+        successor, last = self.successor.clone(), self.successor[:, list(tokens)].unique()
+        successor[START:, END] = DEAD
+        successor[last, END] = self.successor[last, END]
+        return self._narrowed(successor)
+
+    def _narrowed(self, successor: Int[Tensor, "states tokens"]) -> "Automaton":
+        """It has the same states, so a network that reads them can write by it."""
+        steps = (successor[:, END] != DONE) * (self.max_steps + 1)
+        for _ in range(self.max_steps):
+            steps = steps.minimum(steps[successor].amin(-1) + 1)
+        return Automaton(successor.tolist(), steps.tolist(), self.max_steps).to(successor.device)
 
 
 class Grammar(Automaton):

@@ -14,6 +14,7 @@ from cbns.guides.families import Autoguide, Guide, Mixture, Point
 from cbns.inference.elbo import Baseline
 from cbns.inference.stages.recipes import Preset
 from cbns.models.modules.banks import ModuleKind
+from cbns.models.modules.mac_cell import MACSizes
 from cbns.models.named import Custom
 from cbns.models.parts import Parts
 from cbns.models.priors import Prior
@@ -108,8 +109,14 @@ class ProbNMNConfig(Config, frozen=True, kw_only=True):
     baseline: Baseline
     samples: int
     length_normalised: bool
+    augmentation: bool | None = None  # None follows the preset
+    grammar: bool | None = None
+    several_views: bool = False  # of each image, in prediction
     parser: Custom | None = None
     perception: Custom | None = None
+
+    def has(self, aid: Literal["augmentation", "grammar"]) -> bool:
+        return self.preset == "default" if (given := getattr(self, aid)) is None else given
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -141,6 +148,7 @@ class CBNSConfig(Config, frozen=True):
 
 class MACConfig(Config, frozen=True):
     preset: Preset = "default"
+    sizes: MACSizes | None = None  # None in a run from before they were stored
 
 
 class _WholeNumbers(msgspec.Struct, frozen=True):

@@ -28,7 +28,7 @@ from cbns.models.parsers.sequences import OverSequences
 Baseline = Literal["leave-one-out", "moving-average"]
 Site = dict[str, Any]
 
-_UPDATE = 0.99  # the appendix's D, in b += D (R - b)
+_APPENDIX_DECAY = 0.01  # Prob-NMN's appendix has b += 0.99 (R - b)
 
 
 def elbo_for(guide: RandomLayers, *networks: str) -> ELBO:
@@ -75,14 +75,15 @@ class ScoreFunctionELBO(WeightELBO):
         samples: int,
         length_normalised: bool,
         average: Float[Tensor, ""] | None = None,
+        decay: float = _APPENDIX_DECAY,
     ) -> None:
         """`length_normalised` averages each sequence's log probability over its tokens. That is no ELBO.
 
-        `average` is where the moving average of the rewards is kept.
+        `average` is where the moving average of the rewards is kept, and `decay` the share that a step keeps.
         """
         super().__init__()
         self.baseline, self.samples, self.length_normalised = baseline, samples, length_normalised
-        self.average = torch.zeros(()) if average is None else average
+        self.average, self.decay = torch.zeros(()) if average is None else average, decay
 
     def differentiable_loss(
         self, model: Callable, guide: Callable, *args: Any, **kwargs: Any
@@ -120,7 +121,7 @@ class ScoreFunctionELBO(WeightELBO):
             centred = by_question - by_question.mean(-1, keepdim=True)
             return (centred * self.samples / (self.samples - 1)).flatten()
         advantage = reward - self.average
-        self.average += _UPDATE * processes.mean(advantage.mean()).nan_to_num(0, 0, 0)
+        self.average += (1 - self.decay) * processes.mean(advantage.mean()).nan_to_num(0, 0, 0)
         return advantage
 
 

@@ -1,6 +1,6 @@
 """Muon for convolution kernels and AdamW for the rest, with a state that safetensors can store."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 from jaxtyping import Float
@@ -30,6 +30,7 @@ class Optimizer(PyroOptim):
         kernel_rate: float | None,
         examples: int = 1,
         processes: ProcessGroup = ALONE,
+        as_kernels: Sequence[Tensor] = (),
     ) -> None:
         """With no `kernel_rate`, this is plain Adam for every parameter."""
         super().__init__(torch.optim.AdamW, {})
@@ -40,14 +41,15 @@ class Optimizer(PyroOptim):
         self._learning_rate, self._kernel_rate = learning_rate, kernel_rate or 0
         self._examples, self._processes = examples, processes
         self._kernels = [tensor for tensor in self._names if tensor.dim() == 4 and not plain_adam]
+        self._kernels += as_kernels
         self._velocities = [torch.zeros_like(kernel) for kernel in self._kernels]
-        matrices = [
-            tensor for tensor in self._names if tensor.dim() > 1 and (plain_adam or tensor.dim() != 4)
-        ]
+        by_muon = set(self._kernels)
+        matrices = [tensor for tensor in self._names if tensor.dim() > 1 and tensor not in by_muon]
         vectors = [tensor for tensor in self._names if tensor.dim() < 2]
+        vectors += [tensor for tensor in posterior.parameters() if tensor not in by_muon]
         groups = [
             {"params": matrices, "weight_decay": weight_decay},
-            {"params": [*vectors, *posterior.parameters()], "weight_decay": 0.0},
+            {"params": vectors, "weight_decay": 0.0},
         ]
         self._adam = torch.optim.AdamW(groups, betas=(0.9, 0.999 if plain_adam else 0.99), foreach=True)
         self._clear()

@@ -51,6 +51,7 @@ class Stage:
         network: The point weights that are trained. By default, `model`'s.
         posterior: The guide's parameters that are trained. By default, `guide`'s.
         layers: For the run's record: each random layer that this stage fits, with its number of examples.
+        as_kernels: Matrices that Muon trains too.
 
     Example:
         ```python
@@ -79,6 +80,7 @@ class Stage:
     network: nn.Module | None = None
     posterior: nn.Module | None = None
     layers: Mapping[str, int] = field(default_factory=dict)
+    as_kernels: Sequence[Tensor] = ()
 
     def __post_init__(self) -> None:
         with located(f"the stage {self.name!r}"):
@@ -169,7 +171,7 @@ def run_svi(
     bar = tqdm(desc=title, total=stage.steps, initial=start.step, unit="step", mininterval=1, **quiet)
     with bar, _training(both[0]), processes.normalising(both[0]), _deferred_interrupt() as interrupted:
         settings = (stage.learning_rate, stage.weight_decay, stage.kernel_rate, stage.examples, processes)
-        optimizer = Optimizer(both[0], both[1], *settings)
+        optimizer = Optimizer(both[0], both[1], *settings, stage.as_kernels)
         optimizer.load(_copied(start, both)[0].optimizer)
         svi, good = SVI(stage.model, stage.guide, optimizer, stage.loss), _copied(start, both)
         for step in range(start.step, stage.steps):

@@ -244,6 +244,10 @@ class Model(nn.Module):
         in_head = self.random_head(network_of(layer)).parameters()
         return is_head(layer) or any(attrgetter(layer)(self) is weight for weight in in_head)
 
+    def copies(self, counts: Mapping[str, int]) -> Mapping[str, int]:
+        """How many of each network a mixture has, given the `counts` of those with random layers."""
+        return counts
+
     def kl_scale(self, layer: str) -> float:
         """What multiplies the KL of one random layer."""
         return self.kl_weight

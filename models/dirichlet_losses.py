@@ -14,17 +14,19 @@ Losses = Float[Tensor, "questions"]
 
 
 def prior_network_loss(
-    concentration: Concentration, answers: Answers, familiar: Bool[Tensor, "questions"]
+    concentration: Concentration, answers: Answers, familiar: Bool[Tensor, "questions"], reverse: bool = False
 ) -> Losses:
     """Malinin and Gales (2018): the KL from a target that is sharp at the answer, or flat if not `familiar`.
 
     The sharp one has a mean of `SMOOTHING` on each other answer, or of half an even share if that is less.
+    The `reverse` KL is that of Malinin and Gales (2019), and learns better while many answers are in doubt.
     """
     count = concentration.shape[-1]
     other = min(SMOOTHING, 0.5 / count)
     sharp = TARGET_PRECISION * (other + (1 - other * count) * one_hot(answers, count))
     target = torch.where(familiar[:, None], sharp, 1).to(concentration.dtype)
-    return kl_divergence(Dirichlet(target), Dirichlet(concentration))
+    wanted, given = Dirichlet(target), Dirichlet(concentration)
+    return kl_divergence(given, wanted) if reverse else kl_divergence(wanted, given)
 
 
 def expected_squared_error(concentration: Concentration, answers: Answers) -> Losses:

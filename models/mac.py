@@ -29,7 +29,7 @@ class MACModel(Model):
     def __init__(
         self, domain: Domain, reader: QuestionReader, reasoner: Reasoner, output: Output, paper: bool
     ) -> None:
-        """With `paper`, the evidential loss is the squared error with the whole of its penalty."""
+        """With `paper`, the two Dirichlet losses are as they were first published."""
         super().__init__(domain, reader.vocabulary)
         self.reader, self.reasoner = reader, reasoner
         self.output, self.paper = output, paper
@@ -39,7 +39,8 @@ class MACModel(Model):
         """p(answer | question, image). Where `labelled` is false, the image is noise."""
         (reader, reading), (reasoner, reasoning) = map(self.draw, MAC_LAYERS)
         question = reader(batch.words, _one_draw(reading))
-        logits = reasoner(question, batch.images, batch.image_of, _one_draw(reasoning))
+        seen = reasoner.features(batch.images) if batch.features is None else batch.features
+        logits = reasoner(question, seen, batch.image_of, _one_draw(reasoning))
         answers = None if batch.answers is None else batch.answers.clamp(min=0)
         known = True if batch.answers is None else batch.answers != UNLABELLED
         with self.questions(batch), poutine.mask(mask=known):
@@ -62,7 +63,7 @@ class MACModel(Model):
     ) -> losses.Losses:
         if self.output == "prior-network":
             familiar = torch.ones_like(answers).bool() if batch.labelled is None else batch.labelled
-            return losses.prior_network_loss(concentration, answers, familiar)
+            return losses.prior_network_loss(concentration, answers, familiar, reverse=not self.paper)
         if self.training:
             self.epochs += batch.processes * batch.questions / (batch.total_questions or batch.questions)
         penalty = (self.epochs / _ANNEALING_EPOCHS).clamp(max=1) * losses.misleading_evidence(

@@ -45,6 +45,7 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         least_rival: A candidate with a lower probability is left out of Algorithm 1's rankings.
         curriculum: Whether perception first learns from the shorter programs and emptier scenes.
         concept_confidence: Whether Eq. 12 weighs the concepts.
+        pasting: Whether located images also get objects of other images, half hidden behind their own.
         rough_images: Whether labelled images are also seen blurred, noisy and heavily compressed.
         familiarity: Whether an image unlike those of training gets an abstention.
         imaginary_draws: The weight of the draws that are spread over all answers, beside the real ones.
@@ -72,6 +73,7 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     least_rival: float = 0.0  # a candidate with a lower probability has no place in those rankings
     curriculum: bool = False
     concept_confidence: bool = True  # whether Eq. 12 weighs the concepts
+    pasting: bool = True
     rough_images: bool = False  # whether labelled images are also seen blurred, noisy and heavily compressed
     familiarity: bool = False  # whether an image unlike those of training gets an abstention
     imaginary_draws: float = IMAGINARY_DRAWS  # spread over all answers, beside the real ones

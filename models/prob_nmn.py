@@ -1,5 +1,6 @@
 """Prob-NMN (Vedantam et al. 2019) as a Pyro model. With no reconstructor and `beta` 0, it is the NMN."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 
 import pyro
@@ -90,6 +91,14 @@ class ProbNMNModel(ProgramModel):
 
     def features(self, batch: Batch) -> Tensor:
         return self.perception.features(batch.images)
+
+    def copies(self, counts: Mapping[str, int]) -> Mapping[str, int]:
+        """All components have one prior, and each parser has one reconstructor."""
+        return {
+            "program_prior": 1,
+            **({"reconstructor": counts[PARSER]} if self.reconstructor else {}),
+            **counts,
+        }
 
     def kl_scale(self, layer: str) -> float:
         """As its layer's likelihood is scaled, so that one example counts once against the prior."""

@@ -20,6 +20,7 @@ from cbns.domains.data.splits import UNLABELLED, Split
 from cbns.executors.errors import InputError, first_call
 from cbns.inference.predictive.batches import usable_rows
 from cbns.inference.predictive.posterior import PosteriorPredictive
+from cbns.inference.predictive.prediction import answer_counts
 from cbns.inference.predictive.replicates import Replicates, prior_weights, replicate
 from cbns.inference.scoring import metrics
 from cbns.inference.scoring.baselines import Baselines
@@ -159,9 +160,7 @@ def _against(baselines: Baselines | None, split: Split, made: Replicates) -> Che
     if baselines is None or len(set(clusters)) < FEWEST_CLUSTERS:
         return Skipped(_BASELINES, "the questions are too few" if baselines else "the run holds none")
     truth = np.array([question.answer for question in asked])
-    votes = [
-        np.bincount(column, minlength=len(answers) + 1)[:-1].argmax() for column in made.answers[:, rows].T
-    ]
+    votes = [answer_counts(column, len(answers)).argmax() for column in made.answers[:, rows].T]
     right = truth == np.array(answers)[votes]
     guesses = {name: truth == guessed for name, guessed in baselines.answers(split.domain, asked).items()}
     name, theirs = max(guesses.items(), key=lambda pair: pair[1].mean())

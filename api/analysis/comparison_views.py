@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from cbns.analysis.comparison_scores import BASELINES, FEWEST_CLUSTERS, KINDS, Row
-from cbns.analysis.conditions import UNKNOWN
+from cbns.analysis.conditions import ABSENT, UNKNOWN
 from cbns.analysis.curves import curves_of, plot_curves
 from cbns.analysis.plots import Figure
 from cbns.domains.data.answers import some_of
@@ -19,6 +19,11 @@ from cbns.inference.scoring.metrics import FEWEST_ERRORS, Estimate
 from cbns.results import Result
 
 _WIDEST_CELL = 40
+_QUESTIONS = {
+    "accuracy": "Which is more accurate?",
+    "log_score": "Which gives the true answer more probability, by the log score?",
+    "auroc": "Which knows better when it is wrong, by the AUROC?",
+}
 
 
 @dataclass(frozen=True)
@@ -54,16 +59,20 @@ def tables(summary: Summary) -> dict[str, Any]:
         for name, row in summary.rows.items()
         if name != first
     }
-    known = {name: set(cells) - {UNKNOWN} for name, cells in summary.conditions.items()}
-    unlike = {
-        name: list(map(Cell, cells)) for name, cells in summary.conditions.items() if len(known[name]) > 1
-    }
+    unlike, own = {}, {}
+    for name, cells in summary.conditions.items():
+        if len(set(cells) - {UNKNOWN, ABSENT}) > 1:
+            unlike[name] = list(map(Cell, cells))
+        elif ABSENT in cells and set(cells) - {UNKNOWN, ABSENT}:
+            own[name] = list(map(Cell, cells))
     return {
+        "verdict": _verdict(summary),
         "headline": _headline(summary),
         "scores": Table(["", *titles, "Brier, constant", "errors", "abstained", "seeds"], scores),
         "differences": Table([f"minus {first}", *titles], differences),
         "notes": _notes(summary),
         "unlike": Table(["not alike in", *summary.results], unlike),
+        "own": Table(["only some have", *summary.results], own),
         "alike": "; ".join(
             f"{name}: {cells[0]}" for name, cells in summary.conditions.items() if len(set(cells)) == 1
         ),
@@ -73,6 +82,7 @@ def tables(summary: Summary) -> dict[str, Any]:
 def as_text(summary: Summary) -> str:
     parts = tables(summary)
     paragraphs = [
+        "\n".join(f"{question} {answer}" for question, answer in parts["verdict"].items()),
         parts["headline"],
         *(_aligned(parts[name]) for name in ("scores", "differences") if parts[name].rows),
         "\n".join(parts["notes"]),
@@ -102,6 +112,40 @@ def plot_scores(summary: Summary) -> Figure:
     panels[0].set_yticks(range(len(summary.rows)), list(summary.rows))
     panels[0].set_ylim(len(summary.rows) - 0.5, -0.5)
     return figure
+
+
+def _verdict(summary: Summary) -> dict[str, str]:
+    """Questions, and what the differences from the first method say of them."""
+    (first, *others), rows = summary.results, summary.rows
+    verdict = {
+        question: " ".join(_judged(name, first, rows, key) for name in others)
+        for key, question in _QUESTIONS.items()
+        if others
+    }
+    gains = (f"{name}: {_beside_a_constant(rows[name])}." for name in summary.results)
+    return verdict | {"Do the confidences beat a constant one on the Brier score?": " ".join(gains)}
+
+
+def _judged(name: str, first: str, rows: dict[str, Row], key: str) -> str:
+    cell, kind = _difference(rows[name], rows[first], key), KINDS[key]
+    if not cell.text:
+        return f"The {kind.title} of {name} or of {first} is undefined."
+    ours, theirs = (f"{rows[one].scores[key].estimate.value:{kind.form}}" for one in (name, first))
+    if cell.verdict == "better":
+        return f"{name} beats {first}, with {ours} against {theirs}."
+    if cell.verdict == "worse":
+        return f"{first} beats {name}, with {theirs} against {ours}."
+    why = "too little lies behind it" if "†" in cell.text else "the interval of the difference holds 0"
+    return f"Undecided between {first} ({theirs}) and {name} ({ours}), as {why}."
+
+
+def _beside_a_constant(row: Row) -> str:
+    if row.inconclusive:
+        return "too little to judge by"
+    ours = row.scores["brier"].estimate.value
+    return (
+        f"{'yes' if ours < row.brier_of_constant else 'no'}, {ours:.4f} against {row.brier_of_constant:.4f}"
+    )
 
 
 def _headline(summary: Summary) -> str:

@@ -128,11 +128,8 @@ def _worst(findings: Iterable[Finding]) -> list[Finding]:
     """One for each topic, however many components have it."""
     chosen: dict[str, Finding] = {}
     for found in findings:
-        if (
-            chosen.setdefault(topic := stage_of_any(found.topic), found).verdict
-            != "doubtful"
-            == found.verdict
-        ):
+        first = chosen.setdefault(topic := stage_of_any(found.topic), found)
+        if found.verdict == "doubtful" and first.verdict != "doubtful":
             chosen[topic] = found
     return list(chosen.values())
 

@@ -119,6 +119,8 @@ def _parts(settings: tuple[str, ...]) -> dict[str, str]:
 @click.option(
     "--length-normalised/--no-length-normalised", default=None, help="NMNs.  [default: by the preset]"
 )
+@click.option("--augmentation/--no-augmentation", default=None, help="NMNs.  [default: by the preset]")
+@click.option("--grammar/--no-grammar", default=None, help="NMNs.  [default: by the preset]")
 @click.option(
     "--calibration-images",
     type=shared.COUNT,

@@ -204,7 +204,8 @@ class CBNS(Estimator):
     def build(self, vocabulary: Vocabulary) -> CBNSModel:
         """Make the Pyro model: a parser, perception and the executor that joins them."""
         domain, parts = self.domain, self.parts
-        sizes = _PUBLISHED if parts.published_size else Sizes()
+        small = Sizes(dropout=0) if self.config.preset == "paper" else Sizes()
+        sizes = _PUBLISHED if parts.published_size else small
         perception = SceneNetwork(
             domain, bool(self.config.backbone), not self._reads_labels, self._user.perception
         )
@@ -232,7 +233,7 @@ class CBNS(Estimator):
         if options.joint_steps and not data.for_parser and not number:
             _log.warning("joint_steps has no effect, as no answer teaches the parser in this fit.")
         if not self._state.is_done(PARSER, number):
-            yield parser_stage(model, guide, data)
+            yield parser_stage(model, guide, data, self.config.preset)
         seeing = [CURRICULUM] * (self.parts.curriculum and not data.scenes) + [PERCEPTION]
         for name in seeing if data.supervision.perception else ():
             if not self._state.is_done(name, number):

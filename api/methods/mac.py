@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any, ClassVar, NoReturn
 
 import torch
+from msgspec import structs
 
 from cbns.domains.data.splits import Split
 from cbns.domains.data.vocabulary import Vocabulary
@@ -14,7 +15,7 @@ from cbns.guides.model_guides import RandomLayers
 from cbns.inference.config import MACConfig, require_known
 from cbns.inference.layer_choices import GuideChoice
 from cbns.inference.stages.data import TrainingData
-from cbns.inference.stages.mac import mac_recipe, reasoning_stage
+from cbns.inference.stages.mac import MACRecipe, mac_recipe, reasoning_stage
 from cbns.inference.stages.recipes import PRESETS, Preset
 from cbns.inference.svi import Stage
 from cbns.models.mac import MAC_LAYERS, MACModel, Output
@@ -39,7 +40,7 @@ class MAC(Estimator):
 
     Example:
         ```python
-        model = cbns.MAC(data.domain).fit(data["train"], perception_steps=1500)
+        model = cbns.MAC(data.domain).fit(data["train"], perception_steps=2000)
         ```
     """
 
@@ -61,11 +62,12 @@ class MAC(Estimator):
     ) -> None:
         require_domain(type(self), domain)
         require_known("preset", preset, PRESETS)
+        sizes = mac_recipe(domain, preset).sizes
         if not isinstance(domain.layout, Grid):
             backbone = backbone_name(backbone) or mac_recipe(domain, preset).backbone
         elif backbone_name(backbone):
             raise InputError("MAC on a grid reads its cells, and takes no backbone")
-        super().__init__(domain, guide=guide, backbone=backbone, device=device, preset=preset)
+        super().__init__(domain, guide=guide, backbone=backbone, device=device, preset=preset, sizes=sizes)
         if not all(map(self.config.is_point, self._choices.guides)):
             raise InputError(f"{self.name} has point weights, so its only guide is a mixture of points")
 
@@ -76,17 +78,27 @@ class MAC(Estimator):
     def build(self, vocabulary: Vocabulary) -> MACModel:
         """Make the Pyro model: a reader of questions, and the cell that reasons over the image."""
         domain, paper = self.domain, self.config.preset == "paper"
-        sizes, view = mac_recipe(domain, self.config.preset).sizes, _PUBLISHED_VIEW if paper else None
+        sizes, view = self._recipe.sizes, _PUBLISHED_VIEW if paper else None
         features = image_features(domain.layout, bool(self.config.backbone), sizes.state, view)
         reader, reasoner = QuestionReader(vocabulary, sizes), Reasoner(features, len(domain.answers), sizes)
         return MACModel(domain, reader, reasoner, self._output, paper)
 
     def stages(self, model: MACModel, guide: RandomLayers, data: TrainingData) -> Iterator[Stage]:
         """Yield the one stage, in which all the weights learn from answers."""
-        yield reasoning_stage(model, guide, data, self.config.preset)
+        yield reasoning_stage(model, guide, data, self._recipe)
+
+    @property
+    def _recipe(self) -> MACRecipe:
+        usual = mac_recipe(self.domain, self.config.preset, earlier=self.config.sizes is None)
+        return usual._replace(sizes=self.config.sizes or usual.sizes)
+
+    def _adopt(self, stored: MACConfig) -> None:
+        """A run keeps the sizes that it was made with."""
+        self.config = structs.replace(self.config, sizes=stored.sizes)
 
     def _aids(self) -> dict[str, str | None]:
-        return {"augmentation": None, "decoding constraints": None}
+        turned = self._recipe.aided and isinstance(self.domain.layout, Grid)
+        return {"augmentation": "the grid's symmetries" if turned else None, "decoding constraints": None}
 
 
 class MACPU(MAC):

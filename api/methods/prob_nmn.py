@@ -45,7 +45,7 @@ from cbns.models.parsers.parser import AttentionParser
 from cbns.models.parsers.program_priors import OwnProgramPrior, ProgramLSTM
 from cbns.models.parsers.reconstructors import Reconstructor
 from cbns.models.parsers.user_parser import ParserFactory, UserParser
-from cbns.models.perception.feature_maps import image_features
+from cbns.models.perception.feature_maps import VIEWS, image_features
 from cbns.models.perception.user_networks import PerceptionChoice, UserFeatures
 from cbns.models.prob_nmn import ProbNMNModel, TermWeights
 from cbns.models.program_model import PROGRAM_LAYERS
@@ -73,6 +73,8 @@ class ProbNMN(Estimator):
         baseline: Of the programs' rewards: `"leave-one-out"` or `"moving-average"`.
         samples: The programs that are drawn for each question in training.
         length_normalised: Average each sequence's log probability over its tokens, which is no ELBO.
+        augmentation: Whether the labelled questions are also reworded.
+        grammar: Whether the parser and the prior can give only well-typed programs.
         prior: The weights are point estimates, unless a `prior` or a `guide` is given. Then one layer of the
             parser and one of the modules' features are random, as in `CBNS`.
         guide: See `prior`.
@@ -110,6 +112,8 @@ class ProbNMN(Estimator):
         baseline: Baseline | None = None,
         samples: int | None = None,
         length_normalised: bool | None = None,
+        augmentation: bool | None = None,
+        grammar: bool | None = None,
         prior: PriorChoice = None,
         guide: GuideChoice = None,
         kl_weight: float = 1.0,
@@ -135,17 +139,22 @@ class ProbNMN(Estimator):
         settings: dict[str, Any] = {
             name: getattr(recipe, name) if value is None else value for name, value in given
         }
+        backbone = backbone or (recipe.backbone if perception is None else None)
+        learned = perception is None and not backbone_name(backbone) and not isinstance(domain.layout, Grid)
         super().__init__(
             domain,
             prior=prior,
             guide=guide,
             kl_weight=kl_weight,
-            backbone=backbone or (recipe.backbone if perception is None else None),
+            backbone=backbone,
             device=device,
             preset=preset,
             beta=beta,
             modules=modules,
             program_prior=by_name(program_prior) if self._user_prior else program_prior,
+            augmentation=augmentation,
+            grammar=grammar,
+            several_views=learned,
             **settings,
             **self._user.names,
         )
@@ -182,7 +191,7 @@ class ProbNMN(Estimator):
         Args:
             image: As for `ask`.
             answer: One of the domain's.
-            draws: The programs that are drawn from the prior.
+            draws: The programs that are drawn from the prior, among those that give this kind of answer.
             top: How many to show, each with its likeliest question.
             seed: Of the draws.
 
@@ -235,11 +244,12 @@ class ProbNMN(Estimator):
     def build(self, vocabulary: Vocabulary) -> ProbNMNModel:
         """Make the Pyro model: a prior over programs, a reconstructor, a parser and the neural modules."""
         domain, recipe, config, user = self.domain, self._recipe, self.config, self._user
+        typed = config.has("grammar")
         # Built first, so that one seed starts both methods from the same parser and modules.
         parser = (
-            UserParser(user.parser, domain, vocabulary, recipe.aided)
+            UserParser(user.parser, domain, vocabulary, typed)
             if user.parser
-            else AttentionParser(domain, vocabulary, recipe.sequences, recipe.aided)
+            else AttentionParser(domain, vocabulary, recipe.sequences, typed)
         )
         features = (
             image_features(domain.layout, bool(config.backbone), recipe.channels, recipe.backbone_view)
@@ -247,7 +257,7 @@ class ProbNMN(Estimator):
             else UserFeatures(user.perception, domain)
         )
         modules = ModuleNetwork(domain, features, recipe.library, config.modules)
-        prior = self._user_prior or ProgramLSTM(domain, recipe.program_prior, typed=recipe.aided)
+        prior = self._user_prior or ProgramLSTM(domain, recipe.program_prior, typed)
         reconstructor = Reconstructor(domain, vocabulary, recipe.sequences)
         on_question = config.supervision_weight if recipe.alpha_on_question else 1
         terms = TermWeights(config.beta, config.supervision_weight, on_question, config.answer_weight)
@@ -273,15 +283,20 @@ class ProbNMN(Estimator):
 
     def _predictive(self, draws: int = 100, seed: int = 0) -> ProbNMNPredictive:
         trained = self._state.training is None or self._state.is_done(MODULES)
+        views = len(VIEWS) if self.config.several_views else 1
         return ProbNMNPredictive(
-            self._guides(), int(draws), int(seed), rule=self._rule(), modules_trained=trained
+            self._guides(), int(draws), int(seed), rule=self._rule(), views=views, modules_trained=trained
         )
 
+    def _adopt(self, stored: ProbNMNConfig) -> None:
+        """A run that was made with one view keeps its answers."""
+        self.config = structs.replace(self.config, several_views=stored.several_views)
+
     def _aids(self) -> dict[str, str | None]:
-        aided = self._recipe.aided
+        augmented = ["questions"] * self.config.has("augmentation") + ["images"] * self.config.several_views
         return {
-            "augmentation": "questions" if aided else None,
-            "decoding constraints": "typed grammar" if aided else None,
+            "augmentation": " and ".join(augmented) or None,
+            "decoding constraints": "typed grammar" if self.config.has("grammar") else None,
             "programs run by": "neural modules",
         }
 
@@ -316,6 +331,8 @@ class NMN(ProbNMN):
         baseline: Baseline | None = None,
         samples: int | None = None,
         length_normalised: bool | None = None,
+        augmentation: bool | None = None,
+        grammar: bool | None = None,
         prior: PriorChoice = None,
         guide: GuideChoice = None,
         kl_weight: float = 1.0,
@@ -334,6 +351,8 @@ class NMN(ProbNMN):
             baseline=baseline,
             samples=samples,
             length_normalised=length_normalised,
+            augmentation=augmentation,
+            grammar=grammar,
             prior=prior,
             guide=guide,
             kl_weight=kl_weight,

@@ -135,9 +135,11 @@ class _Cutout(NamedTuple):
 
 
 class Occluder:
-    def __init__(self, pixels: Callable[[str], Pixels], scenes: Mapping[str, SceneLabels]) -> None:
+    def __init__(
+        self, pixels: Callable[[str], Pixels], scenes: Mapping[str, SceneLabels], pasting: bool = True
+    ) -> None:
         self.pixels, self.scenes = pixels, scenes
-        self.covered = {name: _foreground(pixels(name)) for name in islice(scenes, _IMAGES)}
+        self.covered = {name: _foreground(pixels(name)) for name in islice(scenes, _IMAGES * pasting)}
         self.cutouts = [
             cutout
             for name, covered in self.covered.items()

@@ -33,7 +33,7 @@ from cbns.executors.interpreter import execute
 from cbns.executors.programs import Program
 from cbns.executors.scenes import Scene, one_hot_attributes
 
-_QUESTIONS, _CANDIDATES = 10, 16  # for each image, and for each question
+_CANDIDATES = 16  # for each question
 
 
 class World(NamedTuple):
@@ -41,10 +41,11 @@ class World(NamedTuple):
     margin: float = 0.2  # between two objects along each relation, so that a person could tell it
     most_hidden: tuple[float, float] = (0.0, 0.6)  # bounds on the largest share of any object that is hidden
     condition: str | None = None
+    questions: int = 10  # about each image
 
 
 # For train, and for the other splits.
-_SHIFTS = {
+SHIFTS = {
     None: (World(), World()),
     "pairs": (World(condition="a"), World(condition="b")),
     "objects": (World(), World(range(11, 16), margin=0.1, most_hidden=(0.0, 0.8))),
@@ -74,17 +75,17 @@ def rendered_splits(
     domain: Domain, sizes: Mapping[str, int], shift: str | None, rng: np.random.Generator, root: Path | None
 ) -> dict[str, Split]:
     shift = None if shift is None else str(shift).strip().casefold()
-    if shift not in _SHIFTS:
-        raise unknown("shift", shift, filter(None, _SHIFTS))
+    if shift not in SHIFTS:
+        raise unknown("shift", shift, filter(None, SHIFTS))
     if root and not domain.matches(CLEVR):
         write_domain(domain, root / DOMAIN_FILE)
     return {
-        name: _split(domain, name, size, _SHIFTS[shift][name != "train"], rng, root)
+        name: rendered_split(domain, name, size, SHIFTS[shift][name != "train"], rng, root)
         for name, size in sizes.items()
     }
 
 
-def _split(
+def rendered_split(
     domain: Domain, name: str, images: int, world: World, rng: np.random.Generator, root: Path | None
 ) -> Split:
     arrangements, scenes, questions = {}, {}, list[Question]()
@@ -97,7 +98,9 @@ def _split(
         record = arrangement.record()
         scenes[image] = scene_labels(CLEVR, msgspec.convert(record, SceneRecord))
         writer = QuestionWriter(record, rng) if domain.matches(CLEVR) else EverydayWriter(rng)
-        for family, text, program, answer in _questions(domain, writer, scenes[image], given):
+        for family, text, program, answer in _questions(
+            domain, writer, scenes[image], given, world.questions
+        ):
             questions.append(Question(len(questions), text, image, answer, family, partial(Program, program)))
         if root:
             with naming_the_file(path := root / "images" / name / image):
@@ -124,14 +127,15 @@ def _questions(
     writer: QuestionWriter | EverydayWriter,
     labels: SceneLabels,
     given: dict[int, Counter[str]],
+    count: int,
 ) -> Iterator[tuple[int, str, Program, str]]:
     """Of each question's candidates, one whose answer its family has so far been `given` least."""
     objects = Objects.of(CLEVR, [labels])
     attributes = one_hot_attributes(CLEVR, list(objects.attributes.unbind(-1)))
     scene = Scene(objects.exists.float(), attributes, objects.relations, objects.centres)
     asked: set[Program] = set()
-    while len(asked) < _QUESTIONS:
-        families = writer.families(_QUESTIONS - len(asked))
+    while len(asked) < count:
+        families = writer.families(count - len(asked))
         phrases = [writer.question(family) for family in families for _ in range(_CANDIDATES)]
         programs = [domain.program(phrase.tokens) for phrase in phrases]
         executed = execute(domain, domain.encode(programs), scene)

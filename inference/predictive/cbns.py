@@ -142,9 +142,8 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         draws = answers.T.cpu().numpy().astype(np.min_scalar_type(invalid))
         counts = np.stack([answer_counts(row, invalid) for row in draws])
         # Where no draw ran, or valid draws tie, the failed draws' guesses decide.
-        best = (
-            counts * (self.draws + 1) + [answer_counts(row, invalid) for row in guesses.T.cpu().numpy()]
-        ).argmax(-1)
+        guessed = np.stack([answer_counts(row, invalid) for row in guesses.T.cpu().numpy()])
+        best = (counts * (self.draws + 1) + guessed).argmax(-1)
         to_show = np.where(counts.sum(-1) / self.draws < self.least_p_valid, invalid, best)
         to_show[np.greater(unexpressed, MOST_UNEXPRESSED) & (lost * failed).any(0).cpu().numpy()] = invalid
         eligible = (answers == torch.from_numpy(to_show).to(self.device)).split([c.size for c in chunks])
@@ -191,6 +190,7 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
                     ),
                     program_spread=float(of_programs[row]),
                     scene_spread=of_scenes[image],
+                    guessed=float(guessed[row, best[row]]) / self.draws,
                 ),
                 reasons[row],
                 candidates[row].confidence,

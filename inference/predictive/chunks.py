@@ -15,12 +15,15 @@ class Chunk(NamedTuple):
     round: int
 
 
-def in_rounds(draws: int, at_once: int, components: int, below_heads: bool) -> list[list[Chunk]]:
-    """Each round has `at_once` draws, of every component alike."""
+def in_rounds(
+    draws: int, at_once: int, components: int, below_heads: bool, views: int = 1
+) -> list[list[Chunk]]:
+    """Each round has `at_once` draws, of every component alike, and a pass for each of the `views`."""
     rounds, number = list[list[Chunk]](), 0
     for start in range(0, draws, at_once):
         size = min(draws - start, at_once)
-        passes = min(components * (-(-size // (components * DRAWS_IN_A_PASS)) if below_heads else 1), size)
+        needed = max(views, -(-size // DRAWS_IN_A_PASS) * below_heads)
+        passes = min(components * -(-needed // components), size)
         sizes = [size // passes + (place < size % passes) for place in range(passes)]
         rounds.append(
             [Chunk(n, some, n % components, len(rounds)) for n, some in enumerate(sizes, start=number)]

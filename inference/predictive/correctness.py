@@ -24,6 +24,7 @@ class Signals(NamedTuple):
     program_spread: float = 0.0  # the share of the draws that lack the commonest program
     scene_spread: float = 0.0  # how much the drawn scenes differ in their numbers of each kind of object
     single_fit: bool = False  # so that no other component could disagree
+    guessed: float = 0.0  # the share of all draws that give the answer, where a failed one gives its guess
 
     def doubts(self) -> list[float]:
         """Each is 0 when nothing is amiss. In the order of `Correctness`."""

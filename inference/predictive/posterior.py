@@ -73,6 +73,7 @@ class PosteriorPredictive(Generic[AnyModel]):
     imaginary_draws: float = field(default=IMAGINARY_DRAWS, kw_only=True)
     least_p_valid: float = field(default=LOW_P_VALID, kw_only=True)
     draws_at_once: int = field(default=DRAWS_AT_ONCE, kw_only=True)
+    views: int = field(default=1, kw_only=True)  # of each image, which the chunks take in turn
     _last_weights: dict[Chunk, dict[str, Tensor]] = field(default_factory=dict, init=False, repr=False)
     _misfit: ClassVar[str] = "the model gave no answer"  # what it means that few draws are valid
 
@@ -248,7 +249,7 @@ class PosteriorPredictive(Generic[AnyModel]):
     def rounds(self) -> list[list[Chunk]]:
         """The draws that are made together."""
         below_heads = any(not is_head(layer) and self._varies(layer) for layer in self.model.priors)
-        return in_rounds(self.draws, self.draws_at_once, len(self.guides), below_heads)
+        return in_rounds(self.draws, self.draws_at_once, len(self.guides), below_heads, self.views)
 
     @property
     def chunks(self) -> Iterator[Chunk]:

@@ -1,7 +1,7 @@
 """Prob-NMN's answers: p(a | x, i) is the mean of p(a | z, i) over programs z that the guide draws."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -105,6 +105,13 @@ class ProbNMNPredictive(ProgramPredictive[ProbNMNModel]):
     @property
     def runs_at_once(self) -> int:
         return min(super().runs_at_once, _NUMBERS_AT_ONCE // self.model.perception.library.width)
+
+    @torch.no_grad()
+    def seen(self, batch: Batch, chunk: Chunk, values: Sites | None = None) -> Batch:
+        """An answer that changes with where the cells fall on the objects is in doubt."""
+        if batch.images is None or not (view := chunk.number % self.views):
+            return super().seen(batch, chunk, values)
+        return replace(batch, features=self.model_of(chunk, values).perception.features(batch.images, view))
 
     @torch.no_grad()
     def outcomes(

@@ -9,6 +9,7 @@ import torch
 
 from cbns.domains.data.splits import Split
 from cbns.domains.data.text import Words
+from cbns.domains.data.vocabulary import UNKNOWN
 from cbns.executors.programs import Program
 from cbns.inference.predictive.beam_search import beam_search
 from cbns.inference.predictive.prob_nmn import ProbNMNPredictive
@@ -61,9 +62,10 @@ class Coding(msgspec.Struct, frozen=True):
 
 
 def reconstruct(model: ProbNMNModel, programs: Sequence[Program]) -> list[Words]:
-    """Each program's likeliest question."""
+    """Each program's likeliest question, in known words."""
     network, distinct, found = model.reconstructor, list(dict.fromkeys(programs)), dict[Program, Words]()
     assert network is not None
+    network = network.writing_by(network.grammar.without(UNKNOWN))
     for start in range(0, len(distinct), _AT_ONCE):
         some = distinct[start : start + _AT_ONCE]
         source = as_source(model.domain.encode(some).to(network.weight.device))

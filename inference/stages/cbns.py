@@ -39,6 +39,7 @@ _REINFORCE: dict[Preset, tuple[Baseline, int]] = {
     "default": ("leave-one-out", 4),
     "paper": ("moving-average", 1),
 }
+_REWARD_DECAY = 0.9  # of the moving average, as in Yi et al. (2018)
 _PROBED, _SURE = 512, 0.95
 _STEPS_BEFORE_ANSWERS = 1000  # the answers finish what more steps would
 _LONGEST_HOT_PARSER = 2000  # steps
@@ -46,7 +47,7 @@ _LONGEST_ALONE, _LONGEST_IN_A_MIXTURE = 2200, 1500  # steps on scenes; component
 _STEPS_FOR_DOUBT = 4000  # if the parser were unsure of every question
 
 
-def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData) -> Stage:
+def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData, preset: Preset) -> Stage:
     parts, usual = model.parts, usual_parser_steps(data.pairs)
     if data.for_parser and parts.answer_loss != "labelled":
         usual = min(usual, _STEPS_BEFORE_ANSWERS)
@@ -63,11 +64,9 @@ def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData) -> Stage
         posterior=guide.layer(PARSER),
         layers={PARSER: len(data.pairs)},
     )
-    return (
-        replace(stage, learning_rate=7e-4, weight_decay=0, kernel_rate=None)
-        if parts.published_size
-        else stage
-    )
+    if parts.published_size:
+        return replace(stage, learning_rate=7e-4, weight_decay=0, kernel_rate=None)
+    return replace(stage, weight_decay=0) if preset == "paper" else stage
 
 
 def perception_stage(
@@ -77,7 +76,7 @@ def perception_stage(
     model, domain = guide.model, data.domain
     rate, decay = 6e-3, 0.1
     if data.scenes:
-        batches = labelled_batches(domain, data.images, data.scenes, model.parts.rough_images)
+        batches = labelled_batches(domain, data.occluder(), model.parts.rough_images)
         examples, usual = len(data.scenes), min(200 + 15 * len(data.scenes), _LONGEST_ALONE)
         if len({other.model.perception for other in predictive.guides}) > 1:
             usual = min(usual, _LONGEST_IN_A_MIXTURE)
@@ -88,7 +87,7 @@ def perception_stage(
             questions, programs = [questions[row] for row in easy], programs[easy]
         examples = len(questions)
         if data.positions:
-            batches = located_batches(domain, data.images, data.positions, questions, programs)
+            batches = located_batches(domain, data.occluder(), questions, programs)
             usual = min(1200, 200 + 10 * len({question.image for question in questions}))
         else:
             batches = answered_batches(domain, data.images, questions, programs)
@@ -134,7 +133,8 @@ def answer_stage(
 ) -> Stage:
     """The parser's stage with one more term: the answers' likelihood over a beam, or their reward."""
     model, answered = guide.model, data.with_scenes(predictive)
-    parts, labelled, (baseline, samples) = model.parts, parser_stage(model, guide, data), _REINFORCE[preset]
+    parts, (baseline, samples) = model.parts, _REINFORCE[preset]
+    labelled = parser_stage(model, guide, data, preset)
 
     def summed(rng: np.random.Generator) -> Batch:
         pairs, asked = labelled.batches(rng), answered.batch(model, rng, _BEAM_QUESTIONS)
@@ -163,7 +163,7 @@ def answer_stage(
     )
     if not reinforce:
         return replace(stage, batches=summed)
-    loss = ScoreFunctionELBO(baseline, samples, False, model.get_buffer("average_reward"))
+    loss = ScoreFunctionELBO(baseline, samples, False, model.get_buffer("average_reward"), _REWARD_DECAY)
     return replace(stage, guide=partial(policy_guide, guide), loss=loss, batches=rewarded)
 
 

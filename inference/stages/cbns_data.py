@@ -42,6 +42,7 @@ class CBNSData(TrainingData):
     ) -> None:
         """Without `reads_labels`, a scene says only where its objects are."""
         self.parts, self.reads_labels, self.augmented = parts, reads_labels, parts.augmentation
+        self.pasting = parts.pasting
         super().__init__(split, domain, options)
         self.gold = self._gold_scenes()
         self.for_parser = self._for_parser()

@@ -10,6 +10,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
+from cbns.domains.augment.images import Occluder
 from cbns.domains.augment.questions import Pair
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import Question, SceneLabels, Split, rows_by_image
@@ -55,6 +56,7 @@ class TrainingData:
     """
 
     augmented = False  # whether the labelled questions are reworded
+    pasting = True  # as the part of that name
 
     def __init__(self, split: Split, domain: Domain, options: FitOptions) -> None:
         self.split, self.domain, self.options = split, domain, options
@@ -112,28 +114,34 @@ class TrainingData:
                 )
             ```
         """
-        return partial(self.answer_batch, rows_by_image(self.answered), questions, per_image, 1)
+        rows = partial(self.answer_rows, rows_by_image(self.answered), questions, per_image, 1)
+        return lambda rng: self.answer_batch(rows(rng))
 
-    def answer_batch(
+    def answer_rows(
         self,
         groups: Sequence[Sequence[int]],
         questions: int,
         per_image: int,
         repeats: int,
         rng: np.random.Generator,
-    ) -> Batch:
+    ) -> list[int]:
         """`groups` are the rows of `answered`, by image. Each question comes `repeats` times in a row."""
         chosen = [groups[row] for row in random_rows(rng, len(groups), max(questions // per_image, 1))]
-        asked = [
-            (image, self.answered[group[row]])
-            for image, group in enumerate(chosen)
-            for row in np.repeat(random_rows(rng, len(group), per_image), repeats)
+        return [
+            group[row]
+            for group in chosen
+            for row in random_rows(rng, len(group), per_image)
+            for _ in range(repeats)
         ]
+
+    def answer_batch(self, rows: Sequence[int]) -> Batch:
+        asked, places = [self.answered[row] for row in rows], dict[str, int]()
+        image_of = [places.setdefault(question.image, len(places)) for question in asked]
         return Batch(
-            words=self.vocabulary.encode([question.words for _, question in asked]),
-            answers=torch.tensor([self.domain.answers.index(question.answer or "") for _, question in asked]),
-            images=torch.stack([self.images.pixels(self.answered[group[0]].image) for group in chosen]),
-            image_of=torch.tensor([image for image, _ in asked]),
+            words=self.vocabulary.encode([question.words for question in asked]),
+            answers=torch.tensor([self.domain.answers.index(question.answer or "") for question in asked]),
+            images=torch.stack([self.images.pixels(name) for name in places]),
+            image_of=torch.tensor(image_of),
             total_questions=len(self.answered),
         )
 
@@ -174,6 +182,10 @@ class TrainingData:
         rows = choose_programs(self.split, programs, seed)
         self.split.check_programs()
         return rows
+
+    def occluder(self) -> Occluder:
+        """Of the images whose objects are located."""
+        return Occluder(self.images.pixels, self.scenes or self.positions, self.pasting)
 
     def fitted_data(self) -> FittedData:
         return FittedData.of(self.images, [] if self.scenes else self.answered)

@@ -1,6 +1,6 @@
 """The minibatches that CBNS learns from, in a fit and in a refit."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +11,7 @@ from torch import Tensor
 from cbns.domains.augment.images import Occluder, random_crops
 from cbns.domains.augment.questions import Pair, QuestionAugmenter
 from cbns.domains.data.batch import Batch, Objects
-from cbns.domains.data.splits import Question, SceneLabels, rows_by_image
+from cbns.domains.data.splits import Question, rows_by_image
 from cbns.domains.data.usable import UsableImages
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Domain, Grid
@@ -46,10 +46,8 @@ def usual_parser_steps(pairs: Sequence[Pair]) -> int:
     return min(round(150 * np.mean([len(pair.program) for pair in pairs])), 200 + 20 * len(pairs))
 
 
-def labelled_batches(
-    domain: Domain, images: UsableImages, scenes: Mapping[str, SceneLabels], rough: bool
-) -> Batches:
-    names, occlude = list(scenes), Occluder(images.pixels, scenes)
+def labelled_batches(domain: Domain, occlude: Occluder, rough: bool) -> Batches:
+    names = list(occlude.scenes)
 
     def batch(rng: np.random.Generator) -> Batch:
         some = [names[row] for row in random_rows(rng, len(names), CROPS)]
@@ -67,13 +65,12 @@ def labelled_batch(
 
 def located_batches(
     domain: Domain,
-    images: UsableImages,
-    positions: Mapping[str, SceneLabels],
+    occlude: Occluder,
     questions: Sequence[Question],
     programs: Int[Tensor, "questions steps"],
 ) -> Batches:
     """Eq. 11, beside the detector's own likelihood of the objects' centres."""
-    groups, occlude = rows_by_image(questions), Occluder(images.pixels, positions)
+    groups = rows_by_image(questions)
 
     def batch(rng: np.random.Generator) -> Batch:
         chosen = [groups[row] for row in random_rows(rng, len(groups), _WHOLE_IMAGES)]

@@ -6,14 +6,15 @@ Below, R = log p(x|z) + beta (log p(z) - log q(z|x)), and S stands for the label
 import logging
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from typing import Any
 
 import msgspec
 import numpy as np
 import torch
+from jaxtyping import Int
 from pyro import poutine
-from torch import nn
+from torch import Tensor, nn
 
 from cbns.domains.augment.questions import QuestionAugmenter
 from cbns.domains.data.batch import Batch
@@ -24,7 +25,7 @@ from cbns.executors.grammar import Grammar
 from cbns.guides.model_guides import ProbNMNGuide
 from cbns.inference.config import FitOptions, ProbNMNConfig
 from cbns.inference.elbo import ScoreFunctionELBO, elbo_for
-from cbns.inference.randomness import seed_of
+from cbns.inference.randomness import seed_of, seeded
 from cbns.inference.stages.data import TrainingData
 from cbns.inference.stages.minibatches import random_rows, usual_parser_steps
 from cbns.inference.stages.recipes import Schedule, recipe_for
@@ -37,6 +38,7 @@ from cbns.models.program_model import PARSER, PERCEPTION
 PRIOR, CODING, MODULES, JOINT = "program-prior", "question-coding", "module-training", "joint-training"
 STAGES = (CODING, MODULES, JOINT)
 _WEIGHT_DECAY = 0.05
+_POOL, _PARSED_AT_ONCE = 4, 128  # programs for each question, and questions
 _KERNEL_GAIN = 20  # Muon's rate over Adam's
 
 _log = logging.getLogger("cbns")
@@ -46,7 +48,7 @@ class ProbNMNData(TrainingData):
     def __init__(self, split: Split, domain: Domain, options: FitOptions, config: ProbNMNConfig) -> None:
         super().__init__(split, domain, options)
         self.config, self.recipe = config, recipe_for(domain, config.preset)
-        self.augmented = self.recipe.aided
+        self.augmented = config.has("augmentation")
         labelled, empirical = (
             {pair.words for pair in self.pairs},
             config.program_prior == "empirical" and options.needs_programs,
@@ -65,10 +67,10 @@ class ProbNMNData(TrainingData):
     def pair_batch(self, rng: np.random.Generator, schedule: Schedule, others: int) -> Batch:
         total = max(len(self.pairs), others * self.recipe.balanced)
         pairs = [self.pairs[row] for row in random_rows(rng, len(self.pairs), schedule.pairs)]
-        if self.recipe.aided:
+        if self.augmented:
             pairs = [self._augment(pair, rng) for pair in pairs]
         words = self.vocabulary.encode([pair.words for pair in pairs])
-        if self.recipe.aided:
+        if self.augmented:
             words[(torch.rand(words.shape) < WORD_DROPOUT) & (words != PAD)] = UNKNOWN
         return Batch(
             words=words, programs=self.domain.encode(p.program for p in pairs), total_questions=total
@@ -132,12 +134,20 @@ def coding_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) ->
 def module_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> Stage:
     """E_q[log p(a|z,i)]. The parser is fixed, so its programs come with the batch."""
     schedule, without_gamma = data.recipe.modules, 1 / model.terms.answer  # gamma belongs to joint training
-    answers = data.answer_batches(schedule.questions, schedule.per_image)
+    pace, groups = _pace(data, schedule, data.options.perception_steps), rows_by_image(data.answered)
+    visits = pace["steps"] * schedule.questions // len(data.answered)
+    pooled = cache(partial(_drawn_programs, guide, data)) if visits > _POOL else None
 
     @torch.no_grad()
     def batches(rng: np.random.Generator) -> Batch:
-        asked = answers(rng).to(model.device)
-        return replace(asked, words=None, programs=guide(Batch(words=asked.words))["program"])
+        rows = data.answer_rows(groups, schedule.questions, schedule.per_image, 1, rng)
+        asked = data.answer_batch(rows).to(model.device)
+        programs = (
+            pooled()[rng.integers(_POOL, size=len(rows)), rows]
+            if pooled
+            else guide(Batch(words=asked.words))["program"]
+        )
+        return replace(asked, words=None, programs=programs)
 
     return Stage(
         name=MODULES,
@@ -149,8 +159,20 @@ def module_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) ->
         network=model.perception,
         posterior=guide.layer(PERCEPTION),
         layers={PERCEPTION: len(data.answered)} if data.config.guide else {},
-        **_pace(data, schedule, data.options.perception_steps),
+        **pace,
     )
+
+
+@torch.no_grad()
+def _drawn_programs(guide: ProbNMNGuide, data: ProbNMNData) -> Int[Tensor, "pool questions steps"]:
+    """A few for each answered question. Parsing it anew at every visit would take a third of the stage."""
+    drawn, device = [], guide.model.device
+    with seeded(device, data.options.seed, MODULES, guide.component, "programs"):
+        for start in range(0, len(data.answered), _PARSED_AT_ONCE):
+            words = data.vocabulary.encode([q.words for q in data.answered[start : start + _PARSED_AT_ONCE]])
+            programs = guide(Batch(words=words.repeat(_POOL, 1).to(device)))["program"]
+            drawn.append(programs.unflatten(0, (_POOL, -1)))
+    return torch.cat(drawn, 1)
 
 
 def joint_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> Stage:
@@ -161,8 +183,8 @@ def joint_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> 
 
     def batches(rng: np.random.Generator) -> Batch:
         pairs = data.pair_batch(rng, schedule, total) if with_pairs else None
-        asked = data.answer_batch(groups, schedule.questions, schedule.per_image, data.config.samples, rng)
-        return replace(asked, pairs=pairs)
+        rows = data.answer_rows(groups, schedule.questions, schedule.per_image, data.config.samples, rng)
+        return replace(data.answer_batch(rows), pairs=pairs)
 
     return Stage(
         name=JOINT,

@@ -36,7 +36,7 @@ class Recipe:
     channels: int = 64  # of the map that is made from a backbone's
     alpha_on_question: bool = True  # whether it scales a labelled pair's reconstruction too
     balanced: bool = False  # whether, before alpha, the pairs together weigh as much as the other questions
-    aided: bool = True  # a grammar mask, augmentation, weight decay, Muon and a falling rate
+    aided: bool = True  # weight decay, Muon, a falling rate, and labelled pairs in the NMN's last stage
     # What a user may set.
     supervision_weight: float = 100.0
     answer_weight: float = 10.0
@@ -56,7 +56,7 @@ _GRID = Recipe(
 _FREE = Recipe(
     sequences=Sizes(dropout=0),
     coding=Schedule(1000, 5e-3, 8, 32),
-    modules=Schedule(800, 2e-3, 320, per_image=40),
+    modules=Schedule(1600, 2e-3, 320, per_image=40),
     joint=Schedule(80, 1e-4, 64, 32, per_image=8),
 )
 # The appendix gives no numbers of steps, so these are ours.

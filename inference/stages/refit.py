@@ -7,7 +7,6 @@ from functools import partial
 import numpy as np
 import torch
 
-from cbns.domains.augment.images import Occluder
 from cbns.domains.augment.questions import QuestionAugmenter
 from cbns.domains.data.batch import Batch
 from cbns.executors.domain import Grid
@@ -45,7 +44,7 @@ def perception_data(
     """Labelled scenes if the fit had them, and otherwise answers. `examples` takes so many at random."""
     domain, images, rng = data.domain, data.images, np.random.default_rng(seed_of(seed, "refit rows"))
     if data.scenes:
-        names, occlude = list(data.scenes), Occluder(images.pixels, data.scenes)
+        names, occlude = list(data.scenes), data.occluder()
 
         def crops(rows: Sequence[int]) -> Batch:
             with seeded(torch.device("cpu"), seed, "refit crops", rows) as batch_rng:
@@ -60,7 +59,7 @@ def perception_data(
         rows, size = sorted(rows, key=lambda row: questions[row].image), _FREE_QUESTIONS
     batch = partial(answered_batch, domain, images, questions, programs)
     if data.positions:
-        occlude = Occluder(images.pixels, data.positions)
+        occlude = data.occluder()
 
         def located(rows: list[int]) -> Batch:
             with seeded(torch.device("cpu"), seed, "refit views", rows) as batch_rng:

@@ -141,9 +141,15 @@ class _Table(AnswerOperations):
         weights = anchor[:, : self.cells] + 1e-8
         return weights / weights.sum(-1, keepdim=True)
 
-    def _moved(self, call: Call, attention: Tensor, kernels: Float[Tensor, "relations cells cells"]) -> Value:
-        each = torch.arange(len(attention), device=attention.device)
-        return self._padded((attention @ kernels)[call.argument, each])
+    def _moved(self, call: Call, attention: Tensor, kernels: Float[Tensor, "cells relations cells"]) -> Value:
+        each = (attention @ kernels.flatten(1)).unflatten(1, kernels.shape[1:])
+        return self._padded(each.take_along_dim(call.argument[:, None, None], 1)[:, 0])
+
+    def _by_cells(
+        self, by_offset: Float[Tensor, "relations offsets"]
+    ) -> Float[Tensor, "cells relations cells"]:
+        offset_of = self.modules.offset_of[:, None].expand(-1, len(by_offset), -1)
+        return by_offset.expand(self.cells, -1, -1).gather(2, offset_of)
 
     @cached_property
     def _objects(self) -> Float[Tensor, "maps cells"]:
@@ -163,15 +169,15 @@ class _Table(AnswerOperations):
         return _KERNEL_GAIN * under_every_argument(self.modules.relate, self.modules.offsets, 0)[..., 0]
 
     @cached_property
-    def _regions(self) -> Float[Tensor, "relations cells cells"]:
-        return self._kernels.sigmoid()[:, self.modules.offset_of]
+    def _regions(self) -> Float[Tensor, "cells relations cells"]:
+        return self._by_cells(self._kernels.sigmoid())
 
     @cached_property
-    def _steps(self) -> Float[Tensor, "relations cells cells"]:
-        return self._kernels.softmax(-1)[:, self.modules.offset_of]
+    def _steps(self) -> Float[Tensor, "cells relations cells"]:
+        return self._by_cells(self._kernels.softmax(-1))
 
     @cached_property
     def _elsewhere(self) -> Float[Tensor, "cells cells"]:
         """`same` leaves out the anchor itself, whose extent is learned."""
         logits = _KERNEL_GAIN * self.modules.elsewhere(self.modules.offsets)[:, 0]
-        return logits.sigmoid()[self.modules.offset_of]
+        return self._by_cells(logits.sigmoid()[None])[:, 0]

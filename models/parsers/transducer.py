@@ -1,7 +1,8 @@
 """The sequence-to-sequence network with attention that parses questions and reconstructs them."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple, Self
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Self
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -10,6 +11,7 @@ from torch import Tensor, nn
 from cbns.domains.data.vocabulary import PAD, UNKNOWN
 from cbns.executors.grammar import Automaton
 from cbns.models.bayesian import RandomHead
+from cbns.models.parameters import sharing_copy
 
 _SHARPNESS = 0.25  # of attention; softer scores learn the alignment sooner
 WORD_DROPOUT = 0.02
@@ -55,6 +57,12 @@ class SequenceNetwork(nn.Module, ABC):
                 module.train()
         return self
 
+    def writing_by(self, grammar: Automaton) -> Self:
+        """The same network, held to a narrower form of its own grammar."""
+        twin = sharing_copy(self)
+        twin._modules = {**self._modules, "grammar": grammar}
+        return twin
+
     @property
     def noisy(self) -> bool:
         """Whether equal rows may give different results."""
@@ -94,6 +102,17 @@ def read_both_ways(
     backward = reversed_rows(backwards(reversed_rows(inputs, padding))[0], padding)
     last = forward[torch.arange(len(inputs), device=inputs.device), (~padding).sum(-1) - 1]
     return torch.cat([forward, backward], -1), torch.cat([last, backward[:, 0]], -1)
+
+
+def advance(
+    lstm: Any, inputs: Float[Tensor, "rows steps inputs"], before: Sequence[Tensor]
+) -> tuple[Float[Tensor, "rows steps state"], Sequence[Tensor]]:
+    """For one step, a CPU's fused LSTM spends most of its time in laying out the weights."""
+    if inputs.shape[1] > 1 or torch.is_grad_enabled():
+        return lstm(inputs, tuple(half.contiguous() for half in before))
+    weights = lstm.weight_ih_l0, lstm.weight_hh_l0, lstm.bias_ih_l0, lstm.bias_hh_l0
+    hidden, cell = torch.lstm_cell(inputs[:, 0], [half[0] for half in before], *weights)
+    return hidden[:, None], (hidden[None], cell[None])
 
 
 class Transducer(SequenceNetwork):
@@ -142,7 +161,7 @@ class Transducer(SequenceNetwork):
         inputs = embedded = self.dropout(self.embed_token(previous) + self.embed_stack(stack))
         states = []
         for decoder, before in zip(self.decoders, state[None].chunk(2, -1), strict=True):
-            query, after = decoder(inputs, tuple(half.contiguous() for half in before.chunk(2, -1)))
+            query, after = advance(decoder, inputs, before.chunk(2, -1))
             scores = (query @ memory.keys.mT).masked_fill(memory.padding[:, None], -torch.inf)
             context = scores.softmax(-1) @ memory.values
             inputs = torch.cat([embedded, context], -1)

@@ -21,6 +21,11 @@ _IMAGENET = ((0.485, 0.456, 0.406), (0.229, 0.224, 0.225))
 _BRIGHTNESS = 0.1
 _CELL = 12  # the stride of learned features, fine enough that small neighbours get a cell each
 _COLOURS, _COLOUR_GAIN = 16, 4.0  # colour is the first thing that tells objects apart, so it starts louder
+# For prediction: a shift down and across, in pixels, and whether the image is mirrored, as in training.
+VIEWS = (
+    *((0, 0, False), (4, 4, False), (6, 0, True), (-3, 3, True)),
+    *((-4, 2, False), (2, 6, False), (-5, 5, True), (2, 2, True)),
+)
 _DARK = 8.0  # keeps logarithms from magnifying the noise of dark pixels
 
 
@@ -59,12 +64,15 @@ class LearnedFeatures(nn.Module):
             nn.Conv2d(3, _COLOURS, 1, bias=False), nn.BatchNorm2d(_COLOURS), nn.ReLU()
         )
 
-    def forward(self, images: Pixels) -> FeatureMaps:
+    def forward(self, images: Pixels, view: int = 0) -> FeatureMaps:
         # One image at a time stays in the CPU's cache.
         pixels = torch.cat([interpolate(one.float(), self.seen, mode="bilinear") for one in images.split(1)])
-        mirrored = self.training and bool(torch.rand(()) < 0.5)
+        down, across, mirrored = VIEWS[view]
         if self.training:
+            mirrored = bool(torch.rand(()) < 0.5)
             pixels = _jittered(pixels.flip(-1) if mirrored else pixels)
+        elif view:
+            pixels = _shifted(pixels.flip(-1) if mirrored else pixels, down, across)
         features = torch.cat([self.form(_relief(pixels)), _COLOUR_GAIN * self.colour(_hues(pixels))], 1)
         # Turning the features back keeps left and right as the question has them.
         return features.flip(-1) if mirrored else features
@@ -133,10 +141,19 @@ def _hues(pixels: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "imag
 
 def _jittered(pixels: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "images 3 height width"]:
     """Moved by up to half a cell, so that an object is not known by where it lies in its cell."""
-    top, left = torch.randint(_CELL + 1, (2,)).tolist()
-    padded = pad(pixels, [_CELL // 2] * 4, mode="replicate")
-    moved = padded[..., top : top + pixels.shape[2], left : left + pixels.shape[3]]
+    moved = _shifted(pixels, *(torch.randint(_CELL + 1, (2,)) - _CELL // 2).tolist())
     return moved * (1 + _BRIGHTNESS * (2 * torch.rand(len(pixels), 1, 1, 1, device=pixels.device) - 1))
+
+
+def _shifted(
+    pixels: Float[Tensor, "images 3 height width"], down: int, across: int
+) -> Float[Tensor, "images 3 height width"]:
+    top, left, padded = (
+        _CELL // 2 + down,
+        _CELL // 2 + across,
+        pad(pixels, [_CELL // 2] * 4, mode="replicate"),
+    )
+    return padded[..., top : top + pixels.shape[2], left : left + pixels.shape[3]]
 
 
 def image_features(

@@ -82,7 +82,7 @@ def test_a_fit_that_the_prior_cannot_touch_is_called_a_point_estimate(shapes, tm
 
 def test_the_likelihood_is_scaled_to_the_programs_before_augmentation(shapes_model, shapes):
     data = shapes_model._training_data(shapes["train"], FitOptions(programs=42))
-    batch = parser_stage((guide := shapes_model._guides()[0]).model, guide, data).batches(
+    batch = parser_stage((guide := shapes_model._guides()[0]).model, guide, data, "default").batches(
         np.random.default_rng(0)
     )
     nodes = poutine.trace(shapes_model.model).get_trace(batch).nodes
