@@ -101,7 +101,7 @@ class _RepeatedReader(QuestionReader):
 
 class OnObjects(cbns.MAC):
     name = "mac-on-objects"
-    _recipe = MACRecipe(MACSizes(48, 96, 4, 0.0, blanks=1), Schedule(6000, 3e-3, 128), aided=True)
+    _recipe = MACRecipe(MACSizes(48, 96, 4, 0.0, blanks=1), Schedule(5000, 3e-3, 128), aided=True)
 
     def build(self, vocabulary: Any) -> MACModel:
         sizes = self._recipe.sizes
@@ -141,7 +141,7 @@ class EDLOnObjects(OnObjects, cbns.MACEDL):
 
 class OnPixels(cbns.MAC):
     name = "mac-on-pixels"
-    _recipe = MACRecipe(MACSizes(32, 48, 3, 0.0, blanks=1), Schedule(1200, 3e-3, 64, per_image=8), aided=True)
+    _recipe = MACRecipe(MACSizes(32, 48, 3, 0.0, blanks=1), Schedule(1000, 3e-3, 64, per_image=8), aided=True)
 
     def stages(self, model: MACModel, guide: Any, data: Any) -> Iterator[cbns.Stage]:
         new = _NewQuestions(data.split[[question.image in data.images for question in data.split]])

@@ -33,13 +33,14 @@ _ROWS = ("mle", "CBNS", "CBNS's mean weights", "an ensemble of points")
 # No other model can find an image unfamiliar, or a question past its operations.
 _ONLY_SHIPPED = (
     *("by people, for the shipped model", "about very blurred images", "about very noisy images"),
-    *("about photographs", "meant for photographs"),
+    *("about photographs", "meant for photographs", "that no operation expresses", "about blank images"),
 )
 _COUNTS = {
     "people": 0.2,
     "photographs": 0.2,
     "very": 0.2,
 }  # beside an ordinary question
+_FALSE_PREMISE = 0.5  # which makes them a tenth of the mix
 _NONSENSE = "none"  # the answer to a question that has no answer
 
 
@@ -152,15 +153,16 @@ def correctness(data: Path, keep: Path, jobs: int, seeds: int) -> None:
     *ours, shipped = side_by_side(jobs, (delayed(_signals)(*one, data, keep) for one in work))
     click.echo(f"{machine()}\n")
     _fit("Every new model", [*chain(*ours), *(row for row in shipped if row[0] in _ONLY_SHIPPED)])
-    _fit("The shipped model", shipped)
+    _fit("The shipped model", shipped, guesses=False)
 
 
-def _fit(title: str, rows: list) -> None:
+def _fit(title: str, rows: list, guesses: bool = True) -> None:
     case, probability, right, signals = zip(*rows, strict=True)
     case, probability, right = np.array(case), np.array(probability), np.array(right)
     signals = [Signals(*one) for one in signals]
-    counts = np.array([next((count for word, count in _COUNTS.items() if word in name), 1) for name in case])
-    rule = Correctness.fit(probability, signals, right, counts)
+    by_word = _COUNTS | ({"false": _FALSE_PREMISE} if guesses else {})
+    counts = np.array([next((count for word, count in by_word.items() if word in name), 1) for name in case])
+    rule = Correctness.fit(probability, signals, right, counts, guesses)
     stated = np.array(list(map(rule, probability, signals)))
     click.echo(f"{title}: {rule}\n")
     lines = (

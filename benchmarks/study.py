@@ -27,9 +27,10 @@ from cbns.inference.predictive.prediction import probability_of
 from cbns.inference.scoring import weighted_scores
 from cbns.inference.scoring.paired_bootstrap import Resampled
 
-_DRAWS = 48
-_FEW_PROGRAMS, _ENOUGH_PROGRAMS, _FEW_IMAGES = 30, 200, 15
-_TRAINING_IMAGES, _TEST_IMAGES, _SHIFTED_IMAGES = 150, 120, 50
+_DRAWS = 32
+_FEW_PROGRAMS, _ENOUGH_PROGRAMS, _FEW_IMAGES = 60, 200, 15
+_TRAINING_IMAGES, _TEST_IMAGES, _SHIFTED_IMAGES = 150, 120, 35
+_WITHOUT_MIXTURE = 1200  # the most questions on which one component is scored too
 _SHIFTS = ("pairs", "objects", "occlusion")
 _NAMES = {"cbns": "CBNS", "cbns-cl": "cbns-cl", "prob-nmn": "Prob-NMN"}
 _FORMS = {"accuracy": ".1%", "log score": ".3f", "AUROC": ".3f"}
@@ -43,7 +44,8 @@ def _rows(programs: int, mixed: str, steps: Mapping[str, tuple[int, int, int]]) 
     single = {"parser": VariationalDropout(4), "perception": VariationalDropout()}
     guide = single | {mixed: Mixture(2, single[mixed])}
     # Pasting needs the objects' centres, which Prob-NMN has not.
-    aids = {method: {} if method == "prob-nmn" else {"parts": {"pasting": False}} for method in steps}
+    symbolic = {"parts": {"pasting": False}}
+    aids = {"cbns": symbolic, "cbns-cl": symbolic, "prob-nmn": {"samples": 2}}  # which leaves it more steps
     names = ("parser_steps", "perception_steps", "joint_steps")
     return [
         Row(
@@ -58,12 +60,12 @@ def _rows(programs: int, mixed: str, steps: Mapping[str, tuple[int, int, int]]) 
 
 
 _WITH_FEW_PROGRAMS = _rows(
-    _FEW_PROGRAMS, "parser", {"cbns": (500, 450, 180), "cbns-cl": (400, 450, 100), "prob-nmn": (250, 500, 15)}
+    _FEW_PROGRAMS, "parser", {"cbns": (600, 450, 200), "cbns-cl": (600, 450, 100), "prob-nmn": (500, 600, 15)}
 )
 _WITH_FEW_IMAGES = _rows(
     _ENOUGH_PROGRAMS,
     "perception",
-    {"cbns": (900, 400, 60), "cbns-cl": (900, 350, 40), "prob-nmn": (450, 300, 10)},
+    {"cbns": (900, 400, 60), "cbns-cl": (900, 350, 40), "prob-nmn": (550, 450, 10)},
 )
 
 
@@ -97,7 +99,10 @@ def _generated(folder: Path) -> str:
     """Cubes and cylinders have different colours, and swap them only in `pairs`."""
     if not (folder / "questions").exists():
         usual, rng = SHIFTS["pairs"][0], np.random.default_rng(0)
-        worlds = {"train": (usual._replace(questions=40), _TRAINING_IMAGES), "val": (usual, _TEST_IMAGES)}
+        worlds = {
+            "train": (usual._replace(questions=40), _TRAINING_IMAGES),
+            "val": (usual._replace(questions=30), _TEST_IMAGES),
+        }
         for name in _SHIFTS:
             shifted = SHIFTS[name][1]
             worlds[name] = shifted._replace(condition=shifted.condition or usual.condition), _SHIFTED_IMAGES
@@ -129,7 +134,10 @@ def few_images(path: str, row: Row, seed: int, folder: Path) -> Scores:
 
 
 def _with_and_without_mixture(title: str, model: Any, split: Split) -> dict[str, Answers]:
-    return {title: _answers(model, split), f"{title}, one fit": _answers(model, split, component=0)}
+    return {
+        title: _answers(model, split),
+        f"{title}, one fit": _answers(model, split[:_WITHOUT_MIXTURE], component=0),
+    }
 
 
 def _answers(model: Any, split: Split, component: int | None = None) -> Answers:
@@ -169,6 +177,7 @@ def _resampled(runs: list[Answers], score: str) -> Resampled:
 
 
 def _difference(ours: list[Answers], theirs: list[Answers], score: str) -> str:
+    ours = [{name: column[: len(theirs[0][name])] for name, column in run.items()} for run in ours]
     found = (_resampled(ours, score) - _resampled(theirs, score)).estimate()
     form, times = (".3f", 1) if _FORMS.get(score) == ".3f" else (".1f", 100)
     value, low, high = (f"{times * one:+{form}}" for one in (found.value, found.low, found.high))

@@ -73,6 +73,18 @@ def test_what_the_runs_were_given_is_shown(results):
         assert "which programs" in shown and "Inconclusive" in shown and "worse" in shown
 
 
+def test_the_verdict_comes_first_and_one_methods_own_settings_are_folded_away(results):
+    comparison = cbns.compare(results)
+    accuracy, (first, *_) = comparison.to_frame().accuracy, repr(comparison).splitlines()
+    assert first.startswith("Which is more accurate? Undecided between CBNS")
+    assert first.endswith(
+        f"CBNS beats hurried, with {accuracy['CBNS']:.2%} against {accuracy['hurried']:.2%}."
+    )
+    assert "CBNS beats hurried" in repr(cbns.compare(dict(reversed(results.items())))).splitlines()[0]
+    shown, folded = comparison._repr_html_().split("that only some of the methods have")
+    assert "beta</th>" in folded and "beta</th>" not in shown and "beta" not in repr(comparison)
+
+
 def test_only_questions_that_every_run_could_use_are_scored(clevr_model, clevr_folder, tmp_path):
     (clevr_folder / "images/val/CLEVR_val_000001.png").unlink()
     val = cbns.load(clevr_folder)["val"]

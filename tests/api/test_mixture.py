@@ -185,6 +185,8 @@ def test_prob_nmn_trains_a_mixture_stage_by_stage(few, tmp_path):
     assert model.predict(few[:2]).abstain.all()
     model.fit(few, resume=True, **options)
     assert model._state.stages["module-training of component 1"].steps == 0
+    first, second = (guide.model for guide in cbns.ProbNMN.load(tmp_path)._guides())
+    assert first.program_prior is second.program_prior and first.reconstructor is not second.reconstructor
     asked = model.batch(few[:3], observe=False)
     assert Predictive(model.model, guide=model.guide, num_samples=6, parallel=True)(asked)[
         "answer"

@@ -14,6 +14,7 @@ from pyro.infer import Predictive
 import cbns
 from cbns.cli.options import METHODS
 from cbns.domains.data.images import GivenImages
+from cbns.inference.config import FitOptions
 from cbns.inference.predictive import paper_scores as candidates
 from cbns.inference.stages import selection as program_selection
 from cbns.models.perception.slots import foveated
@@ -222,6 +223,15 @@ def test_the_presets_have_the_published_sizes(clevr, shapes):
         mac.batch(shapes["val"][:3], observe=False)
     )
     assert drawn["answer"].shape == (2, 3) and mac.layers()["weights"][:2].tolist() == [512 * 512, 512 * 1024]
+
+
+def test_the_papers_small_parser_has_no_dropout_and_no_weight_decay(shapes):
+    for options, expected in (({}, (0.1, 0.05)), (SMALL_PAPER, (0, 0))):
+        model, train = cbns.MLE(shapes.domain, **options), shapes["train"][::128]
+        model.batch(train, observe=False)
+        guide, data = model._guides()[0], model._training_data(train, FitOptions())
+        stage = next(model.stages(guide.model, guide, data))
+        assert (guide.model.parser.dropout.p, stage.weight_decay) == expected
 
 
 @pytest.mark.slow

@@ -14,6 +14,7 @@ from pyro.infer import SVI, Predictive, Trace_ELBO
 import cbns
 from cbns import InputError
 from cbns.domains.data.batch import Batch
+from cbns.domains.data.vocabulary import UNKNOWN
 from cbns.inference.predictive import programs as parsing
 from cbns.inference.stages import recipes
 from cbns.runs.record import read_record
@@ -260,6 +261,42 @@ def test_a_very_unlikely_parse_is_still_a_parse(few, monkeypatch):
     model, search = cbns.NMN(few.domain).fit(few, **SHORT), parsing.beam_search
     monkeypatch.setattr(parsing, "beam_search", lambda *a: (search(*a)[0], search(*a)[1] - 200))
     assert len(model.parse(few[0].text)) == 3
+
+
+def test_every_kind_of_answer_gets_programs_of_its_kind_in_known_words(clevr):
+    model = cbns.ProbNMN(clevr.domain).fit(clevr["train"][:12], **SHORT)
+    model._guides()[0].model.reconstructor.head.output.bias.data[UNKNOWN] = 50
+    image, kinds = clevr["val"].picture(clevr["val"][0].image).pixels, clevr.domain.attributes
+    answers = {"boolean": ["yes", "no"], "integer": [str(n) for n in range(25)], **kinds}
+    for kind in ("boolean", "size", "color", "material", "shape"):
+        found = model.sensitivity(image, answers[kind], draws=16).values()
+        assert sum(one.matches for one in found) == 16
+        rows = [row for one in found for row in one.programs]
+        assert {clevr.domain.program(row.program)[-1].output for row in rows} == {kind}
+        assert not any("…" in row.question for row in rows)
+    assert all(row.program.endswith("count") for row in model.coherence(image, 6, draws=16).programs)
+
+
+def test_a_prediction_is_the_mean_over_the_views_of_its_image(clevr):
+    model, asked = cbns.NMN(clevr.domain).fit(clevr["train"][:12], **SHORT), clevr["val"][:1]
+    program, guide = clevr.domain.encode(["scene.count"]), model._guides()[0]
+    [prediction] = poutine.condition(model.predict, {"program": program})(asked, draws=16)
+    network, images = guide.model.perception, asked.picture(asked[0].image).pixels[None]
+    given = program, images, torch.zeros(1).long(), guide.moments("perception")[0]
+    each = torch.cat([network(*given, network.features(images, view)).result for view in range(8)]).detach()
+    column = clevr.domain.answers.index(prediction.answer)
+    expected = (16 * each[:, column].mean() + 0.5 / each.shape[1]) / 16.5
+    assert prediction.probabilities[prediction.answer] == pytest.approx(expected.item(), rel=1e-4)
+    assert len(each[:, column].unique()) == 8
+
+
+def test_the_grammar_and_the_augmentation_can_be_switched_off(few, tmp_path):
+    cbns.ProbNMN(few.domain, grammar=False, augmentation=False).fit(few, **SHORT, out=tmp_path)
+    model = cbns.ProbNMN.load(tmp_path)
+    assert model.predict(few[:4]).p_valid.max() < 0.5
+    data, pairs = model._training_data(few, model._state.training.options), recipes.Schedule(1, 1, 0, 6)
+    programs = data.pair_batch(np.random.default_rng(0), pairs, 0).programs
+    assert set(map(few.domain.decode, programs)) == {pair.program for pair in data.pairs}
 
 
 def test_an_answer_that_no_program_gives_is_reported(clevr):

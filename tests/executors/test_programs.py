@@ -75,3 +75,23 @@ def test_a_domain_survives_json(domain):
 def test_a_bad_domain_names_its_cause(attributes, operations, cause):
     with pytest.raises(InputError, match=cause):
         Domain("bad", attributes, {}, operations, Grid(2, 2))
+
+
+def test_a_narrowed_grammar_allows_exactly_the_programs_of_one_kind():
+    domain = Domain(
+        name="small",
+        attributes={"color": ["red", "blue"]},
+        operations=("scene", "filter", "unique", "query", "count", "exist"),
+        max_steps=4,
+    )
+
+    def allowed(grammar):
+        rows = torch.cartesian_prod(*[torch.arange(1 + len(domain.tokens))] * 4)
+        each = grammar.allowed(grammar.states(rows), torch.arange(4)[:, None]).gather(-1, rows[..., None])
+        return {domain.decode(row) for row in rows[each[..., 0].all(-1)]}
+
+    grammar, number = Grammar(domain), {token.text: n for n, token in enumerate(domain.tokens, 1)}
+    every, queries = allowed(grammar), allowed(grammar.ending_like([number["query_color"]]))
+    assert len(queries) == 3 and queries == {one for one in every if one[-1].operation == "query"}
+    unfiltered = {one for one in every if "[red]" not in str(one)}
+    assert allowed(grammar.without(number["filter_color[red]"])) == unfiltered != every

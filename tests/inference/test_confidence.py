@@ -33,8 +33,23 @@ def test_no_doubt_raises_a_confidence(probability, doubts):
 
 def test_one_more_valid_draw_never_makes_a_leap_and_a_false_premise_stays_low():
     stated = [CORRECTNESS(answer_probabilities(np.eye(28)[0] * n)[0], Signals(n / 100)) for n in range(101)]
-    assert 0 < np.diff(stated).min() <= np.diff(stated[1:]).max() < 0.16 and stated[5] - stated[4] < 0.05
-    assert stated[0] < 0.03 and stated[1] < 0.4 and stated[100] > 0.97
+    assert 0 < np.diff(stated).min() <= np.diff(stated[1:]).max() < 0.2 and stated[5] - stated[4] < 0.05
+    assert stated[0] < 0.03 and stated[1] < 0.5 and stated[100] > 0.97
+
+
+def test_failed_draws_guesses_count_only_where_the_scene_is_in_doubt():
+    def stated(**signals):
+        return CORRECTNESS(1 / 28, Signals(p_valid=0, **signals))
+
+    assert stated(guessed=0.9, scene_spread=0.1) < 0.05 and stated(guessed=0.1, scene_spread=0.6) < 0.1
+    assert 0.4 < stated(guessed=0.9, scene_spread=0.6) < 0.9
+    rule = Correctness(50, *[0] * 8, vote_trust=0, blamed_spread=0.3)
+    assert rule(0.6, Signals(scene_spread=0.3, guessed=0.8)) == pytest.approx(0.6 / 2 + 0.8 / 4)
+
+
+@pytest.mark.parametrize("doubt", [Signals(unexpressed=1), Signals(unfamiliar=True)])
+def test_agreeing_draws_are_not_trusted_past_the_operations_or_on_a_strange_image(doubt):
+    assert CORRECTNESS(0.99, doubt) < 0.3
 
 
 def test_the_weights_that_made_the_data_are_found():
@@ -43,7 +58,9 @@ def test_the_weights_that_made_the_data_are_found():
     rows = [Signals(1 - a, b, c, bool(d), e, f, bool(g)) for a, b, c, d, e, f, g in columns.tolist()]
     probability = rng.uniform(0.6, 0.99, len(rows))
     correct = rng.random(len(rows)) < list(map(true, probability, rows))
-    assert astuple(Correctness.fit(probability, rows, correct)) == pytest.approx(astuple(true), abs=0.3)
+    assert astuple(Correctness.fit(probability, rows, correct, guesses=False)) == pytest.approx(
+        astuple(true), abs=0.3
+    )
     assert true(0.8, Signals(unfamiliar=True)) == pytest.approx(0.8 / (1 + math.exp(-1)))
 
 

@@ -177,6 +177,13 @@ def test_the_moving_average_follows_the_appendix():
     assert objective._advantage(torch.tensor([4.0])).item() == pytest.approx(4 - 0.99 * 2)
 
 
+def test_a_moving_average_keeps_the_share_that_its_decay_says():
+    objective = ScoreFunctionELBO("moving-average", 1, False, decay=0.9)
+    for _ in range(3):
+        objective._advantage(torch.ones(2))
+    assert objective.average.item() == pytest.approx(1 - 0.9**3)
+
+
 def test_either_baseline_cuts_the_variance():
     model, guide = build(0.1)
 

@@ -34,6 +34,8 @@ def test_each_loss_is_the_expectation_that_defines_it(concentration):
     for familiar, target in ((True, (99, 1)), (False, (1, 1))):
         found = losses.prior_network_loss(row(concentration), FIRST, torch.tensor([familiar]))
         assert found.item() == pytest.approx(kl(target, concentration), rel=1e-4, abs=1e-5)
+        found = losses.prior_network_loss(row(concentration), FIRST, torch.tensor([familiar]), reverse=True)
+        assert found.item() == pytest.approx(kl(concentration, target), rel=1e-4, abs=1e-5)
 
 
 @given(st.integers(2, 300))
