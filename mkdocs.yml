@@ -90,6 +90,7 @@ nav:
   - Results:
       - Overview: results/index.md
       - The shipped model: results/shipped-model.md
+      - CBNS against Prob-NMN: results/study.md
       - CLEVR: results/clevr.md
       - SHAPES: results/shapes.md
       - The CBNS paper's tables: results/cbns-paper.md

@@ -60,7 +60,7 @@ def _rows(programs: int, mixed: str, steps: Mapping[str, tuple[int, int, int]]) 
 
 
 _WITH_FEW_PROGRAMS = _rows(
-    _FEW_PROGRAMS, "parser", {"cbns": (600, 450, 200), "cbns-cl": (600, 450, 100), "prob-nmn": (500, 600, 15)}
+    _FEW_PROGRAMS, "parser", {"cbns": (600, 450, 200), "cbns-cl": (600, 450, 100), "prob-nmn": (400, 600, 15)}
 )
 _WITH_FEW_IMAGES = _rows(
     _ENOUGH_PROGRAMS,

@@ -108,6 +108,7 @@ def prior_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> 
 def coding_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) -> Stage:
     """E_q[R] + S. With no reconstructor, a question without a program teaches nothing."""
     schedule, total = data.recipe.coding, len(data.unlabelled)
+    counted = int(min(total, data.recipe.most_unlabelled * len(data.pairs)))
 
     def batches(rng: np.random.Generator) -> Batch:
         pairs = data.pair_batch(rng, schedule, total)
@@ -115,7 +116,7 @@ def coding_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) ->
             return Batch(pairs=pairs)
         rows = np.repeat(random_rows(rng, total, schedule.questions), data.config.samples)
         words = data.vocabulary.encode([data.unlabelled[row] for row in rows])
-        return Batch(words=words, total_questions=total, pairs=pairs)
+        return Batch(words=words, total_questions=counted, pairs=pairs)
 
     return Stage(
         name=CODING,
@@ -123,7 +124,7 @@ def coding_stage(model: ProbNMNModel, guide: ProbNMNGuide, data: ProbNMNData) ->
         guide=guide,
         loss=_score_function(model, data.config),
         batches=batches,
-        examples=len(data.pairs) + total,
+        examples=len(data.pairs) + counted,
         network=nn.ModuleList(_coders(model)),
         posterior=guide.layer(PARSER),
         layers={PARSER: len(data.pairs)} if data.config.guide else {},

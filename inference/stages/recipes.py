@@ -1,5 +1,6 @@
 """The sizes and settings of Prob-NMN and the NMN: ours, which suit two cores, and the appendix's."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple, get_args
 
@@ -36,6 +37,8 @@ class Recipe:
     channels: int = 64  # of the map that is made from a backbone's
     alpha_on_question: bool = True  # whether it scales a labelled pair's reconstruction too
     balanced: bool = False  # whether, before alpha, the pairs together weigh as much as the other questions
+    # In question coding, how many unlabelled questions count for each pair. More would drown a few pairs out.
+    most_unlabelled: float = math.inf
     aided: bool = True  # weight decay, Muon, a falling rate, and labelled pairs in the NMN's last stage
     # What a user may set.
     supervision_weight: float = 100.0
@@ -58,6 +61,7 @@ _FREE = Recipe(
     coding=Schedule(1000, 5e-3, 8, 32),
     modules=Schedule(1600, 2e-3, 320, per_image=40),
     joint=Schedule(80, 1e-4, 64, 32, per_image=8),
+    most_unlabelled=2,
 )
 # The appendix gives no numbers of steps, so these are ours.
 _PAPER_GRID = Recipe(

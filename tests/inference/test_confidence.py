@@ -12,7 +12,7 @@ from cbns.inference.predictive.prediction import answer_probabilities
 from cbns.models.parts import LOW_P_VALID
 
 share = st.floats(0, 1)
-signals = st.builds(Signals, share, share, share, st.booleans(), share, share, st.booleans())
+signals = st.builds(Signals, share, share, share, st.booleans(), share, share, st.booleans(), share)
 
 
 def test_answer_probabilities_are_the_mean_of_a_dirichlet_posterior():
@@ -28,7 +28,8 @@ def test_answer_probabilities_are_a_distribution_without_certainty(counts):
 
 @given(share, signals)
 def test_no_doubt_raises_a_confidence(probability, doubts):
-    assert 0 <= CORRECTNESS(probability, doubts) <= CORRECTNESS(probability, Signals()) <= probability
+    best = max(probability, doubts.guessed)
+    assert 0 <= CORRECTNESS(probability, doubts) <= CORRECTNESS(best, Signals()) <= best
 
 
 def test_one_more_valid_draw_never_makes_a_leap_and_a_false_premise_stays_low():
