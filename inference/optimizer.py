@@ -40,7 +40,9 @@ class Optimizer(PyroOptim):
         self.pace, self.gradient_norm = 1.0, torch.zeros(())
         self._learning_rate, self._kernel_rate = learning_rate, kernel_rate or 0
         self._examples, self._processes = examples, processes
-        self._kernels = [tensor for tensor in self._names if tensor.dim() == 4 and not plain_adam]
+        self._kernels: list[Tensor] = [
+            tensor for tensor in self._names if tensor.dim() == 4 and not plain_adam
+        ]
         self._kernels += as_kernels
         self._velocities = [torch.zeros_like(kernel) for kernel in self._kernels]
         by_muon = set(self._kernels)

@@ -1,7 +1,10 @@
+import re
+
 import nbformat
 import pytest
 from refresh import NOTEBOOKS, executed
 
+MANY_FITS = ("4-", "6-")  # which run with a few steps here, and whole in `make notebooks`
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -20,5 +23,8 @@ def test_a_notebook_keeps_the_outputs_of_one_run_from_the_top(path):
 
 @pytest.mark.slow
 @each_notebook
-def test_a_notebook_runs_and_shows_its_results(path):
+def test_a_notebook_runs_and_shows_its_results(path, tmp_path):
+    if path.name.startswith(MANY_FITS):
+        shortened = re.sub(r'(_steps(=|\\": ))\d+', r"\g<1>5", path.read_text(encoding="utf-8"))
+        (path := tmp_path / path.name).write_text(shortened, encoding="utf-8")
     assert shows_a_table(executed(path))

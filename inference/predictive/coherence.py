@@ -101,7 +101,7 @@ class _Draws(NamedTuple):
 def sample_programs(
     predictive: ProbNMNPredictive, picture: Picture, answers: Sequence[str], top: int
 ) -> Sensitivity:
-    domain, found = predictive.model.domain, Sensitivity.fromkeys(answers)
+    domain, found = predictive.model.domain, dict[str, Coherence]()
     batch = Batch(images=picture.pixels[None], image_of=torch.zeros(1, dtype=torch.long))
     batch, by_kind = batch.to(predictive.device), defaultdict(list)
     for answer in answers:
@@ -110,7 +110,7 @@ def sample_programs(
         with seeded(predictive.device, predictive.seed, "coherence"):
             drawn = _draw(predictive, batch, kind)
         found |= {answer: _likeliest(predictive, batch, drawn, answer, top) for answer in of_kind}
-    return Sensitivity(found)
+    return Sensitivity({answer: found[answer] for answer in answers})
 
 
 def _kind(domain: Domain, answer: str) -> str:
@@ -119,11 +119,13 @@ def _kind(domain: Domain, answer: str) -> str:
 
 
 def _draw(predictive: ProbNMNPredictive, batch: Batch, kind: str) -> _Draws:
-    domain, network = predictive.model.domain, predictive.model.program_prior
+    domain = predictive.model.domain
+    network: Any = predictive.model.program_prior
     endings = [number for number, token in enumerate(domain.tokens, 1) if token.output == kind]
     own = isinstance(network, OwnProgramPrior)
     held = network if own or not endings else network.writing_by(network.grammar.ending_like(endings))
-    prior, proposal, drawn, outcomes, log_priors, weighted = network(), held(), [], [], [], []
+    prior, proposal, drawn = network(), held(), list[Program]()
+    outcomes, log_priors, weighted = [], [], []
     for chunk in predictive.chunks:
         ids, weights = proposal.expand((chunk.size, 1)).sample(), predictive.weights(chunk)[PERCEPTION]
         outcomes.append(predictive.outcomes(predictive.model_of(chunk), batch, ids, weights)[:, 0].double())

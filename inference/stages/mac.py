@@ -23,8 +23,7 @@ from cbns.models.modules.mac_cell import MACSizes
 
 _NOISE_IMAGES = 8  # one image in so many, for a prior network
 _HIDDEN = 32  # a narrower matrix is a code or an output
-_DIRICHLET_STEPS = 1.7  # times a softmax's, to fit as well
-_REWORDINGS = 10_000
+_REWORDINGS = 10_000  # that are kept
 
 
 class MACRecipe(NamedTuple):
@@ -48,7 +47,7 @@ def mac_recipe(domain: Domain, preset: Preset, earlier: bool = False) -> MACReci
 
 
 def reasoning_stage(model: MACModel, guide: RandomLayers, data: TrainingData, recipe: MACRecipe) -> Stage:
-    schedule, longer = recipe.schedule, _DIRICHLET_STEPS if recipe.aided and model.output != "softmax" else 1
+    schedule = recipe.schedule
     answers = (
         _in_every_symmetry(data, schedule)
         if recipe.aided and isinstance(data.domain.layout, Grid)
@@ -56,7 +55,7 @@ def reasoning_stage(model: MACModel, guide: RandomLayers, data: TrainingData, re
     )
     return Stage(
         name="reasoning",
-        steps=data.options.perception_steps or round((schedule.steps or 0) * longer),
+        steps=data.options.perception_steps or schedule.steps or 0,
         model=model,
         guide=guide,
         loss=elbo_for(guide, *MAC_LAYERS),

@@ -159,7 +159,7 @@ class Transducer(SequenceNetwork):
         stack: Int[Tensor, "rows steps"],
     ) -> tuple[Float[Tensor, "rows steps features"], State]:
         inputs = embedded = self.dropout(self.embed_token(previous) + self.embed_stack(stack))
-        states = []
+        states: list[Tensor] = []
         for decoder, before in zip(self.decoders, state[None].chunk(2, -1), strict=True):
             query, after = advance(decoder, inputs, before.chunk(2, -1))
             scores = (query @ memory.keys.mT).masked_fill(memory.padding[:, None], -torch.inf)

@@ -80,7 +80,7 @@ INNER = {
     "Config": "of_layer is_point",
     "Domain": "token as_data matches covers",
     "Model": "plate require_heads with_priors inner_layers with_weights draw_weight prior_of template "
-    "initial_weight random_head follows_features kl_scale layers_in",
+    "initial_weight random_head follows_features copies kl_scale layers_in",
     "RandomHead": "weight_template paired",
     "Split": "check_programs with_readable_programs",
     "Program": "inputs check chains",

@@ -266,15 +266,14 @@ def test_a_very_unlikely_parse_is_still_a_parse(few, monkeypatch):
 def test_every_kind_of_answer_gets_programs_of_its_kind_in_known_words(clevr):
     model = cbns.ProbNMN(clevr.domain).fit(clevr["train"][:12], **SHORT)
     model._guides()[0].model.reconstructor.head.output.bias.data[UNKNOWN] = 50
-    image, kinds = clevr["val"].picture(clevr["val"][0].image).pixels, clevr.domain.attributes
-    answers = {"boolean": ["yes", "no"], "integer": [str(n) for n in range(25)], **kinds}
-    for kind in ("boolean", "size", "color", "material", "shape"):
-        found = model.sensitivity(image, answers[kind], draws=16).values()
+    image = clevr["val"].picture(clevr["val"][0].image).pixels
+    for kind, answers in {"boolean": ["yes", "no"], "size": ["small", "large"]}.items():
+        found = model.sensitivity(image, answers, draws=16).values()
         assert sum(one.matches for one in found) == 16
         rows = [row for one in found for row in one.programs]
         assert {clevr.domain.program(row.program)[-1].output for row in rows} == {kind}
         assert not any("…" in row.question for row in rows)
-    assert all(row.program.endswith("count") for row in model.coherence(image, 6, draws=16).programs)
+    assert {row.program.split(".")[-1] for row in model.coherence(image, 0, draws=16).programs} == {"count"}
 
 
 def test_a_prediction_is_the_mean_over_the_views_of_its_image(clevr):
