@@ -83,6 +83,10 @@ def main(data: str, keep: Path | None, setting: str | None, figure: str | None, 
         for row, runs in (
             scores_of(score, rows, source(), keep=keep, **options) if setting in (None, name) else ()
         ):
+            for answers in (answers for run in runs for answers in run["answers"].values()):
+                answers["confidence"] = [
+                    CORRECTNESS(chance, Signals(*rest)) for chance, rest in answers["signals"]
+                ]
             for title in runs[0]["answers"]:
                 settings.setdefault(title, {})[row.label] = [run["answers"][title] for run in runs]
                 seconds[title, row.label] = cell(runs, ".0f", lambda run: run["seconds"])
@@ -157,7 +161,7 @@ def _answers(model: Any, split: Split, component: int | None = None) -> Answers:
 
 def _scores(answers: Answers) -> dict[str, weighted_scores.Score]:
     right, parsed = np.array(answers["right"]), np.array(answers["parsed"])
-    confidence = np.array([CORRECTNESS(chance, Signals(*signals)) for chance, signals in answers["signals"]])
+    confidence = np.array(answers["confidence"])
     return {
         "accuracy": weighted_scores.mean(right.astype(float)),
         "log score": weighted_scores.mean(np.log(answers["p_true"])),
