@@ -12,7 +12,7 @@ from typing import Any
 import click
 import numpy as np
 from kept_runs import Row, Scores, cell, load, print_table, scores_of, table_options
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 from measure import machine
 from small_clevr import with_images
 
@@ -258,6 +258,7 @@ def _plot(settings: Mapping[str, Setting]) -> Figure:
                 found, height = _resampled(runs, score).estimate(), place + 0.22 * (number - 1)
                 axes.plot([found.low, found.high], [height] * 2, color=f"C{number}")
                 axes.plot(found.value, height, "o", color=f"C{number}", label=None if place else method)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.set_xlabel(f"{score} (higher is better)")
     panels[0].xaxis.set_major_formatter(PercentFormatter(1, 0))
     panels[0].set_yticks(range(len(settings)), list(settings))
