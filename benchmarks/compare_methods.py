@@ -1,13 +1,11 @@
 """Prob-NMN beside the NMN, and its own ideas one by one, on `val`. Each run has one thread."""
 
 import time
-from collections.abc import Callable
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
 import click
-from kept_runs import Column, Row, Scores, load, print_columns, scores_of, table_options
+from kept_runs import Column, Row, Scores, load, print_columns, scores_of, table_options, value_at
 from measure import machine
 
 import cbns
@@ -28,25 +26,21 @@ _TABLES = {
 }
 
 
-def _value(*keys: str) -> Callable[[Scores], float | None]:
-    return lambda run: reduce(lambda found, key: found and found.get(key), keys, run)
-
-
 _CODING: dict[str, Column] = {
-    "programs after question coding": (".1%", _value("coded", "programs", "value")),
-    "questions reconstructed then": (".1%", _value("coded", "reconstruction", "value")),
+    "programs after question coding": (".1%", value_at("coded", "programs")),
+    "questions reconstructed then": (".1%", value_at("coded", "reconstruction")),
 }
 _UNLABELLED: dict[str, Column] = {
-    "programs of the unlabelled questions": (".1%", _value("unlabelled", "programs", "value")),
-    "those reconstructed": (".1%", _value("unlabelled", "reconstruction", "value")),
+    "programs of the unlabelled questions": (".1%", value_at("unlabelled", "programs")),
+    "those reconstructed": (".1%", value_at("unlabelled", "reconstruction")),
 }
 _AT_THE_END: dict[str, Column] = {
-    "programs at the end": (".1%", _value("coding", "programs", "value")),
-    "answers": (".1%", _value("accuracy", "value")),
-    "AUROC": (".3f", _value("auroc", "value")),
-    "Brier score": (".3f", _value("brier", "value")),
-    "of a constant": (".3f", _value("brier_of_constant")),
-    "seconds": (".0f", _value("seconds")),
+    "programs at the end": (".1%", value_at("coding", "programs")),
+    "answers": (".1%", value_at("accuracy")),
+    "AUROC": (".3f", value_at("auroc")),
+    "Brier score": (".3f", value_at("brier")),
+    "of a constant": (".3f", value_at("brier_of_constant")),
+    "seconds": (".0f", value_at("seconds")),
 }
 
 

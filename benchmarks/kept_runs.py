@@ -104,6 +104,18 @@ def _kept(
     return json.loads(record.read_text())
 
 
+def value_at(*keys: str) -> Callable[[Scores], float | None]:
+    """Reads a nested score. Of an estimate, it gives the value."""
+
+    def read(run: Scores) -> float | None:
+        found: Any = run
+        for key in keys:
+            found = found and found.get(key)
+        return found.get("value") if isinstance(found, dict) else found
+
+    return read
+
+
 def cell(runs: Sequence[Scores], form: str, read: Callable[[Scores], float | None]) -> str:
     """The mean ± sd over the runs that have the value, and how many those are if not all."""
     values = [value for run in runs if (value := read(run)) is not None]

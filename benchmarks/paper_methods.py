@@ -7,7 +7,17 @@ from typing import Any
 import click
 import mac_on_clevr
 import numpy as np
-from kept_runs import Column, Row, Scores, load, print_columns, scores_of, small_paper, table_options
+from kept_runs import (
+    Column,
+    Row,
+    Scores,
+    load,
+    print_columns,
+    scores_of,
+    small_paper,
+    table_options,
+    value_at,
+)
 from measure import machine
 from sklearn.metrics import roc_auc_score, roc_curve
 
@@ -42,27 +52,17 @@ _TABLES = {
 }
 
 
-def _value(*keys: str) -> Any:
-    def read(run: Scores) -> float | None:
-        found: Any = run
-        for key in keys:
-            found = found and found.get(key)
-        return found.get("value") if isinstance(found, dict) else found
-
-    return read
-
-
 _TYPES = ("count", "compare_number", "exist", "query_attribute", "compare_attribute")
-_ANSWERS: dict[str, Column] = {"answers": (".2%", _value("accuracy"))}
-_BY_TYPE = {kind.replace("_", " "): (".1%", _value("accuracy_by_type", kind)) for kind in _TYPES}
+_ANSWERS: dict[str, Column] = {"answers": (".2%", value_at("accuracy"))}
+_BY_TYPE = {kind.replace("_", " "): (".1%", value_at("accuracy_by_type", kind)) for kind in _TYPES}
 _CONFIDENCE: dict[str, Column] = {
-    "training answers": (".1%", _value("training")),
-    "errors": (".0f", _value("errors")),
-    "AUROC of `confidence`": (".3f", _value("auroc")),
-    "of `paper_score`": (".3f", _value("paper_aurocs", "paper_score", "auroc")),
-    "Brier score": (".4f", _value("brier")),
-    "of a constant": (".4f", _value("brier_of_constant")),
-    "seconds": (".0f", _value("seconds")),
+    "training answers": (".1%", value_at("training")),
+    "errors": (".0f", value_at("errors")),
+    "AUROC of `confidence`": (".3f", value_at("auroc")),
+    "of `paper_score`": (".3f", value_at("paper_aurocs", "paper_score", "auroc")),
+    "Brier score": (".4f", value_at("brier")),
+    "of a constant": (".4f", value_at("brier_of_constant")),
+    "seconds": (".0f", value_at("seconds")),
 }
 
 
@@ -84,7 +84,7 @@ def main(table: str, figure: str | None, **options: Any) -> None:
             ("errors", ".1f", "paper_aurocs", "errors"),
         ):
             columns = {
-                f"{name} {kind}": (form, _value("objects", keys[0], name, *keys[1:])) for name in names
+                f"{name} {kind}": (form, value_at("objects", keys[0], name, *keys[1:])) for name in names
             }
             print_columns(with_objects, columns)
     print_columns(scored, _ANSWERS | _CONFIDENCE)
