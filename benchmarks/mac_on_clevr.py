@@ -101,7 +101,7 @@ class _RepeatedReader(QuestionReader):
 
 class OnObjects(cbns.MAC):
     name = "mac-on-objects"
-    _recipe = MACRecipe(MACSizes(48, 96, 4, 0.0, blanks=1), Schedule(5000, 3e-3, 128), aided=True)
+    _recipe = MACRecipe(MACSizes(48, 96, 4, 0.0, blanks=1), Schedule(4000, 3e-3, 128), aided=True)
 
     def build(self, vocabulary: Any) -> MACModel:
         sizes = self._recipe.sizes

@@ -20,6 +20,7 @@ from kept_runs import (
 )
 from measure import machine
 from sklearn.metrics import roc_auc_score, roc_curve
+from small_clevr import with_images
 
 from cbns.analysis.plots import Figure
 
@@ -95,9 +96,8 @@ def main(table: str, figure: str | None, **options: Any) -> None:
 def pixels(path: str, row: Row, seed: int, folder: Path) -> Scores:
     data = load(path)
     model, seconds = row.fit(data["train"], seed, folder)
-    val = data["val"][[question.image in data["val"].images for question in data["val"]]]
+    train, val = with_images(data["train"]), with_images(data["val"])
     answers = model.predict(val).to_frame()[["correct", "confidence", "paper_score"]].astype(float)
-    train = data["train"][[question.image in data["train"].images for question in data["train"]]]
     fitted = model.predict(train[:: len(train) // _TRAINING_SAMPLE], draws=10).to_frame()["correct"]
     return model.evaluate(val).to_dict() | {
         "seconds": seconds,

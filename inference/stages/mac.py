@@ -24,6 +24,7 @@ from cbns.models.modules.mac_cell import MACSizes
 _NOISE_IMAGES = 8  # one image in so many, for a prior network
 _HIDDEN = 32  # a narrower matrix is a code or an output
 _REWORDINGS = 10_000  # that are kept
+_DIRICHLET_STEPS = 2  # times a softmax's, to fit the training answers as well
 
 
 class MACRecipe(NamedTuple):
@@ -48,6 +49,7 @@ def mac_recipe(domain: Domain, preset: Preset, earlier: bool = False) -> MACReci
 
 def reasoning_stage(model: MACModel, guide: RandomLayers, data: TrainingData, recipe: MACRecipe) -> Stage:
     schedule = recipe.schedule
+    slower = recipe.aided and model.output != "softmax"
     answers = (
         _in_every_symmetry(data, schedule)
         if recipe.aided and isinstance(data.domain.layout, Grid)
@@ -55,7 +57,7 @@ def reasoning_stage(model: MACModel, guide: RandomLayers, data: TrainingData, re
     )
     return Stage(
         name="reasoning",
-        steps=data.options.perception_steps or schedule.steps or 0,
+        steps=data.options.perception_steps or (schedule.steps or 0) * (_DIRICHLET_STEPS if slower else 1),
         model=model,
         guide=guide,
         loss=elbo_for(guide, *MAC_LAYERS),

@@ -110,7 +110,9 @@ def test_one_image_gives_no_verdict_and_unusable_answers_are_named(model, tmp_pa
     comparison = cbns.compare({"a": model.predict(mislabelled, **FEW), "b": model.predict(split, **FEW)})
     assert comparison.to_frame().accuracy_difference_low["b"] > 0
     text = repr(comparison)
-    assert "better" not in text and "worse" not in text and "fewer than 10 images lie behind it" in text
+    verdicts = text.replace("Which knows better when it is wrong", "")
+    assert "better" not in verdicts and "worse" not in verdicts
+    assert "fewer than 10 images lie behind it" in text
     assert "Left out 1 questions whose answer is unusable: 'lots'" in text and "have no answer" not in text
 
 
