@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from cbns import guides, priors
     from cbns.analysis.comparison import compare
     from cbns.analysis.diagnosis import diagnose
-    from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS
+    from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS, CLEVR_WIDE
     from cbns.domains.data.batch import Batch
     from cbns.domains.generation import generate
     from cbns.domains.loading import load
@@ -35,6 +35,7 @@ __all__ = [
     "CBNSCL",
     "CLEVR",
     "CLEVR_PLUS",
+    "CLEVR_WIDE",
     "MAC",
     "MACEDL",
     "MACPU",
@@ -78,6 +79,7 @@ _HOMES = {
     "ProbNMN": "methods.prob_nmn",
     "CLEVR": "domains.clevr.reader",
     "CLEVR_PLUS": "domains.clevr.reader",
+    "CLEVR_WIDE": "domains.clevr.reader",
     "SHAPES": "domains.shapes.reader",
     "Domain": "executors.domain",
     "Free": "executors.domain",

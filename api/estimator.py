@@ -1036,6 +1036,7 @@ class Estimator:
             layers=tuple(model.priors),
             vocabulary=model.vocabulary.words,
             unlearned_words=tuple(sorted(model.vocabulary.unlearned)),
+            stand_ins=model.vocabulary.stand_ins,
             training=state.training,
             own_priors=prior_fingerprints(model, self.config),
             improper=has_improper_prior(model, (state.refit and state.refit.chosen) or model.priors),
@@ -1071,7 +1072,7 @@ class Estimator:
             self.config = structs.replace(self.config, prior=stored.prior, guide=stored.guide)
         require_same(folder, stored, self.config, self._unused_options(state))
         try:
-            self._rebuild(Vocabulary(run.vocabulary, run.unlearned_words), weights, run.format)
+            self._rebuild(Vocabulary(run.vocabulary, run.unlearned_words, run.stand_ins), weights, run.format)
         except RuntimeError:
             raise InputError(f"{folder}: the weights do not fit the model that {RECORD} describes") from None
         if not run.same_own_priors(prior_fingerprints(self._guides()[0].model, self.config)):

@@ -11,14 +11,14 @@ from pathlib import Path
 import click
 import measure
 import numpy as np
-from PIL import Image
-from torch import Tensor
+import trials
+from signals import limit_of_chance
+from small_clevr import with_images
 
 import cbns
-from cbns.domains.augment import images as degradations
-from cbns.domains.data.images import GivenImages, as_pillow
 from cbns.domains.data.splits import Question, Split
 from cbns.inference.scoring import metrics
+from cbns.inference.scoring.weighted_scores import calibration_error
 
 _DATA = click.argument("data", type=click.Path(exists=True, path_type=Path))
 _HUMANS, _CLOSURE = "clevr-humans/CLEVR-Humans-val.json", "closure/closure_train_questions.json"
@@ -55,13 +55,14 @@ def figures(data: Path) -> None:
     model, val = cbns.CBNS.pretrained(device="cpu"), _val(data)
     humans = cbns.load(data / "clevr", questions=data / _HUMANS)["val"]
     sets = {
-        "CLEVR, pixels": (_seen(val), False),
+        "CLEVR, pixels": (with_images(val), False),
         "CLEVR, gold scenes": (val, True),
         "CLEVR-Humans, gold scenes": (humans, True),
-        "CLEVR-Humans, pixels": (_seen(humans), False),
+        "CLEVR-Humans, pixels": (with_images(humans), False),
         "CLOSURE, gold scenes": (cbns.load(data / "clevr", questions=data / _CLOSURE)["train"], True),
-        "`generate clevr`": (cbns.generate("clevr", images=100, seed=100)["train"], False),
-        "`generate clevr-plus`": (cbns.generate("clevr-plus", images=100, seed=101)["train"], False),
+        "new wordings, gold scenes": (trials.posed(trials.wordings("for-the-test"), val, 1), True),
+        "two of CLEVR's joined, gold scenes": (trials.joined(val, 300), True),
+        "`generate clevr-wide`, pixels": (cbns.generate("clevr-wide", images=40, seed=101)["train"], False),
     }
     _table({name: partial(model.predict, split, gold_scenes=gold) for name, (split, gold) in sets.items()})
 
@@ -70,31 +71,35 @@ def figures(data: Path) -> None:
 @_DATA
 def shift(data: Path) -> None:
     """CLEVR's val images made worse, and the generator's shifts."""
-    model, val, rng = cbns.CBNS.pretrained(device="cpu"), _seen(_val(data)), np.random.default_rng(0)
-    changes: dict[str, Callable[[Tensor], Tensor | Image.Image]] = {
-        **{f"JPEG at quality {n}": partial(degradations.as_jpeg, quality=n) for n in (85, 30, 5)},
-        **{f"{n:g} times the size": partial(_resized, times=n) for n in (2, 0.5, 0.25, 0.125)},
-        **{f"blur of {n} pixels": partial(degradations.blurred, pixels=n) for n in (2, 4, 8)},
-        **{f"noise of {n} levels": partial(degradations.noisy, levels=n, rng=rng) for n in (10, 20, 60)},
-        **{f"a patch of {n} pixels": partial(degradations.patched, pixels=n, rng=rng) for n in (40, 80)},
-    }
+    model, val, rng = cbns.CBNS.pretrained(device="cpu"), with_images(_val(data)), np.random.default_rng(0)
 
-    def changed(change: Callable) -> cbns.Result:
-        images = {name: change(val.picture(name).pixels) for name in dict.fromkeys(q.image for q in val)}
-        return model.predict(replace(val, images=GivenImages(images)))
+    def damaged(change: Callable) -> cbns.Result:
+        return model.predict(with_images(val[::2], change))
 
     def generated(name: str) -> cbns.Result:
-        return model.predict(cbns.generate("clevr", images=400, shift=name, seed=102)["val"])
+        return model.predict(cbns.generate("clevr", images=240, shift=name, seed=102)["val"])
 
-    rows = {name: partial(changed, change) for name, change in changes.items()}
+    rows = {name: partial(damaged, change) for name, change in trials.shifts(rng).items()}
     _table(rows | {f"`--shift {name}`": partial(generated, name) for name in ("occlusion", "objects")})
+
+
+@main.command()
+@_DATA
+def images(data: Path) -> None:
+    """CLEVR's val images as people edit them, and with things that training never showed."""
+    model, val = cbns.CBNS.pretrained(device="cpu"), with_images(_val(data))
+    _table(
+        {name: partial(model.predict, split[:: 1 + len(split) // 400]) for name, split in trials.edits(val)}
+    )
+    click.echo()
+    _table({name: partial(model.predict, split) for name, split in trials.strangers(val)})
 
 
 @main.command()
 @_DATA
 def abstention(data: Path) -> None:
     """Questions that should get none but a guess, about the val images that have a scene."""
-    model, val, rng = cbns.CBNS.pretrained(device="cpu"), _seen(_val(data)), np.random.default_rng(0)
+    model, val, rng = cbns.CBNS.pretrained(device="cpu"), with_images(_val(data)), np.random.default_rng(0)
     names = [name for name in dict.fromkeys(question.image for question in val) if name in val.scenes]
     colors, shapes = (cbns.CLEVR.attributes[name] for name in ("color", "shape"))
     absent = []
@@ -138,19 +143,12 @@ def _val(data: Path) -> Split:
     return cbns.load(data / "clevr")["val"]
 
 
-def _seen(split: Split) -> Split:
-    return split[[question.image in split.images for question in split]]
-
-
-def _resized(pixels: Tensor, times: float) -> Image.Image:
-    return as_pillow(pixels).resize((int(pixels.shape[2] * times), int(pixels.shape[1] * times)))
-
-
 def _table(rows: dict[str, Callable[[], cbns.Result]]) -> None:
     columns = (
-        "questions|right|mean confidence|abstains|at 0.9 or more|of those, right|calibration error|AUROC"
+        "questions|right|mean confidence|abstains|at 0.9 or more|of those, right|sure and wrong|"
+        "calibration error (its limit)|AUROC"
     )
-    click.echo(f"| | {columns.replace('|', ' | ')} |\n{'| --- ' * 9}|")
+    click.echo(f"| | {columns.replace('|', ' | ')} |\n{'| --- ' * 10}|")
     for name, predict in rows.items():
         result = predict()
         result = result[[answer is not None for answer in result.answer]]
@@ -158,6 +156,7 @@ def _table(rows: dict[str, Callable[[], cbns.Result]]) -> None:
         clusters = metrics.clusters_of(result.domain, result._origin.split)
         judged = (right, result.confidence, clusters)
         mark = " †" * int((~right).sum() < metrics.FEWEST_ERRORS)
+        limit = limit_of_chance(result.confidence)
         cells = (
             f"{len(result):,}",
             _cell(metrics.proportion(right, clusters), ".1%"),
@@ -165,7 +164,8 @@ def _table(rows: dict[str, Callable[[], cbns.Result]]) -> None:
             f"{result.abstain.mean():.1%}",
             f"{sure.mean():.1%}",
             _cell(metrics.proportion(right[sure], clusters[sure]) if sure.any() else None, ".1%"),
-            _cell(metrics.calibration_error(*judged), ".3f") + mark,
+            f"{(sure & ~right).mean():.1%}",
+            f"{calibration_error(right, result.confidence).value:.3f} ({limit:.3f}){mark}",
             _cell(metrics.auroc(*judged), ".3f") + mark,
         )
         click.echo(f"| {name} | {' | '.join(cells)} |")

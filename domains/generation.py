@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS
+from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS, CLEVR_WIDE
 from cbns.domains.data.splits import Dataset
 from cbns.domains.data.writing import claimed, staged
 from cbns.domains.shapes.generator import DrawCell, grid_splits
@@ -33,15 +33,15 @@ def generate(
     """Make a data set with images, questions, answers and programs. Nothing is downloaded.
 
     Args:
-        domain: `"shapes"`, `"clevr"`, `"clevr-plus"` or a `Domain` with a `Grid` layout. `"clevr-plus"` has
-            the world of `"clevr"`, and questions as people write them.
+        domain: `"shapes"`, `"clevr"`, `"clevr-plus"`, `"clevr-wide"` or a `Domain` with a `Grid` layout.
+            The last two names have the world of `"clevr"`, and questions as people write them.
         draw_cell: For a grid of your own, a function of `(thing, pixels, rng)` that draws one object. `thing`
             has the object's value for each attribute. It returns a `uint8` array of the shape `(pixels,
             pixels, 3)`.
         images: The number of training images. A grid has 8,192 by default, with one question each, and
             `"clevr"` has 400, with ten.
         seed: The same seed gives the same data.
-        shift: Makes the `val` and `test` of `"clevr"` or `"clevr-plus"` unlike its `train`. `"pairs"` swaps
+        shift: Makes the `val` and `test` of CLEVR's world unlike its `train`. `"pairs"` swaps
             the colours of cubes and cylinders, `"objects"` adds objects, and `"occlusion"` hides more of
             them.
         out: A folder to write the data to, which `load` and the commands can read.
@@ -57,11 +57,11 @@ def generate(
         ```
     """
     if isinstance(domain, str):
-        known = {built_in.name: built_in for built_in in (SHAPES, CLEVR, CLEVR_PLUS)}
+        known = {built_in.name: built_in for built_in in (SHAPES, CLEVR, CLEVR_PLUS, CLEVR_WIDE)}
         if domain.casefold() not in known:
             raise unknown("data set", domain, known)
         domain = known[domain.casefold()]
-    rendered = domain.matches(CLEVR) or domain.matches(CLEVR_PLUS)
+    rendered = any(map(domain.matches, (CLEVR, CLEVR_PLUS, CLEVR_WIDE)))
     images = (_USUAL_RENDERS if rendered else _USUAL_IMAGES) if images is None else images
     if not 1 <= images <= MAX_IMAGES or seed < 0:
         raise InputError(f"images must be from 1 to {MAX_IMAGES:,}, and the seed at least 0")

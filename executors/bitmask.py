@@ -15,11 +15,11 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from cbns.executors.domain import Domain
-from cbns.executors.everyday import EverydayOperations
 from cbns.executors.interpreter import Execution, distinct_rows, interpret
 from cbns.executors.operations import FIELD_AXES, FIRST_COUNT, Call, Partial, Rule
 from cbns.executors.programs import SET
 from cbns.executors.scenes import Scene, values_by_attribute
+from cbns.executors.wide import WideOperations
 
 BITS = 24  # in a word, which a float32 then holds exactly
 _GATHER_BYTES = 0x0102040810204080  # times eight bytes of 0 or 1, this has their bits in its top byte
@@ -90,6 +90,7 @@ _NEVER = 1 << 10  # a step after every program's last
 class Runs(NamedTuple):
     result: Int[Tensor, "programs draws"]  # after a failure, only a guess
     invalid_at: Int[Tensor, "programs draws"]
+    ambiguous: Bool[Tensor, "programs draws"]  # whether `unique` chose among several
     steps: list[Masks]  # up to the longest program's last
 
 
@@ -107,7 +108,7 @@ def execute_exactly(
     )
     ill_typed = outcome.invalid_at.masked_fill(outcome.invalid_at == 0, _NEVER).int()
     invalid_at = table.failed_at.minimum(ill_typed[:, None]) & _NEVER - 1
-    return Runs(outcome.result[:, 0], invalid_at, steps)
+    return Runs(outcome.result[:, 0], invalid_at, table.ambiguous, steps)
 
 
 class _Shortcuts:
@@ -115,6 +116,7 @@ class _Shortcuts:
         self.domain, self.scenes, self.image_of = domain, scenes, image_of
         self.slots, self.words = scenes.value.shape[2], scenes.exists.shape[1]
         self.failed_at = scenes.exists.new_full((len(image_of), scenes.draws), _NEVER)
+        self.ambiguous = torch.zeros_like(self.failed_at, dtype=torch.bool)
 
     def by_name(self) -> dict[str, Rule]:
         return {name: partial(self.looked_up, name) for name in self.domain.operations} | {
@@ -146,8 +148,15 @@ class _Shortcuts:
 
     def unique(self, call: Call, members: Masks) -> Masks:
         """It goes on with the first member, or else the first slot, so that there is still a guess."""
-        self._fail(call, size(members)[:, 0] != 1)
-        slot = first_member(members)
+        found, slot, salience = size(members)[:, 0], first_member(members), self.scenes.scene.salience
+        self._fail(call, found != 1 if salience is None else found == 0)
+        if salience is not None:
+            row, draw = (found > 1).nonzero(as_tuple=True)
+            fitting = unpack(members[row, :, draw])[:, : self.slots]
+            chosen = (
+                salience[draw, self.image_of[call.rows[row]]].masked_fill(~fitting, -torch.inf).argmax(-1)
+            )
+            slot[row, 0, draw], self.ambiguous[call.rows[row], draw] = chosen.int(), True
         return self._number(slot * (slot < self.slots))
 
     def relate(self, call: Call, anchor: Masks) -> Masks:
@@ -180,7 +189,7 @@ class _Shortcuts:
             unpack(value_in.mT) if kind == SET else one_hot(value_in[:, 0].long(), width)
             for kind, value_in in zip(signature.inputs, inputs, strict=True)
         )
-        value = self._table.by_name()[name](
+        value = self._table.with_declared()[name](
             each,
             *(pad(value_in.flatten(0, 1).float(), (0, width - value_in.shape[-1])) for value_in in given),
         )
@@ -192,9 +201,9 @@ class _Shortcuts:
         return self._number(value.argmax(-1).view(-1, 1, draws).int())
 
     @cached_property
-    def _table(self) -> EverydayOperations:
+    def _table(self) -> WideOperations:
         shape = torch.Size([self.scenes.draws, len(self.image_of)])
-        return EverydayOperations(self.domain, self.scenes.scene, shape, self.image_of)
+        return WideOperations(self.domain, self.scenes.scene, shape, self.image_of)
 
     def _fail(self, call: Call, fails: Bool[Tensor, "calls draws"]) -> None:
         before = self.failed_at.index_select(0, call.rows)
@@ -230,6 +239,7 @@ class DrawnRuns:
     scenes: PackedScenes
     result: Int[Tensor, "draws questions"]
     invalid_at: Int[Tensor, "draws questions"]
+    ambiguous: Bool[Tensor, "draws questions"]
 
     @classmethod
     def of(
@@ -242,17 +252,15 @@ class DrawnRuns:
         draw = torch.arange(draws, device=drawn.device).repeat_interleave(questions)
         if scenes.draws == 1 or len(first) <= _MOST_SPARE_RUNS * questions:
             runs = execute_exactly(domain, rows[first], scenes, images[first])
-            result, invalid_at = (column[program_of, draw % scenes.draws] for column in runs[:2])
+            columns = [column[program_of, draw % scenes.draws] for column in runs[:3]]
         else:
             fields = (
                 None if column is None else column.flatten(0, 1) for column in vars(scenes.scene).values()
             )
             apart = PackedScenes.of(domain, Scene(*fields))  # type: ignore[arg-type]
-            result, invalid_at, _ = execute_exactly(domain, rows, apart, draw * len(scenes.exists) + images)
-        program_of, result, invalid_at = (
-            column.view(draws, -1) for column in (program_of, result, invalid_at)
-        )
-        return cls(rows[first], program_of, image_of, scenes, result, invalid_at)
+            columns = [*execute_exactly(domain, rows, apart, draw * len(scenes.exists) + images)[:3]]
+        by_draw = (column.view(draws, -1) for column in columns)
+        return cls(rows[first], program_of.view(draws, -1), image_of, scenes, *by_draw)
 
     def execution(self, domain: Domain) -> Execution:
         """As the table gives it. After a failure, the result is only a guess."""

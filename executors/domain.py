@@ -18,11 +18,13 @@ from cbns.executors.programs import (
     BOOLEAN,
     EVERYDAY,
     INTEGER,
+    NUMBERS,
     OBJECT,
     SET,
     SIGNATURES,
     SIZE,
     VALUE,
+    WIDE,
     Program,
     Signature,
     Token,
@@ -37,7 +39,10 @@ MAX_ATTRIBUTES, MAX_VALUES, MAX_RELATIONS = 100, 10_000, 100
 MAX_DIRECTION = 10_000
 # Type names, and the scene's own site names.
 _RESERVED = (SET, OBJECT, INTEGER, BOOLEAN, "exists", "centre", "position", "relations", "heatmap")
-_CLEVR_OPERATIONS = tuple(name for name in SIGNATURES if name not in ("find", "shift", "is", *EVERYDAY))
+_MEASURING = {"nearest", "farthest", "central", "between", "half", "looks_largest", "looks_smallest"}
+_CLEVR_OPERATIONS = tuple(
+    name for name in SIGNATURES if name not in ("find", "shift", "is", *EVERYDAY, *WIDE)
+)
 
 
 class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="grid"):
@@ -94,8 +99,8 @@ class Free(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="free"):
 class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     """What questions can be about: the objects' attributes, their relations, the operations and a layout.
 
-    The tokens of programs and the possible answers follow from these. `cbns.SHAPES`, `cbns.CLEVR` and
-    `cbns.CLEVR_PLUS` are domains.
+    The tokens of programs and the possible answers follow from these. `cbns.SHAPES`, `cbns.CLEVR`,
+    `cbns.CLEVR_PLUS` and `cbns.CLEVR_WIDE` are domains.
 
     Args:
         name: What runs and messages call it.
@@ -107,6 +112,8 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         layout: A `Grid`, or by default `Free`.
         max_steps: The length of the longest program, up to 100.
         declared: Those of `operations` that are your own. It is filled in for you.
+        max_depth: The most results that may wait at once in a program. A limit keeps the parser's grammar
+            small where operations join answers.
 
     Example:
         ```python
@@ -127,6 +134,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
     layout: Grid | Free = Free()
     max_steps: int = 40
     declared: tuple[Operation, ...] = ()  # those of `operations` that are the user's
+    max_depth: int | None = None
 
     def __post_init__(self) -> None:
         if any(isinstance(names, str) for names in (self.operations, *self.attributes.values())):
@@ -165,10 +173,10 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
                 raise InputError(f"the operation {declared.name!r} needs centres, which a grid has not")
         if "shift" in self.operations and not isinstance(self.layout, Grid):
             raise InputError("the operation 'shift' needs a grid layout")
-        if everyday := [name for name in self.operations if name in EVERYDAY]:
+        if everyday := [name for name in self._built_in if name in EVERYDAY | WIDE]:
             if isinstance(self.layout, Grid) or not {"count", "query"} <= set(self.operations):
                 raise InputError(f"the operation {everyday[0]!r} needs a free layout, 'count' and 'query'")
-            if {"largest", "smallest", "larger", "smaller"} & set(everyday) and SIZE not in self.attributes:
+            if re.search("large|small", " ".join(everyday)) and SIZE not in self.attributes:
                 raise InputError(f"to compare sizes, a domain needs the attribute {SIZE!r}, smallest first")
         for name, direction in self.relations.items():
             if isinstance(self.layout, Free) and math.hypot(*direction) < 1 / MAX_DIRECTION:
@@ -210,6 +218,10 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         """The types of each operation's inputs and output, for the built-in and the declared ones."""
         return SIGNATURES | {declared.name: declared.signature for declared in self.declared}
 
+    @property
+    def _built_in(self) -> list[str]:
+        return [name for name in self.operations if all(name != one.name for one in self.declared)]
+
     def _require_within_limits(self) -> None:
         layout = self.layout
         cells = msgspec.structs.asdict(layout) if isinstance(layout, Grid) else {}
@@ -218,6 +230,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
             ("the number of slots", layout.slots, 1, MAX_SLOTS),
             *(("each side of image_size", side, 1, MAX_SIDE) for side in layout.image_size),
             ("max_steps", self.max_steps, 1, MAX_STEPS),
+            ("max_depth", 1 if self.max_depth is None else self.max_depth, 1, MAX_STEPS),
             ("the number of attributes", len(self.attributes), 0, MAX_ATTRIBUTES),
             ("the number of values", len(self.values), 0, MAX_VALUES),
             ("the number of relations", len(self.relations), 0, MAX_RELATIONS),
@@ -249,6 +262,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
             "value": list(self.attribute_of.items()),
             "attribute": [(attribute, attribute) for attribute in self.attributes],
             "relation": [(relation, "") for relation in self.relations],
+            "number": [(number, "") for number in NUMBERS[: self.layout.slots + 1]],
         }
         return tuple(
             Token.of(operation, self.signatures[operation], *argument)
@@ -265,8 +279,9 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
     @property
     def measures(self) -> bool:
         """Whether an operation reads the objects' centres."""
-        built_in = {"nearest", "farthest", "central", "between"}.intersection(self.operations)
-        return bool(built_in) or any(declared.needs for declared in self.declared)
+        return bool(_MEASURING.intersection(self._built_in)) or any(
+            declared.needs for declared in self.declared
+        )
 
     @cached_property
     def _ids(self) -> dict[str, int]:
@@ -295,6 +310,10 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         program = Program(map(self.token, postfix(source.casefold()) if isinstance(source, str) else source))
         if len(program) > self.max_steps:
             raise PastLimit(f"the program has {len(program)} steps; the limit is {self.max_steps}")
+        if self.max_depth and program.depth > self.max_depth:
+            raise PastLimit(
+                f"the program keeps {program.depth} results at once; the limit is {self.max_depth}"
+            )
         return program
 
     def encode(self, programs: Iterable[Program | str]) -> Int[Tensor, "programs steps"]:
@@ -334,17 +353,21 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
     def as_data(self) -> dict[str, Any]:
         """What a file holds of it, which is all but the functions of declared operations."""
         fields = msgspec.to_builtins(self, enc_hook=lambda function: None)
-        return {name: value for name, value in fields.items() if name != "declared" or value}
+        return {
+            name: value for name, value in fields.items() if value or name not in ("declared", "max_depth")
+        }
 
     def matches(self, other: "Domain") -> bool:
         """Whether ids mean the same in both. Unlike `==`, this minds the order of attributes."""
         return msgspec.json.encode(self.as_data()) == msgspec.json.encode(other.as_data())
 
     def covers(self, other: "Domain") -> bool:
-        """Whether it is the other, or the other with more operations."""
+        """Whether it is the other, or the other with more operations and room for them."""
         ours, theirs = self.as_data(), other.as_data()
         if len(self.operations) > len(other.operations):
             ours["name"], ours["operations"] = other.name, self.operations[: len(other.operations)]
+            ours["max_steps"] = min(self.max_steps, other.max_steps)
+            ours.pop("max_depth", None), theirs.pop("max_depth", None)
             shared = [one for one in ours.pop("declared", ()) if one["name"] in other.operations]
             ours |= {"declared": shared} if shared else {}
         return msgspec.json.encode(ours) == msgspec.json.encode(theirs)

@@ -6,7 +6,7 @@ Distances are between centres in the picture, which is how a person judges them.
 from functools import partial
 
 import torch
-from jaxtyping import Float, Shaped
+from jaxtyping import Float
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -24,6 +24,7 @@ from cbns.executors.operations import (
 from cbns.executors.programs import SIZE
 
 DETOUR = 1.2  # an object is between two others if the way through it is at most so many times the direct one
+VAGUENESS = 0.02  # of the image's width: how far a speaker's eye for a distance is off
 
 BySlot = Float[Tensor, "calls slots"]
 
@@ -64,12 +65,12 @@ class EverydayOperations(Operations):
         """From the middle of the anchors, which are not themselves candidates."""
         distance = self._distance(call, self._middle(call, anchors))
         return self._placed(
-            call, self._highest(members * (1 - anchors), sign * distance), self._some(anchors)
+            call, self._highest(call, members * (1 - anchors), sign * distance), self._some(anchors)
         )
 
     def central(self, call: Call, members: Value) -> Partial:
         distance = self._distance(call, self._middle(call, self.scene(call)))
-        return self._placed(call, self._highest(members, -distance), 1)
+        return self._placed(call, self._highest(call, members, -distance), 1)
 
     def between(self, call: Call, ends: Value) -> Partial:
         """With more than two ends, the way runs from the outermost through their middle."""
@@ -99,7 +100,11 @@ class EverydayOperations(Operations):
         counts = how_many(having.flatten(0, 1)).unflatten(0, having.shape[:2]).mT
         as_many = 1 - pad(counts[:, :-1].cumsum(1), (0, 0, 1, 0))
         wins = (counts * no_other(as_many))[:, 1:].sum(1)
-        defined, guess = wins.sum(-1), having.sum(-1) + TINY * self.values_of[call.argument]
+        return self._value(call, wins, having.sum(-1))
+
+    def _value(self, call: Call, wins: Float[Tensor, "calls values"], guess: Tensor) -> Partial:
+        """`wins` is the chance that each value is the one that is asked for."""
+        defined, guess = wins.sum(-1), guess + TINY * self.values_of[call.argument]
         chosen = torch.where(defined[:, None] > TINY, wins, guess)
         start = len(self.domain.answers) - len(self.domain.values)
         return Partial(self._padded(chosen / chosen.sum(-1, keepdim=True), start), defined.clamp(max=1))
@@ -119,10 +124,13 @@ class EverydayOperations(Operations):
     def _having(self, call: Call, members: Value) -> Float[Tensor, "calls values slots"]:
         return members[:, None, : self.slots] * self._attribute(call).mT
 
-    def _unbeaten(self, members: Value, beaten_by: Shaped[Tensor, "calls slots slots"]) -> Value:
-        return members * self._padded((1 - members[:, None, : self.slots] * beaten_by).prod(-1))
+    def _vaguely(self, call: Call, pixels: BySlot) -> BySlot:
+        if "salience" not in self.fields:
+            return pixels
+        return pixels + VAGUENESS * self.domain.layout.image_size[0] * self._read("salience", call)
 
-    def _highest(self, members: Value, score: BySlot) -> Value:
+    def _highest(self, call: Call, members: Value, pixels: BySlot) -> Value:
+        score = self._vaguely(call, pixels)
         return self._unbeaten(members, score[:, None] > score[..., None])
 
     def _outsized(self, call: Call) -> Float[Tensor, "calls slots slots"]:

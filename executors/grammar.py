@@ -104,7 +104,7 @@ def _completable_stacks(domain: Domain) -> dict[tuple[str, ...], int]:
     An operation on two types, or from one type to another, makes their number grow exponentially with their
     depth. The depth is then limited to the greatest that gives few enough.
     """
-    found = _stacks_within(domain, math.inf)
+    found = _stacks_within(domain, domain.max_depth or math.inf)
     depths = range(domain.max_steps, 0, -1)
     return found if found is not None else next(filter(None, (_stacks_within(domain, n) for n in depths)), {})
 

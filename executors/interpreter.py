@@ -10,9 +10,10 @@ from pyro.distributions import Delta
 from torch import Tensor
 
 from cbns.executors.domain import END, Domain
-from cbns.executors.everyday import EverydayOperations
 from cbns.executors.operations import Call, Partial, Rule
+from cbns.executors.programs import NUMBERS
 from cbns.executors.scenes import Scene
+from cbns.executors.wide import WideOperations
 
 _NO_TYPE = 0
 
@@ -138,7 +139,7 @@ def _token_table(domain: Domain, device: torch.device) -> Int[Tensor, "7 tokens"
     types = {name: number for number, name in enumerate(names, _NO_TYPE + 1)}
     arguments = {
         name: number
-        for group in (domain.values, domain.attributes, domain.relations)
+        for group in (domain.values, domain.attributes, domain.relations, NUMBERS)
         for number, name in enumerate(group)
     }
     table = [[0] * 7]
@@ -170,9 +171,9 @@ def execute(
     `scene_of` picks each question's scene along the scenes' last batch axis. A program that fails is
     reported in `p_valid` and `invalid_at`. After a failed `unique` its `result` is only a guess.
     """
-    table = EverydayOperations(domain, scene, programs.shape[:-1], scene_of)
+    table = WideOperations(domain, scene, programs.shape[:-1], scene_of)
     outcome = interpret(
-        domain, programs.expand(*table.batch, -1), table.by_name(), scene.exists.new_zeros(table.width)
+        domain, programs.expand(*table.batch, -1), table.with_declared(), scene.exists.new_zeros(table.width)
     )
     return replace(outcome, result=outcome.result[..., : len(domain.answers)])
 

@@ -12,7 +12,7 @@ from functools import partial
 from typing import NamedTuple
 
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float, Int, Shaped
 from pyro.distributions.util import broadcast_shape
 from torch import Tensor
 from torch.nn.functional import pad
@@ -28,7 +28,7 @@ class Call(NamedTuple):
     """The programs that run one operation at one step."""
 
     rows: Int[Tensor, "calls"]  # into the flattened batch
-    argument: Int[Tensor, "calls"]  # into the domain's values, attributes or relations
+    argument: Int[Tensor, "calls"]  # into the domain's values, attributes or relations, or else a number
     step: int  # counted from 1
 
 
@@ -71,7 +71,7 @@ class AnswerOperations:
 
 TINY = 1e-12
 _ROUNDING = 1e-4
-FIELD_AXES = {"exists": 1, "attributes": 2, "relations": 3, "centres": 2}
+FIELD_AXES = {"exists": 1, "attributes": 2, "relations": 3, "centres": 2, "salience": 1}
 
 
 class Operations(AnswerOperations):
@@ -110,8 +110,10 @@ class Operations(AnswerOperations):
             "exist": self.exist,
             "is": lambda call, first, second: self.exist(call, first * second),
             "query": self.query,
-            **{declared.name: partial(self.declared, declared) for declared in self.domain.declared},
         }
+
+    def with_declared(self) -> dict[str, Rule]:
+        return self.by_name() | {one.name: partial(self.declared, one) for one in self.domain.declared}
 
     def scene(self, call: Call) -> Value:
         return self._padded(self._read("exists", call))
@@ -120,8 +122,12 @@ class Operations(AnswerOperations):
         return members * self._padded(self._read("attributes", call, slice(None), call.argument))
 
     def unique(self, call: Call, members: Value) -> Partial:
+        if "salience" in self.fields:
+            salience = self._read("salience", call)
+            alone = self._unbeaten(members, salience[:, None] > salience[..., None])[:, : self.slots]
+        else:
+            alone = members[:, : self.slots] * no_other(members[:, : self.slots])
         members = members[:, : self.slots]
-        alone = members * no_other(members)
         defined = alone.sum(-1)
         # Go on with any member, or else any object, so that a failed program still has a best guess.
         guess = members + 1e-6 * self._read("exists", call) + TINY
@@ -176,6 +182,9 @@ class Operations(AnswerOperations):
             VALUE: slice(answers - len(self.domain.values), answers),
         }
         return spans.get(kind, slice(0, self.slots))
+
+    def _unbeaten(self, members: Value, beaten_by: Shaped[Tensor, "calls slots slots"]) -> Value:
+        return members * self._padded((1 - members[:, None, : self.slots] * beaten_by).prod(-1))
 
     def _read(self, field: str, call: Call, *index: Tensor | slice) -> Tensor:
         return self.fields[field][self.numbers[field][call.rows], *index]

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from itertools import accumulate
 from typing import Literal, NamedTuple
 
 from cbns.executors.errors import InputError
@@ -13,7 +14,7 @@ VALUE = "value"  # in a signature, stands for the type of one attribute's values
 class Signature(NamedTuple):
     inputs: tuple[str, ...]
     output: str
-    takes: Literal["value", "attribute", "relation"] | None = None
+    takes: Literal["value", "attribute", "relation", "number"] | None = None
     spelling: str = "{operation}"
 
 
@@ -57,7 +58,30 @@ EVERYDAY = {
     "kinds": Signature((SET,), INTEGER, "attribute", "kinds_{attribute}"),
     "unexpressed": Signature((SET,), SET),
 }
-SIGNATURES |= EVERYDAY
+# What ordinary questions also need. A user's operation may take one of these names.
+WIDE = {
+    "number": Signature((), INTEGER, "number", "number[{argument}]"),
+    **dict.fromkeys(("plus", "minus", "difference"), Signature((INTEGER, INTEGER), INTEGER)),
+    **dict.fromkeys(("at_least", "at_most"), Signature((INTEGER, INTEGER), BOOLEAN)),
+    "not": Signature((BOOLEAN,), BOOLEAN),
+    **dict.fromkeys(("and", "or"), Signature((BOOLEAN, BOOLEAN), BOOLEAN)),
+    **dict.fromkeys(("most", "only"), Signature((SET, SET), BOOLEAN)),
+    "exclude": Signature((SET,), SET, "value", "exclude_{attribute}[{argument}]"),
+    "except": Signature((SET, SET), SET),
+    "unlike": Signature((OBJECT,), SET, "attribute", "unlike_{attribute}"),
+    "matching": Signature((SET,), SET, "attribute", "matching_{attribute}"),
+    **dict.fromkeys(("larger_than", "smaller_than"), Signature((OBJECT,), SET)),
+    **dict.fromkeys(("looks_largest", "looks_smallest"), Signature((SET,), SET)),
+    **dict.fromkeys(
+        ("past_all", "past_any", "skip", "half"),
+        Signature((SET,), SET, "relation", "{operation}[{argument}]"),
+    ),
+    **dict.fromkeys(
+        ("shared", "rarest", "missing"), Signature((SET,), VALUE, "attribute", "{operation}_{attribute}")
+    ),
+}
+NUMBERS = tuple(map(str, range(13)))  # that a program can name
+SIGNATURES |= EVERYDAY | WIDE
 SIZE = "size"  # the attribute that `largest` and its kin read, whose values run from small to large
 
 
@@ -122,6 +146,16 @@ class Program(tuple[Token, ...]):
                 )
         if sum(1 - len(token.inputs) for token in self) != 1 or not self[-1].is_answer:
             raise InputError("the program does not end in one answer")
+
+    @property
+    def depth(self) -> int:
+        """The most results that wait at once."""
+        return max(accumulate(1 - len(token.inputs) for token in self), default=0)
+
+    @property
+    def is_unexpressed(self) -> bool:
+        """Whether it says that the question asks for something that no operation gives."""
+        return any(token.operation == "unexpressed" for token in self)
 
     def chains(self) -> list[str]:
         """For each step, the printed form of everything that leads to it."""

@@ -18,6 +18,8 @@ class Scene:
     attributes: Float[Tensor, "... slots values"]  # over `Domain.values`
     relations: Shaped[Tensor, "... relations slots slots"]  # [r, i, j]: j stands in relation r to i
     centres: Float[Tensor, "... slots 2"] | None = None  # in pixels, or NaN where they are not known
+    # One way to read vague words, as standard Normal noise. Of several that fit "the", the highest is meant.
+    salience: Float[Tensor, "... slots"] | None = None
 
 
 def one_hot_attributes(

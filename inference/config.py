@@ -142,6 +142,7 @@ class ProbNMNConfig(Config, frozen=True, kw_only=True):
 class CBNSConfig(Config, frozen=True):
     preset: Preset = "default"
     parts: Parts = Parts()
+    encoder: str | None = None
     parser: Custom | None = None
     perception: Custom | None = None
 

@@ -1,9 +1,10 @@
 """CBNS (Bao et al. 2023) as a Pyro model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 
 import pyro
+import pyro.distributions as dist
 from pyro import poutine
 from torch import Tensor
 
@@ -13,10 +14,11 @@ from cbns.executors.domain import Domain
 from cbns.executors.interpreter import Execution, execute
 from cbns.executors.scenes import Scene
 from cbns.models.bayesian import IMAGES
-from cbns.models.parsers.reconstructors import StateReconstructor
+from cbns.models.parsers.reconstructors import Reconstructor, StateReconstructor
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.parsers.transducer import SequenceNetwork
 from cbns.models.parts import Parts
+from cbns.models.perception.framing import Framing
 from cbns.models.perception.scenes import SceneNetwork, given_scene
 from cbns.models.perception.slots import Slots
 from cbns.models.program_model import PARSER, PERCEPTION, ProgramModel, observe_answer
@@ -26,6 +28,7 @@ Executor = Callable[[Domain, Tensor, Scene, Tensor | None], Execution]
 
 class CBNSModel(ProgramModel):
     perception: SceneNetwork
+    aids = (*ProgramModel.aids, "checker", "framing")
 
     def __init__(
         self, parser: SequenceNetwork, perception: SceneNetwork, vocabulary: Vocabulary, parts: Parts
@@ -33,6 +36,8 @@ class CBNSModel(ProgramModel):
         super().__init__(perception.domain, vocabulary)
         self.parser, self.perception, self.parts = parser, perception, parts
         self.reconstructor: StateReconstructor | None = None  # of Eq. 4
+        self.checker: Reconstructor | None = None  # which reads nothing but a program's tokens
+        self.framing: Framing | None = None
 
     def forward(self, batch: Batch, executor: Executor = execute) -> SequenceDistribution | None:
         """p(w) p(program | question, w) p(v) p(scene | image, v) p(answer | program, scene).
@@ -59,13 +64,31 @@ class CBNSModel(ProgramModel):
         images = self.plate(IMAGES, batch.scenes, batch.total_images)
         if batch.images is None and batch.objects is not None:
             with images:
-                return given_scene(self.domain, batch.objects)
+                return self._read_somehow(given_scene(self.domain, batch.objects), batch)
         perception, weight = self.draw(PERCEPTION)
         with images:
-            return perception(batch, weight)
+            if batch.features is None:
+                batch = replace(batch, features=self._slots(perception, batch))
+            return self._read_somehow(perception(batch, weight), batch)
+
+    def _read_somehow(self, scene: Scene, batch: Batch) -> Scene:
+        """Training takes vague words by the letter."""
+        if not self.parts.readings or batch.answers is not None or not batch.questions:
+            return scene
+        slots = scene.exists.shape[-1]  # the gold scenes of a batch have only as many as they need
+        noise = dist.Normal(scene.exists.new_zeros(max(self.domain.layout.slots, slots)), 1).to_event(1)
+        return replace(scene, salience=pyro.sample("salience", noise)[..., :slots])
 
     def features(self, batch: Batch) -> Slots:
-        return self.perception.slots(batch)
+        return self._slots(self.perception, batch)
+
+    def _slots(self, perception: SceneNetwork, batch: Batch) -> Slots:
+        if self.framing is None or batch.sizes is None or batch.objects is not None:
+            return perception.slots(batch)
+        return self.framing.slots(perception.slots, batch)
+
+    def copies(self, counts: Mapping[str, int]) -> Mapping[str, int]:
+        return {name: 1 for name in ("checker", "framing") if getattr(self, name)} | dict(counts)
 
     def given_programs(self, batch: Batch) -> None:
         self(replace(batch, words=None))

@@ -9,13 +9,16 @@ from pyro import poutine
 from torch import Tensor
 
 from cbns.domains.data.batch import Batch
-from cbns.executors.domain import Domain
+from cbns.executors.domain import END, Domain
 from cbns.executors.interpreter import execute
 from cbns.models.cbns import CBNSModel
 from cbns.models.parameters import module
+from cbns.models.parsers.reconstructors import as_target
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.parts import Parts
 from cbns.models.perception.scenes import given_scene
+
+_WITHHELD = 0.2
 
 Term = Callable[[CBNSModel, Batch, SequenceDistribution], None]
 
@@ -53,6 +56,15 @@ def agreement(model: CBNSModel, batch: Batch, parses: SequenceDistribution) -> N
         _for_labelled(
             model, batch, "agreement", -model.parts.agreement * reading.agreement_loss().view(reading.shape)
         )
+
+
+def wording(model: CBNSModel, batch: Batch) -> None:
+    """p(question | program). Some programs are withheld, so that the same network learns p(question)."""
+    assert model.checker is not None and batch.programs is not None and batch.words is not None
+    withheld = torch.rand(batch.questions, 1, device=batch.words.device) < _WITHHELD
+    with model.questions(batch):
+        questions = module("checker", model.checker)(batch.programs.masked_fill(withheld, END))
+        pyro.sample("question", questions, obs=as_target(batch.words))
 
 
 def answer_likelihood(model: CBNSModel, batch: Batch, parses: SequenceDistribution) -> None:

@@ -47,7 +47,15 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
         concept_confidence: Whether Eq. 12 weighs the concepts.
         pasting: Whether located images also get objects of other images, half hidden behind their own.
         rough_images: Whether labelled images are also seen blurred, noisy and heavily compressed.
-        familiarity: Whether an image unlike those of training gets an abstention.
+        familiarity: Whether an image gets an abstention if its background, detail, colour or border is unlike
+            those of training. `unknown_objects` takes its place.
+        unknown_objects: Whether perception learns to mark an object of no known kind. An answer that depends
+            on one is never sure.
+        framing: Whether cropped, padded and captioned images are learned, and each is seen at its own scale.
+        checking: Whether a reconstructor checks that each drawn program explains the question's words.
+        readings: Whether "the cube" may fit several, each of which is then a reading of the question.
+        corpus: Whether the parser trains as suits many thousands of programs: with no dropout, at a
+            higher rate, and on larger batches of like length.
         imaginary_draws: The weight of the draws that are spread over all answers, beside the real ones.
         least_p_valid: Below this `p_valid`, the model abstains.
 
@@ -76,6 +84,11 @@ class Parts(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     pasting: bool = True
     rough_images: bool = False  # whether labelled images are also seen blurred, noisy and heavily compressed
     familiarity: bool = False  # whether an image unlike those of training gets an abstention
+    unknown_objects: bool = False
+    framing: bool = False
+    checking: bool = False
+    readings: bool = False
+    corpus: bool = False
     imaginary_draws: float = IMAGINARY_DRAWS  # spread over all answers, beside the real ones
     least_p_valid: float = LOW_P_VALID  # for an answer that is no abstention
 

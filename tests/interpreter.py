@@ -9,6 +9,16 @@ import re
 from collections import Counter
 from functools import cache
 
+WIDE = """number plus minus difference at_least at_most not and or most only exclude except unlike
+matching larger_than smaller_than looks_largest looks_smallest past_all past_any skip half shared rarest
+missing""".split()  # noqa: SIM905
+VALUES = {
+    "size": "small large",
+    "color": "gray red blue green brown purple cyan yellow",
+    "material": "rubber metal",
+    "shape": "cube sphere cylinder",
+}
+
 
 class Invalid(Exception):
     def __init__(self, step):
@@ -66,7 +76,8 @@ def run(tokens, things, related, centres=None):
         elif verb == "equal":
             result = "boolean", take(attribute) == take(attribute)
         elif name not in ("less_than", "greater_than"):
-            if (result := everyday(name, argument, take, things, related, centres)) is None:
+            table = wide if name in WIDE or verb in WIDE else everyday
+            if (result := table(name, argument, take, things, related, centres)) is None:
                 raise Invalid(len(results) + 1)
         else:
             second, first = take("integer"), take("integer")
@@ -125,6 +136,72 @@ def everyday(name, argument, take, things, related, centres):
             return attribute, counts.most_common(1)[0][0]
         case "kinds":
             return "integer", len(counts)
+    return None
+
+
+def wide(name, argument, take, things, related, centres):
+    """As `everyday`, for 24 slots and a picture of 480 by 320."""
+    present = {slot for slot, thing in enumerate(things) if thing}
+    verb, attribute = (name, None) if name in WIDE else name.split("_")
+    if verb == "number":
+        return "integer", int(argument)
+    if verb in ("plus", "minus", "difference", "at_least", "at_most"):
+        b, a = take("integer"), take("integer")
+        result = {
+            "plus": a + b,
+            "minus": a - b,
+            "difference": abs(a - b),
+            "at_least": a >= b,
+            "at_most": a <= b,
+        }[verb]
+        return ("boolean" if verb.startswith("at") else "integer", result) if 0 <= result <= 24 else None
+    if verb == "not":
+        return "boolean", not take("boolean")
+    if verb in ("and", "or"):
+        return "boolean", {"and": all, "or": any}[verb]([take("boolean"), take("boolean")])
+    if verb == "unlike":
+        value = things[take("object")][attribute]
+        return "set", {slot for slot in present if things[slot][attribute] != value}
+    if verb.endswith("_than"):
+        size, wanted = things[take("object")]["size"], verb[:5]
+        return "set", {slot for slot in present if size != wanted == things[slot]["size"]}
+    members = take("set")
+    counts = Counter(things[slot].get(attribute) for slot in members)
+    match verb:
+        case "most":
+            return ("boolean", 2 * len(asked & members) > len(asked)) if (asked := take("set")) else None
+        case "only":
+            return "boolean", take("set") >= members > set()
+        case "except":
+            return "set", take("set") - members
+        case "exclude":
+            return "set", {slot for slot in members if things[slot][attribute] != argument}
+        case "matching":
+            return "set", {
+                slot
+                for slot in present
+                if any(things[slot][attribute] == things[m][attribute] for m in members - {slot})
+            }
+        case "looks_largest" | "looks_smallest":
+            ordered = sorted(members, key=lambda slot: (things[slot]["size"] == "large", centres[slot][1]))
+            return "set", set(ordered[-1:] if verb == "looks_largest" else ordered[:1])
+        case "past_all" if members:
+            return "set", present.intersection(*(related[argument][slot] for slot in members))
+        case "past_any":
+            return "set", present & set().union(*(related[argument][slot] for slot in members))
+        case "skip":
+            return "set", {slot for slot in members if related[argument][slot] & members}
+        case "half":
+            axis, middle = (0, 240) if argument in ("left", "right") else (1, 160)
+            return "set", {
+                s for s in members if (centres[s][axis] > middle) == (argument in ("right", "front"))
+            }
+        case "shared" if len(counts) == 1:
+            return attribute, *counts
+        case "rarest" if len(counts) > 1 and list(counts.values()).count(min(counts.values())) == 1:
+            return attribute, counts.most_common()[-1][0]
+        case "missing" if len(absent := set(VALUES[attribute].split()) - counts.keys()) == 1:
+            return attribute, *absent
     return None
 
 

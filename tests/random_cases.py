@@ -3,12 +3,12 @@
 import numpy as np
 import torch
 
-from cbns import CLEVR, CLEVR_PLUS, SHAPES, Domain, Free, Grid
+from cbns import CLEVR, CLEVR_PLUS, CLEVR_WIDE, SHAPES, Domain, Free, Grid
 from cbns.executors.grammar import DONE, START, Grammar
 from cbns.executors.scenes import Scene, free_relations, grid_relations, one_hot_attributes
 
 SMALL = Domain("small", {"tone": ("dark", "pale")}, {"left": (-1, 0)}, CLEVR.operations, Free(slots=3), 14)
-GRAMMARS = {domain.name: Grammar(domain) for domain in (CLEVR, CLEVR_PLUS, SHAPES, SMALL)}
+GRAMMARS = {domain.name: Grammar(domain) for domain in (CLEVR, CLEVR_PLUS, CLEVR_WIDE, SHAPES, SMALL)}
 
 
 def random_scene(domain, rng, slots):
@@ -36,7 +36,7 @@ def random_scene(domain, rng, slots):
         name: [{j for j, (u, v) in enumerate(places) if stands(way, u - x, v - y)} for x, y in places]
         for name, way in domain.relations.items()
     }
-    centres = torch.tensor(places).float()
+    centres = 80 * torch.tensor(places).float() + torch.tensor([240, 160])
     return Scene(exists.float(), one_hot_attributes(domain, choices), relations, centres), things, related
 
 

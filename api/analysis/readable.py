@@ -4,7 +4,7 @@ from cbns.executors.programs import SIGNATURES
 from cbns.inference.predictive.prediction import INVALID, Prediction, Step
 
 _MOST_NAMED, _RUNNERS_UP = 3, 3
-_SOURCES = [name for name, signature in SIGNATURES.items() if not signature.inputs]
+_SOURCES = [name for name, signature in SIGNATURES.items() if not signature.inputs and name != "number"]
 
 
 def readable(prediction: Prediction) -> str:

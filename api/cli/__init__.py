@@ -56,7 +56,7 @@ def run_demo(out: Path | None, force: bool, seed: int, device: str | None) -> No
 
 
 @commands.command()
-@click.argument("name", type=shared.one_of("shapes", "clevr", "clevr-plus"))
+@click.argument("name", type=shared.one_of("shapes", "clevr", "clevr-plus", "clevr-wide"))
 @click.option("--out", type=shared.PATH, required=True, metavar="DIR", help="The folder to write.")
 @click.option(
     "--images",
@@ -71,7 +71,7 @@ def run_demo(out: Path | None, force: bool, seed: int, device: str | None) -> No
 @click.option("--force", is_flag=True, help="Write into a folder that is not empty.")
 @shared.seed
 def generate(name: str, out: Path, **options: Any) -> None:
-    """Write images, questions, programs and answers. clevr-plus asks as people do, with more operations."""
+    """Write images, questions, programs and answers. clevr-plus and clevr-wide ask as people do."""
     data = cbns.generate(name, out=out, **options)
     click.echo(
         f"Wrote {out}: {', '.join(f'{len(split):,} in {split_name}' for split_name, split in data.items())}."

@@ -71,6 +71,7 @@ def _parts(settings: tuple[str, ...]) -> dict[str, str]:
 @_priors_and_guides
 @click.option("--kl-weight", default=1.0, help="Below 0.001, the fit counts as a point estimate.")
 @click.option("--backbone", metavar="NAME", help="A pretrained ResNet, such as timm/resnet18.a1_in1k.")
+@click.option("--encoder", metavar="NAME", help="CBNS: a pretrained text encoder, to read unseen words by.")
 @click.option(
     "--parser-steps", type=shared.COUNT, help="For an NMN, of question coding.  [default: by the data]"
 )

@@ -12,9 +12,10 @@ from msgspec import structs
 
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import Split
+from cbns.domains.data.stand_ins import load_encoder, stand_ins
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.estimator import Estimator
-from cbns.executors.domain import Domain
+from cbns.executors.domain import Domain, Free
 from cbns.executors.errors import InputError
 from cbns.guides.model_guides import RandomLayers
 from cbns.inference.config import CBNSConfig, FitOptions, require_known
@@ -24,8 +25,12 @@ from cbns.inference.predictive.paper_scores import EVEN_SHARE
 from cbns.inference.predictive.posterior import PosteriorPredictive
 from cbns.inference.stages.cbns import (
     ANSWERS,
+    CHECKER,
     CURRICULUM,
+    FRAMING,
     answer_stage,
+    checker_stage,
+    framing_stage,
     parser_stage,
     perception_stage,
     tune_share,
@@ -38,10 +43,11 @@ from cbns.methods.networks import UserNetworks
 from cbns.models.cbns import CBNSModel
 from cbns.models.parser_losses import composed, question_terms
 from cbns.models.parsers.parser import AttentionParser, PaperParser
-from cbns.models.parsers.reconstructors import StateReconstructor
+from cbns.models.parsers.reconstructors import Reconstructor, StateReconstructor
 from cbns.models.parsers.transducer import SequenceNetwork, Sizes
 from cbns.models.parsers.user_parser import ParserFactory, UserParser
 from cbns.models.parts import LEAST_RIVAL, PAPER, Parts
+from cbns.models.perception.framing import Framing
 from cbns.models.perception.scenes import SceneNetwork
 from cbns.models.perception.user_networks import PerceptionChoice, UserSlots
 from cbns.models.program_model import PARSER, PERCEPTION, PROGRAM_LAYERS
@@ -53,6 +59,7 @@ if TYPE_CHECKING:
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
 _PUBLISHED = Sizes(embedding=300, encoder=256, decoder=512, head=512, encoder_layers=2, dropout=0)
+_CHECKER = Sizes(embedding=48, encoder=48, decoder=96, head=96, dropout=0)
 _PLAIN = structs.replace(
     PAPER,
     reconstructor=0.0,
@@ -80,6 +87,8 @@ class CBNS(Estimator):
         guide: Likewise. The default is a `Mixture` of variational dropout, and in the paper preset one fit.
         kl_weight: Multiplies their KL. Below 0.001, the fit counts as a point estimate.
         backbone: A ResNet-18 to start perception from, such as `"timm/resnet18.a1_in1k"`.
+        encoder: A pretrained text encoder, such as `"sentence-transformers/all-MiniLM-L6-v2"`. At the end of
+            `fit`, it finds the known word that each of many other English words is to be read as.
         parser: A `Parser` of your own.
         perception: A `Perception` of your own.
         device: By default the GPU, if there is one.
@@ -110,6 +119,7 @@ class CBNS(Estimator):
         guide: GuideChoice = None,
         kl_weight: float = 1.0,
         backbone: str | None = None,
+        encoder: str | None = None,
         parser: ParserFactory | None = None,
         perception: PerceptionChoice | None = None,
         device: str | torch.device | None = None,
@@ -122,6 +132,13 @@ class CBNS(Estimator):
                 "Eq. 4 and 5 read the states of the built-in parsers; with your own, "
                 "give parts={'reconstructor': False, 'agreement': False}"
             )
+        if (chosen.unknown_objects or chosen.framing) and not (
+            self._reads_labels and isinstance(domain.layout, Free) and perception is None
+        ):
+            raise InputError(
+                "the parts unknown_objects and framing need a free layout, the built-in perception, "
+                "and a method that reads scene labels"
+            )
         self._user = UserNetworks.tried(domain, parser, perception, UserSlots, backbone)
         super().__init__(
             domain,
@@ -132,6 +149,7 @@ class CBNS(Estimator):
             device=device,
             preset=preset,
             parts=chosen,
+            encoder=None if encoder is None else str(encoder),
             **self._user.names,
         )
 
@@ -204,10 +222,14 @@ class CBNS(Estimator):
     def build(self, vocabulary: Vocabulary) -> CBNSModel:
         """Make the Pyro model: a parser, perception and the executor that joins them."""
         domain, parts = self.domain, self.parts
-        small = Sizes(dropout=0) if self.config.preset == "paper" else Sizes()
+        small = Sizes(dropout=0) if self.config.preset == "paper" or parts.corpus else Sizes()
         sizes = _PUBLISHED if parts.published_size else small
         perception = SceneNetwork(
-            domain, bool(self.config.backbone), not self._reads_labels, self._user.perception
+            domain,
+            bool(self.config.backbone),
+            not self._reads_labels,
+            self._user.perception,
+            parts.unknown_objects,
         )
         if self._user.parser:
             parser: SequenceNetwork = UserParser(self._user.parser, domain, vocabulary, parts.grammar)
@@ -219,6 +241,8 @@ class CBNS(Estimator):
         if parts.reconstructor:
             with torch.random.fork_rng([]):  # so that one seed starts the guide alike with and without it
                 model.reconstructor = StateReconstructor(len(vocabulary), sizes)
+        model.checker = Reconstructor(domain, vocabulary, _CHECKER) if parts.checking else None
+        model.framing = Framing(domain) if parts.framing else None
         if parts.answer_loss == "reinforce":
             model.register_buffer("average_reward", torch.zeros(()))
         return model
@@ -250,6 +274,13 @@ class CBNS(Estimator):
             steps = begun.steps if begun else options.joint_steps
             if steps := steps or usual_answer_steps(predictive().only(number), data, before):
                 yield answer_stage(guide, predictive(), data, self.config.preset, steps, before)
+        if number:  # all components share the networks below
+            return
+        if model.checker and not self._state.is_done(CHECKER, 0):
+            taught = data.pairs_from_answers(predictive().only(0))
+            yield checker_stage(model, data, taught, self._state.stages[PARSER].steps)
+        if model.framing and data.supervision.perception and not self._state.is_done(FRAMING, 0):
+            yield framing_stage(model, data, self._state.stages[PERCEPTION].steps)
 
     def _whole_model(self, model: CBNSModel, batch: Batch) -> None:
         composed(model, question_terms(self.parts), batch)
@@ -260,11 +291,16 @@ class CBNS(Estimator):
     def _conclude(self, data: CBNSData, reserved: Split | None) -> None:
         predictive = self._predictive(seed=data.options.seed)
         predictive.model.vocabulary.unlearned = data.unlearned_words(predictive)
+        if self.config.encoder:
+            vocabulary, encoder = predictive.model.vocabulary, load_encoder(self.config.encoder)
+            vocabulary.stand_ins = stand_ins(encoder, vocabulary, data.foreign_words)
         if data.supervision.perception:
             share = tune_share(predictive, reserved or data.split)
             self._state = replace(self._state, perception_share=share, novelty=data.novelty_detector())
 
     def _training_data(self, split: Split, options: FitOptions) -> CBNSData:
+        if self.config.encoder and not self._state.finished:
+            load_encoder(self.config.encoder)  # so that a missing one is named before the training
         return CBNSData(split, self.domain, options, self.parts, self._reads_labels)
 
     def _predictive(self, draws: int = 100, seed: int = 0) -> CBNSPredictive:
@@ -275,6 +311,7 @@ class CBNS(Estimator):
             int(seed),
             perception_share=EVEN_SHARE if state.perception_share is None else state.perception_share,
             novelty=state.novelty,
+            never_empty=bool(self.supervision and self.supervision.never_empty),
             rule=self._rule(parts.least_p_valid),
             imaginary_draws=parts.imaginary_draws,
             least_p_valid=parts.least_p_valid,

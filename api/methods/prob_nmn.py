@@ -16,7 +16,7 @@ from cbns.domains.data.vocabulary import Vocabulary
 from cbns.estimator import Estimator
 from cbns.executors.domain import Domain, Grid
 from cbns.executors.errors import InputError, unknown
-from cbns.executors.programs import EVERYDAY, SIGNATURES
+from cbns.executors.programs import EVERYDAY, SIGNATURES, WIDE
 from cbns.guides.model_guides import ProbNMNGuide
 from cbns.inference.config import FitOptions, ProbNMNConfig, by_name, require_known
 from cbns.inference.elbo import Baseline
@@ -124,7 +124,9 @@ class ProbNMN(Estimator):
     ) -> None:
         require_domain(type(self), domain)
         require_known("preset", preset, PRESETS)
-        if lacking := [name for name in domain.operations if name in EVERYDAY or name not in SIGNATURES]:
+        if lacking := [
+            name for name in domain.operations if name in EVERYDAY | WIDE or name not in SIGNATURES
+        ]:
             raise InputError(f"{self.name} has no module for the operation {lacking[0]!r}")
         if backbone_name(backbone) and isinstance(domain.layout, Grid):
             raise InputError("neural modules on a grid read its cells, and take no backbone")

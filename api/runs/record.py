@@ -14,6 +14,7 @@ from msgspec.structs import asdict, replace
 from torch import Tensor
 
 from cbns.domains.data.files import read_json
+from cbns.domains.data.vocabulary import StandIn
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located
 from cbns.inference.config import Config, FitOptions
@@ -101,6 +102,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True):
     layers: tuple[str, ...]  # the names of the random ones
     vocabulary: tuple[str, ...]
     unlearned_words: tuple[str, ...] = ()
+    stand_ins: dict[str, StandIn] = {}
     training: Training | None  # None if the weights were not fitted by `fit`
     # The supervision's program_rows as (first, past the last), which a file has in their place if shorter.
     program_ranges: tuple[tuple[int, int], ...] = ()

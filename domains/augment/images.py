@@ -8,6 +8,7 @@ be found, nothing is cut out and nothing is pasted.
 import io
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ def random_crops(
         left, top = (rng.uniform(-0.25, 1.25, 2).clip(0, 1) * (whole - size)).astype(int)
         part, mirrored = image[:, top : top + height, left : left + width], rng.random() < 0.5
         part = _resaved(part.flip(-1) if mirrored else part, rng)
-        crops.append((_roughened(part, rng) if rough and rng.random() < _ROUGH else part).permute(1, 2, 0))
+        crops.append((roughened(part, rng) if rough and rng.random() < _ROUGH else part).permute(1, 2, 0))
         views.append([[-1 if mirrored else 1, 1], [left + width * mirrored, top]])
     view = torch.tensor(np.array(views), dtype=torch.float)
     centres = (objects.centres - view[:, None, 1]) / view[:, None, 0]
@@ -102,18 +103,23 @@ def _resaved(crop: UInt8[Tensor, "3 height width"], rng: np.random.Generator) ->
     return crop
 
 
-def _roughened(crop: UInt8[Tensor, "3 height width"], rng: np.random.Generator) -> Tensor:
+def roughened(crop: UInt8[Tensor, "3 height width"], rng: np.random.Generator) -> Tensor:
+    """Now and then so much that objects cannot be told, and perception must learn to say so."""
+
+    def between(least: float, most: float) -> float:
+        return least * (most / least) ** rng.random()
+
     match rng.integers(6):
         case 0:
-            return as_jpeg(crop, rng.uniform(10, 90))
+            return as_jpeg(crop, between(4, 60))
         case 1:
-            return coarsened(crop, rng.uniform(0.2, 0.7))
+            return coarsened(crop, between(0.1, 0.7))
         case 2:
-            return blurred(crop, rng.uniform(0.5, 3))
+            return blurred(crop, between(0.7, 9))
         case 3:
-            return noisy(crop, rng.uniform(1, 20), rng)
+            return noisy(crop, between(3, 70), rng)
         case 4:
-            return patched(crop, int(rng.integers(20, 80)), rng)
+            return patched(crop, int(rng.integers(20, 90)), rng)
     return with_palette(crop, dithered=rng.random() < 0.5)
 
 
@@ -126,7 +132,7 @@ _SHARE_SHOWN = (0.2, 0.7)
 _ATTEMPTS, _MOST_ADDED = 10, 3
 
 
-class _Cutout(NamedTuple):
+class Cutout(NamedTuple):
     pixels: UInt8[np.ndarray, "height width 3"]
     opacity: Float[np.ndarray, "height width"]
     centre: Float[np.ndarray, "2"]  # in `pixels`
@@ -146,6 +152,10 @@ class Occluder:
             for cutout in _cutouts(pixels(name), covered, scenes[name])
         ]
         self.places = np.array([cutout.place for cutout in self.cutouts])
+
+    @cached_property
+    def colours(self) -> Float[np.ndarray, "cutouts 3"]:
+        return np.array([np.median(one.pixels[one.opacity > 0.5], 0) for one in self.cutouts])
 
     def __call__(self, name: str, rng: np.random.Generator) -> tuple[Pixels, SceneLabels]:
         """The image with a few more objects, which stand in no labelled relation."""
@@ -180,7 +190,7 @@ def _foreground(image: Pixels) -> Bool[np.ndarray, "height width"]:
     return ndimage.binary_erosion(ndimage.binary_opening(enclosed, iterations=5), np.ones((3, 3)))
 
 
-def _cutouts(image: Pixels, covered: Bool[np.ndarray, "height width"], scene: SceneLabels) -> list[_Cutout]:
+def _cutouts(image: Pixels, covered: Bool[np.ndarray, "height width"], scene: SceneLabels) -> list[Cutout]:
     from scipy import ndimage
 
     assert scene.centres is not None
@@ -195,14 +205,14 @@ def _cutouts(image: Pixels, covered: Bool[np.ndarray, "height width"], scene: Sc
         if np.abs(ndimage.center_of_mass(mask)[::-1] - centre).max() < _OFF_CENTRE * min(mask.shape) / 2:
             pixels = image[:, rows, columns].permute(1, 2, 0).numpy().copy()
             opacity = ndimage.gaussian_filter(mask.astype(np.float32), 0.6, mode="constant")
-            found.append(_Cutout(pixels, opacity, centre, centres[inside[0]], scene.attributes[inside[0]]))
+            found.append(Cutout(pixels, opacity, centre, centres[inside[0]], scene.attributes[inside[0]]))
     return found
 
 
 def _paste_behind(
     image: UInt8[np.ndarray, "height width 3"],
     covered: Bool[np.ndarray, "height width"],
-    cutout: _Cutout,
+    cutout: Cutout,
     front: Float[np.ndarray, "2"],
     taken: list[np.ndarray],
     rng: np.random.Generator,

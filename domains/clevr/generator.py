@@ -10,7 +10,6 @@ import msgspec
 import numpy as np
 from tqdm.auto import tqdm
 
-from cbns.domains.clevr.everyday_questions import EverydayWriter
 from cbns.domains.clevr.programs import to_graph
 from cbns.domains.clevr.questions import QuestionWriter
 from cbns.domains.clevr.reader import CLEVR, usual_name
@@ -23,6 +22,7 @@ from cbns.domains.clevr.renderer import (
     visible_shares,
 )
 from cbns.domains.clevr.scenes import SceneRecord, scene_labels
+from cbns.domains.clevr.wordings import WordingWriter
 from cbns.domains.data.batch import Objects
 from cbns.domains.data.files import DOMAIN_FILE, write_bytes, write_domain
 from cbns.domains.data.images import Picture, Size, as_pillow, read_image
@@ -97,7 +97,8 @@ def rendered_split(
         arrangements[image] = arrangement = _arrangement(world, rng)
         record = arrangement.record()
         scenes[image] = scene_labels(CLEVR, msgspec.convert(record, SceneRecord))
-        writer = QuestionWriter(record, rng) if domain.matches(CLEVR) else EverydayWriter(rng)
+        plain = domain.matches(CLEVR)
+        writer = QuestionWriter(record, rng) if plain else WordingWriter(domain, int(rng.integers(2**62)))
         for family, text, program, answer in _questions(
             domain, writer, scenes[image], given, world.questions
         ):
@@ -124,7 +125,7 @@ def _arrangement(world: World, rng: np.random.Generator) -> Arrangement:
 
 def _questions(
     domain: Domain,
-    writer: QuestionWriter | EverydayWriter,
+    writer: QuestionWriter | WordingWriter,
     labels: SceneLabels,
     given: dict[int, Counter[str]],
     count: int,

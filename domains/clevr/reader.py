@@ -17,7 +17,7 @@ from cbns.domains.tables.questions import read_questions, rows_by_split
 from cbns.domains.tables.rows import QuestionRows
 from cbns.executors.domain import Domain, Free
 from cbns.executors.errors import InputError, located
-from cbns.executors.programs import EVERYDAY
+from cbns.executors.programs import EVERYDAY, WIDE
 
 CLEVR = Domain(
     name="clevr",
@@ -31,6 +31,9 @@ CLEVR = Domain(
     layout=Free(),
 )
 CLEVR_PLUS = msgspec.structs.replace(CLEVR, name="clevr-plus", operations=(*CLEVR.operations, *EVERYDAY))
+CLEVR_WIDE = msgspec.structs.replace(
+    CLEVR, name="clevr-wide", operations=(*CLEVR_PLUS.operations, *WIDE), max_steps=52, max_depth=5
+)
 
 
 def read_split(domain: Domain, files: SplitFiles, replacement: Path | None = None) -> Split:

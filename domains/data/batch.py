@@ -83,6 +83,7 @@ class Batch:
     answers: Int[Tensor, "questions"] | None = None  # into `Domain.answers`, or UNLABELLED
     image_of: Int[Tensor, "questions"] | None = None
     images: UInt8[Tensor, "images 3 height width"] | None = None
+    sizes: Float[Tensor, "images 2"] | None = None  # the width and height in which they came
     objects: Objects | None = None
     asked_about: Bool[Tensor, "images slots"] | None = None  # the objects that augmentation did not add
     searched: int | None = None  # only so many labelled images, the first, teach the detector

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 import numpy as np
 import torch
 from jaxtyping import Float, UInt8
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, ImageStat
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -82,7 +82,11 @@ def _picture(image: Image.Image, size: Size | None) -> Picture:
     if image.mode.startswith("I;16"):  # Pillow would clip these at 255
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image if image.mode in ("RGB", "RGBA") else image.convert("RGBA")
-    rgb = image.convert("RGB").resize(size or image.size, Image.Resampling.BICUBIC)
+    rgb = image.convert("RGB")
+    if image.mode == "RGBA" and image.getchannel("A").getextrema()[0] != 255:
+        # What is transparent is background, whose colour is the commonest.
+        rgb = Image.composite(rgb, Image.new("RGB", rgb.size, tuple(ImageStat.Stat(rgb).median)), image)
+    rgb = rgb.resize(size or image.size, Image.Resampling.BICUBIC)
     return Picture(torch.from_numpy(np.array(rgb)).permute(2, 0, 1), image.size)
 
 

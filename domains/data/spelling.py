@@ -1,5 +1,6 @@
 """Mends typing mistakes, and leaves real words alone: "tubes" is not a misspelling of "cubes"."""
 
+from collections import Counter
 from collections.abc import Collection
 from functools import cache
 from string import ascii_lowercase
@@ -22,8 +23,13 @@ def meant(word: str, known: Collection[str]) -> str | None:
     return found[0] if len(found) == 1 and word not in _english() else None
 
 
+def common_words(count: int) -> list[str]:
+    """Of English, the commonest first."""
+    return [word for word, _ in _english().most_common(count) if word.isalpha()]
+
+
 @cache
-def _english() -> Collection[str]:
+def _english() -> Counter[str]:
     from spellchecker import SpellChecker  # slow to load, and most questions need none
 
     return SpellChecker().word_frequency.dictionary

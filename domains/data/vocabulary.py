@@ -1,6 +1,7 @@
 """The words that a parser knows, and what it does with the others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Int
@@ -23,10 +24,21 @@ _CONTRACTIONS = {f"{word}s": (word, "is") for word in ("what", "there", "that", 
 }
 
 
+class StandIn(NamedTuple):
+    word: str  # a known one
+    likeness: float  # up to 1
+
+
 class Vocabulary:
-    def __init__(self, words: Iterable[str], unlearned: Iterable[str] = ()) -> None:
+    def __init__(
+        self,
+        words: Iterable[str],
+        unlearned: Iterable[str] = (),
+        stand_ins: Mapping[str, StandIn] | None = None,
+    ) -> None:
         """An `unlearned` word has an embedding, but the parser has not shown that it can read it."""
         self.words, self.unlearned = tuple(sorted(set(words))), frozenset(unlearned)
+        self.stand_ins = dict(stand_ins or {})
         self._ids = {word: number for number, word in enumerate(self.words, UNKNOWN + 1)}
 
     def __len__(self) -> int:
@@ -37,6 +49,14 @@ class Vocabulary:
         if not any(map(self._resolve, question)):
             return list(dict.fromkeys(question))
         return [word for word in dict.fromkeys(question) if any(map(self._unread, self._resolve(word)))]
+
+    def unlikeness(self, question: Words) -> float:
+        """Of its words to their stand-ins, in sum."""
+        return sum(1 - self.stand_ins[word].likeness for word in question if word in self.stand_ins)
+
+    def as_read(self, question: Words) -> list[str]:
+        """For each id that `encode` gives, the word that it comes from."""
+        return [word for word in question for _ in self._resolve(word)]
 
     def encode(self, questions: Sequence[Words]) -> Int[Tensor, "questions words"]:
         rows = [
@@ -54,17 +74,19 @@ class Vocabulary:
         return number == UNKNOWN or self.words[number - UNKNOWN - 1] in self.unlearned
 
     def _resolve(self, word: str) -> list[int]:
-        if (numbers := self._as_spelled(word)) != [UNKNOWN]:
+        if (numbers := self.as_spelled(word)) != [UNKNOWN]:
             return numbers
+        if word in self.stand_ins:
+            return [self._ids.get(self.stand_ins[word].word, UNKNOWN)]
         return [self._ids.get(meant(word, self._ids) or "", UNKNOWN)]
 
-    def _as_spelled(self, word: str) -> list[int]:
+    def as_spelled(self, word: str) -> list[int]:
         if word in self._ids:
             return [self._ids[word]]
         if word in _FILLERS:
             return []
         if word in _CONTRACTIONS:
-            return [number for part in _CONTRACTIONS[word] for number in self._as_spelled(part)]
+            return [number for part in _CONTRACTIONS[word] for number in self.as_spelled(part)]
         other_numbers = (word.removesuffix("s"), word.removesuffix("es"), word + "s")
         known = [self._ids[form] for form in other_numbers if form in self._ids and len(form) > 3]
         return known[:1] or [UNKNOWN]

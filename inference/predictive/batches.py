@@ -70,11 +70,13 @@ class QuestionBatch:
         )
         if self.scenes:
             return replace(batch, objects=Objects.of(domain, list(self.scenes.values())))
-        return replace(batch, images=torch.stack([p.pixels for p in self.pictures.values()]))
+        pixels, sizes = zip(*self.pictures.values(), strict=True)
+        return replace(batch, images=torch.stack(pixels), sizes=torch.tensor(sizes).float())
 
     @cached_property
     def fingerprints(self) -> list[bytes]:
-        return [hashlib.sha256(p.pixels.numpy().tobytes()).digest() for p in self.pictures.values()]
+        seen = [one.pixels for one in self.pictures.values()] or [s.attributes for s in self.scenes.values()]
+        return [hashlib.sha256(one.numpy().tobytes()).digest() for one in seen]
 
 
 def most_images(domain: Domain) -> int:

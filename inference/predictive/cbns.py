@@ -1,7 +1,6 @@
 """CBNS's answers: each draw has its own weights, program and scene, and the valid ones vote."""
 
 import math
-import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -15,7 +14,7 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from cbns.domains.data.batch import Batch
-from cbns.domains.data.splits import Question, Split
+from cbns.domains.data.splits import Split
 from cbns.domains.data.text import Words
 from cbns.executors.bitmask import DrawnRuns
 from cbns.executors.domain import Domain, Grid
@@ -24,8 +23,11 @@ from cbns.executors.interpreter import Execution
 from cbns.executors.scenes import Scene
 from cbns.inference.predictive import paper_scores
 from cbns.inference.predictive.batches import QuestionBatch, answer_batch, batch_with_labels
+from cbns.inference.predictive.checking import checked
 from cbns.inference.predictive.chunks import Chunk
 from cbns.inference.predictive.correctness import MOST_UNEXPRESSED
+from cbns.inference.predictive.drawn import Drawn, unknown_slots
+from cbns.inference.predictive.earlier_confidence import EarlierRule
 from cbns.inference.predictive.novelty import NoveltyDetector
 from cbns.inference.predictive.paper_scores import (
     Candidate,
@@ -35,7 +37,7 @@ from cbns.inference.predictive.paper_scores import (
     ranked_beams,
     rescored,
 )
-from cbns.inference.predictive.prediction import PaperScores, Prediction, answer_counts
+from cbns.inference.predictive.prediction import PaperScores, Prediction
 from cbns.inference.predictive.programs import (
     Member,
     ProgramPredictive,
@@ -53,8 +55,9 @@ from cbns.models.cbns import CBNSModel
 from cbns.models.program_model import PARSER, PERCEPTION
 
 PAPER_DRAWS = 16  # the paper's M
-_PICK_ONE = ("outermost", "nearest", "farthest", "central")
-_DIFFERENCE = re.compile(r"\bhow (many|much) (more|fewer|less)\b.* than\b")
+_MOST_DISSENT = 0.1  # of the draws, for an answer that does not depend on an unknown object
+_UNKNOWN_OBJECT = "the answer depends on an object of no known kind"
+_NO_KNOWN_OBJECT = "the image is unlike the model's own: no object of a known kind is found in it"
 _DIGITS = 5  # any more would show the rounding errors that depend on a question's batch
 
 
@@ -62,6 +65,7 @@ _DIGITS = 5  # any more would show the rounding errors that depend on a question
 class CBNSPredictive(ProgramPredictive[CBNSModel]):
     perception_share: float = paper_scores.EVEN_SHARE
     novelty: NoveltyDetector | None = None
+    never_empty: bool = False  # as its training scenes were
     _paper_draws: dict[str, list[Member]] = field(default_factory=dict, init=False, repr=False)
     _misfit = "the question does not fit the image"
 
@@ -134,18 +138,21 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         domain, questions, trace_of = self.model.domain, asked.usable, self.traces(asked, batch)
         assert batch.image_of is not None and batch.words is not None
         invalid, chunks = len(domain.answers), list(chain(*self.rounds))
-        outcomes, census = zip(*(_outcomes(domain, trace_of(chunk)) for chunk in self.chunks), strict=True)
-        answers, guesses, failed, lost, programs = torch.cat(outcomes, 1)
-        shares = lost.sum(0).cpu().numpy() / self.draws
-        unexpressed = np.maximum(shares, _ask_for_differences(domain, questions)).tolist()
+        drawn = Drawn.joined([Drawn.of(trace_of(chunk)) for chunk in self.chunks])
+        answers, failed, lost = drawn.answers, drawn.failed, drawn.unexpressed(domain)
+        unexpressed = lost.sum(0).cpu().numpy() / self.draws
+        if isinstance(self.rule, EarlierRule):
+            lost = lost | self.rule.counts_one(domain, drawn.programs)
+            worded = [self.rule.asks_for_difference(domain, question.words) for question in questions]
+            unexpressed = np.maximum(lost.sum(0).cpu().numpy() / self.draws, worded)
 
         draws = answers.T.cpu().numpy().astype(np.min_scalar_type(invalid))
-        counts = np.stack([answer_counts(row, invalid) for row in draws])
+        check = self.model.checker and checked(self.model.checker, batch.words, drawn.programs)
+        counts, guessed, weights = drawn.votes(domain, check)
         # Where no draw ran, or valid draws tie, the failed draws' guesses decide.
-        guessed = np.stack([answer_counts(row, invalid) for row in guesses.T.cpu().numpy()])
         best = (counts * (self.draws + 1) + guessed).argmax(-1)
         to_show = np.where(counts.sum(-1) / self.draws < self.least_p_valid, invalid, best)
-        to_show[np.greater(unexpressed, MOST_UNEXPRESSED) & (lost * failed).any(0).cpu().numpy()] = invalid
+        to_show[np.greater(unexpressed, MOST_UNEXPRESSED) & (lost & failed).any(0).cpu().numpy()] = invalid
         eligible = (answers == torch.from_numpy(to_show).to(self.device)).split([c.size for c in chunks])
 
         # The reasons come from the chunk that most often gave the answer.
@@ -157,7 +164,7 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         for number in sorted({0, *shown_in}):
             trace = trace_of(chunks[number])
             centres = self._slot_centres(asked, batch, trace)
-            typical = typical_draws(domain, trace.runs, eligible[number], centres)
+            typical = typical_draws(domain, trace.runs, eligible[number], centres, unknown_slots(trace))
             reasons |= {row: typical[row] for row, chosen in enumerate(shown_in) if chosen == number}
             scenes[number] = self.scored_scenes(batch, chunks[number], trace)
 
@@ -172,32 +179,36 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         shown = domain.encode(reasons[row].program for row in range(len(questions))).to(self.device)
         candidates, strange = rescored(parsers, batch.words, shown), self._strange(batch, scenes[0])
         slots = {number: scored.scores.tolist() for number, scored in scenes.items()}
-        of_programs, of_scenes = (
-            program_spread(programs),
-            _scene_spread(torch.stack(census).sum(0) / self.draws),
-        )
-        return [
-            self._with_paper_scores(
-                self._prediction(
-                    *(
-                        question,
-                        draws[row],
-                        counts[row],
-                        best[row],
-                        reasons[row],
-                        strange[row],
-                        unexpressed[row],
-                    ),
-                    program_spread=float(of_programs[row]),
-                    scene_spread=of_scenes[image],
-                    guessed=float(guessed[row, best[row]]) / self.draws,
-                ),
-                reasons[row],
-                candidates[row].confidence,
-                slots[shown_in[row]][image],
-            )
-            for row, (question, image) in enumerate(zip(questions, batch.image_of.tolist(), strict=True))
-        ]
+        of_programs, of_scenes = program_spread(program_keys(drawn.programs)), drawn.scene_spread()
+        of_answer = weights * (drawn.guesses.cpu().numpy() == best)
+        of_answer /= of_answer.sum(0).clip(min=np.finfo(float).tiny)
+        ambiguous = (of_answer * drawn.ambiguous.cpu().numpy()).sum(0)
+        (any_known, any_unknown), frames = drawn.kinds(), first.batch.features and first.batch.features.frames
+
+        predictions = []
+        for row, (question, image) in enumerate(zip(questions, batch.image_of.tolist(), strict=True)):
+            dissent = 1 - counts[row, best[row]] / self.draws
+            more = [_UNKNOWN_OBJECT] * bool(any_unknown[image] > 0.5 and dissent > _MOST_DISSENT)
+            if self.model.parts.unknown_objects and self.never_empty and any_known[image] < 0.5:
+                strange[row], more = strange[row] or _NO_KNOWN_OBJECT, []
+            signals = {
+                "program_spread": of_programs[row],
+                "scene_spread": of_scenes[image],
+                "guessed": guessed[row, best[row]] / self.draws,
+                "ambiguous": ambiguous[row],
+                "unknown_objects": any_unknown[image] * dissent,
+                "misframed": frames.doubt[image] if frames else 0,
+            }
+            if check:
+                read = self.model.vocabulary.as_read(question.words)
+                unexplained, signals["surprise"], objection = check.verdict(row, of_answer[:, row], read)
+                signals["unexplained"] = unexplained
+                more += [objection] if objection and unexpressed[row] <= MOST_UNEXPRESSED else []
+            given = (draws[row], counts[row], best[row], reasons[row], strange[row], float(unexpressed[row]))
+            prediction = self._prediction(question, *given, more, **{k: float(v) for k, v in signals.items()})
+            scores = candidates[row].confidence, slots[shown_in[row]][image]
+            predictions.append(self._with_paper_scores(prediction, reasons[row], *scores))
+        return predictions
 
     def _strange(self, batch: Batch, scenes: ScoredScenes) -> list[str | None]:
         """For each question, how its image is unlike those that were learned from."""
@@ -248,40 +259,9 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         return self._centres(asked, seen).to(self.device)
 
 
-def _ask_for_differences(domain: Domain, questions: Sequence[Question]) -> list[bool]:
-    """No operation subtracts, and a parser is apt to read "how many more A than B" as the sum."""
-    admits_gaps = "unexpressed" in domain.operations
-    return [admits_gaps and bool(_DIFFERENCE.search(" ".join(q.words))) for q in questions]
-
-
 def scene_values(domain: Domain, site: Callable[[str], Tensor]) -> Int[Tensor, "... slots attributes"]:
     """Each slot's place among each attribute's values, or -1 if it is empty."""
     exists, *values = torch.broadcast_tensors(
         *(site(f"scene.{name}") for name in ("exists", *domain.attributes))
     )
     return torch.stack(values, -1).masked_fill(exists[..., None] == 0, -1)
-
-
-def _outcomes(
-    domain: Domain, trace: PosteriorTrace
-) -> tuple[Int[Tensor, "5 draws questions"], Float[Tensor, "2 images values"]]:
-    """Each draw's answer, its guess, the step at which it failed, whether its program is unexpressed, and
-    that program's key. Then the draws' sum of how many objects have each value, and that of its square."""
-    runs, tokens = trace.runs, [None, *(token.operation for token in domain.tokens)]
-    marks, picks, tallies = (
-        runs.programs.new_tensor([name in some for name in tokens])[runs.programs]
-        for some in (("unexpressed",), _PICK_ONE, ("count", "exist"))
-    )
-    # "How many are on the left?" is not the count of the leftmost, which is 1 in any image.
-    lost = marks.amax(-1) | (picks * tallies.roll(-1, -1)).amax(-1)
-    by_program = [column[runs.program_of] for column in (lost.long(), program_keys(runs.programs))]
-    scene = runs.scenes.scene
-    having = (scene.attributes * scene.exists[..., None]).sum(-2).double().expand(trace.count, -1, -1)
-    outcomes = torch.stack([trace["answer"], trace["result"].argmax(-1), trace["invalid_at"], *by_program])
-    return outcomes, torch.stack([having.sum(0), having.square().sum(0)])
-
-
-def _scene_spread(moments: Float[Tensor, "2 images values"]) -> list[float]:
-    """The square root of the counts' variance over their mean, which no order of the slots changes."""
-    mean, square = moments
-    return ((square - mean.square()).clamp(min=0).sum(-1) / mean.sum(-1).clamp(min=1)).sqrt().tolist()

@@ -11,8 +11,9 @@ from jaxtyping import Bool, Float
 MOST_UNEXPRESSED = 0.25  # of the draws, for an answer that is no abstention
 _SMALL_SHARE = 0.01  # keeps a logarithm finite
 _CLEAR_SCENE = 0.1  # the spread with one object of a usual scene in doubt
+_USUAL_SURPRISE = 5.0  # nats: most questions have a word that is as unexpected
 _PRIOR_SCALE = 5.0  # of each weight
-_FIRST_GUESS = (4.0, 1.0, 0.5, 2.0)  # of the last four weights
+_FIRST_GUESS = {"vote_trust": 4.0, "vote_seldom_valid": 1.0, "blamed_spread": 0.5, "blame_steepness": 2.0}
 _LEAST_LIKELIHOOD = 1e-12
 
 
@@ -27,9 +28,18 @@ class Signals(NamedTuple):
     scene_spread: float = 0.0  # how much the drawn scenes differ in their numbers of each kind of object
     single_fit: bool = False  # so that no other component could disagree
     guessed: float = 0.0  # the share of all draws that give the answer, where a failed one gives its guess
+    unexplained: float = 0.0  # the nats by which the answer's programs make the question's words less likely
+    surprise: float = 0.0  # in nats, at the word that those programs least expect
+    unlike_words: float = 0.0  # how far the words that have stand-ins are from them
+    ambiguous: float = (
+        0.0  # the share of the answer's draws in which "the" had several objects to choose from
+    )
+    unknown_objects: float = 0.0  # the chance of one, times the share of the draws that lack the answer
+    misframed: float = 0.0  # the chance that the image was seen at the wrong scale
+    chance: float = 0.0  # that a blind guess of the answer's type is right
 
     def doubts(self) -> list[float]:
-        """Each is 0 when nothing is amiss. In the order of `Correctness`."""
+        """Each is 0 when nothing is amiss. In the order of their weights in `Correctness`."""
         seldom_valid = -math.log((self.p_valid + _SMALL_SHARE) / (1 + _SMALL_SHARE))
         return [
             seldom_valid,
@@ -41,6 +51,12 @@ class Signals(NamedTuple):
             self.program_spread,
             self.scene_spread,
             self.single_fit,
+            math.log1p(self.unexplained),
+            max(self.surprise - _USUAL_SURPRISE, 0),
+            self.unlike_words,
+            self.ambiguous,
+            math.log1p(self.unknown_objects / _CLEAR_SCENE),
+            self.misframed,
         ]
 
 
@@ -52,7 +68,9 @@ class Correctness(msgspec.Struct, frozen=True):
 
     The first factor is the chance that the draws can be believed. v is the chance that the valid ones are
     to be followed, and grows with their share. If they are not, s is the chance that the scene is to blame
-    and not the question, and grows with its spread. The failed draws' guesses then count.
+    and not the question, and grows with its spread. The failed draws' guesses then count. Where the draws are
+    not believed, or the question is unexpressed, the guess is still right with `luck` times the chance
+    of a blind one.
 
     A run stores its weights.
     """
@@ -71,6 +89,14 @@ class Correctness(msgspec.Struct, frozen=True):
     vote_seldom_valid: float = 0.0
     blamed_spread: float = 1.0  # at which s is a half
     blame_steepness: float = 1.0
+    # Of the doubts that only some parts can raise.
+    unexplained: float = 0.0
+    surprise: float = 0.0
+    unlike_words: float = 0.0
+    ambiguous: float = 0.0
+    unknown_objects: float = 0.0
+    misframed: float = 0.0
+    luck: float = 0.0
 
     def __call__(self, probability: float, signals: Signals) -> float:
         return float(_stated(np.array(msgspec.structs.astuple(self)), _columns([probability], [signals]))[0])
@@ -82,47 +108,52 @@ class Correctness(msgspec.Struct, frozen=True):
         signals: Sequence[Signals],
         correct: Bool[np.ndarray, "answers"],
         counts: Float[np.ndarray, "answers"] | float = 1.0,
-        guesses: bool = True,
     ) -> "Correctness":
         """The likeliest weights under a wide Gaussian prior. None is negative.
 
-        `counts` says how much each answer counts. Without `guesses` v stays 1, and an answer that has no
-        valid draw is left out.
+        `counts` says how much each answer counts.
         """
         from scipy.optimize import minimize  # slow to import
 
-        counts, columns = (
-            counts * np.array([guesses or one.p_valid > 0 for one in signals]),
-            _columns(probability, signals),
-        )
-        start = [*np.ones(1 + len(Signals().doubts())), *_FIRST_GUESS * guesses]
+        columns, names = _columns(probability, signals), cls.__struct_fields__
+        start = [_FIRST_GUESS.get(name, 4.0 if name == "trust" else 0.5) for name in names]
 
         def loss(weights: Float[np.ndarray, "weights"]) -> float:
-            stated = _stated(np.array(msgspec.structs.astuple(cls(*weights))), columns)
+            stated = _stated(weights, columns)
             likelihood = np.where(correct, stated, 1 - stated).clip(min=_LEAST_LIKELIHOOD)
             return weights @ weights / 2 / _PRIOR_SCALE**2 - (counts * np.log(likelihood)).sum()
 
-        return cls(*minimize(loss, start, bounds=[(0, None)] * len(start)).x.tolist())
+        bounds = [(0, 1 if name == "luck" else None) for name in names]
+        return cls(*minimize(loss, start, bounds=bounds).x.round(2).tolist())
+
+
+_GROUPS = [
+    Correctness.__struct_fields__.index(name)
+    for name in ("seldom_valid", "vote_trust", "unexplained", "luck")
+]
 
 
 def _columns(
     probability: Iterable[float], signals: Sequence[Signals]
 ) -> Float[np.ndarray, "columns answers"]:
     rows = zip(probability, signals, strict=True)
-    return np.array([[chance, one.guessed, one.scene_spread, *one.doubts()] for chance, one in rows]).T
+    return np.array([[p, s.guessed, s.scene_spread, s.unexpressed, s.chance, *s.doubts()] for p, s in rows]).T
 
 
 def _stated(
     weights: Float[np.ndarray, "weights"], columns: Float[np.ndarray, "columns answers"]
 ) -> Float[np.ndarray, "answers"]:
-    trust, *of_doubts, vote_trust, vote_seldom_valid, half, steepness = weights
-    (probability, guessed, spread), doubts = columns[:3], columns[3:]
+    [trust], first, (vote_trust, vote_seldom_valid, half, steepness), more, [luck] = np.split(
+        weights, _GROUPS
+    )
+    (probability, guessed, spread, unexpressed, chance), doubts = columns[:5], columns[5:]
     believed, followed = (
         np.exp(-np.logaddexp(0, -odds))
-        for odds in (trust - np.array(of_doubts) @ doubts, vote_trust - vote_seldom_valid * doubts[0])
+        for odds in (trust - np.r_[first, more] @ doubts, vote_trust - vote_seldom_valid * doubts[0])
     )
     blamed = spread**steepness / (spread**steepness + half**steepness + _LEAST_LIKELIHOOD)
-    return believed * (followed * probability + (1 - followed) * blamed * guessed)
+    reasoned = believed * (followed * probability + (1 - followed) * blamed * guessed)
+    return reasoned + (1 - reasoned) * np.maximum(1 - believed, unexpressed) * luck * chance
 
 
 # From `python benchmarks/posterior.py correctness`.

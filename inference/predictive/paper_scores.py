@@ -198,9 +198,8 @@ def likeliest_scenes(
         relations = grid_relations(domain, exists.device).expand(len(exists), -1, -1, -1)
     else:
         centres = slots.anchors + place[..., :2].mean(0)
-        relations = free_relations(
-            domain, perception.placement(centres, one_hot_attributes(domain, choices))[0]
-        )
+        placed = perception.placement(slots.undistorted(centres)[1], one_hot_attributes(domain, choices))[0]
+        relations = free_relations(domain, placed)
     objects = Objects(exists, torch.stack(choices, -1), centres, relations)
     return ScoredScenes(objects, torch.stack(scores, -1))
 

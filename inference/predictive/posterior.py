@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import Question, Split, rows_by_image
 from cbns.domains.data.text import Words
+from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, first_call
 from cbns.executors.programs import Program
 from cbns.guides.mixture import COMPONENT, ParameterNames, draw_component
@@ -50,6 +51,7 @@ MAX_DRAWS = 100_000
 _RUNS_AT_ONCE = 6400  # draws times questions
 _WHOLE_UNDER_HANDLERS = 10  # times as many draws and runs as a batch otherwise has
 _TRACE = 0.01  # of a draw: an answer with less is not listed
+_LIKELY_COUNTS = 4
 _NO_REASONS = Reasons(Program(), (), ())
 
 Source = Callable[[RandomLayers, str, int], Tensor]  # so many draws of one component's layer
@@ -343,13 +345,14 @@ class PosteriorPredictive(Generic[AnyModel]):
         reasons: Reasons,
         strange: str | None = None,
         unexpressed: float = 0.0,
+        more: Sequence[str] = (),
         **spreads: float,
     ) -> Prediction:
         """`counts` says how many of the valid draws gave each answer, or are expected to.
 
         `strange` says what is wrong with the image. `unexpressed` is the share of the draws whose program
-        says that no operation fits, or 1 if the wording does. Unlike other failures, that leaves the question
-        itself in doubt. `spreads` are the further `Signals` that the method has.
+        says that no operation fits. Unlike other failures, that leaves the question itself in doubt.
+        `more` are the method's further reasons to abstain, and `spreads` its further `Signals`.
         """
         answers, doubts = self.model.domain.answers, [*self._doubts(), *filter(None, [strange])]
         probabilities = answer_probabilities(counts, self.imaginary_draws).tolist()
@@ -361,6 +364,8 @@ class PosteriorPredictive(Generic[AnyModel]):
             unexpressed,
             bool(doubts),
             single_fit=not self.guides[1:],
+            unlike_words=self.model.vocabulary.unlikeness(question.words),
+            chance=1 / _alternatives(self.model.domain, answers[best]),
             **spreads,
         )
         if unresolved:
@@ -369,6 +374,7 @@ class PosteriorPredictive(Generic[AnyModel]):
             doubts.append("the question asks for something that no operation can express")
         elif p_valid < self.least_p_valid:
             doubts.append(f"{self._misfit} ({reasons.failure()})")
+        doubts += more
         return Prediction(
             question_index=question.index,
             question=question.text,
@@ -406,6 +412,12 @@ def answer_chances(trace: PosteriorTrace, answers: int) -> Float[Tensor, "draws 
     if site["is_observed"]:
         return one_hot(trace["answer"], chances.shape[-1]).to(chances.dtype)
     return chances
+
+
+def _alternatives(domain: Domain, answer: str) -> int:
+    """How many answers of its type are likely. Most counts are among the first few."""
+    attribute = domain.attribute_of.get(answer)
+    return len(domain.attributes[attribute]) if attribute else _LIKELY_COUNTS if answer.isdigit() else 2
 
 
 def _unanswered(question: Question, reason: str, program: Program) -> Prediction:

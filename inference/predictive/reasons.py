@@ -36,6 +36,10 @@ class Reasons(NamedTuple):
             return f"invalid at step {step}: no operation can express it"
         if token.operation == "commonest" and members:
             return f"invalid at step {step}: no {token.argument} is the commonest in {chain}"
+        if token.operation in ("shared", "rarest") and members:
+            return f"invalid at step {step}: no one {token.argument} is the {token.operation} one in {chain}"
+        if token.operation == "missing":
+            return f"invalid at step {step}: not just one {token.argument} is missing from {chain}"
         found = {0: "no object matches", 1: "1 object matches"}.get(len(members))
         return f"invalid at step {step}: {found or f'{len(members)} objects match'} {chain}"
 
@@ -45,6 +49,7 @@ def typical_draws(
     drawn: DrawnRuns,
     eligible: Bool[Tensor, "draws questions"],
     centres: Float[Tensor, "images slots 2"],
+    unknown: Bool[Tensor, "images slots"] | None = None,
 ) -> list[Reasons]:
     """Among each question's eligible draws: the commonest program, on the scene nearest to the mean."""
     scenes, image_of, kind = drawn.scenes, drawn.image_of, drawn.program_of
@@ -68,6 +73,8 @@ def typical_draws(
     values = scenes.value[image_of, :, :, draw].mT.masked_fill(
         scenes.scene.exists[draw, image_of, :, None] == 0, -1
     )
+    if unknown is not None:
+        values = values.masked_fill(unknown[image_of, :, None] & (values >= 0), len(domain.values))
     places = centres.tolist()
 
     @lru_cache
@@ -104,10 +111,11 @@ def _readable(domain: Domain, token: Token, words: list[int]) -> tuple[int, ...]
 
 
 def _objects(domain: Domain, slots: list[list[int]], centres: list[list[float]]) -> tuple[SeenObject, ...]:
+    names = (*domain.values, "unknown")
     return tuple(
         SeenObject(
             slot,
-            {name: domain.values[value] for name, value in zip(domain.attributes, values, strict=True)},
+            {name: names[value] for name, value in zip(domain.attributes, values, strict=True)},
             None if np.isnan(x) else (round(x, 1), round(y, 1)),
         )
         for slot, (values, (x, y)) in enumerate(zip(slots, centres, strict=True))

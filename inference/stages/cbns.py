@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Int
 from torch import Tensor, nn
 
+from cbns.domains.augment.questions import Pair
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import Question, Split, rows_by_image
 from cbns.executors.domain import END
@@ -20,6 +21,7 @@ from cbns.inference.stages.answers import beams_for
 from cbns.inference.stages.cbns_data import CBNSData
 from cbns.inference.stages.minibatches import (
     answered_batches,
+    frame_batches,
     labelled_batches,
     located_batches,
     pair_batches,
@@ -29,10 +31,15 @@ from cbns.inference.stages.minibatches import (
 from cbns.inference.stages.recipes import Preset
 from cbns.inference.svi import Stage
 from cbns.models.cbns import CBNSModel
-from cbns.models.parser_losses import answer_likelihood, answer_reward, composed, question_terms
+from cbns.models.parser_losses import answer_likelihood, answer_reward, composed, question_terms, wording
 from cbns.models.program_model import PARSER, PERCEPTION
 
-CURRICULUM, ANSWERS = "curriculum", "answer-loss"  # the other two are named after their random layers
+CURRICULUM, ANSWERS = (
+    "curriculum",
+    "answer-loss",
+)  # the parser's and perception's are named after their layers
+CHECKER, FRAMING = "checker", "framing"
+_FRAMING_SHARE, _CHECKER_SHARE = 0.4, 0.5  # of perception's steps, and of the parser's
 _REINFORCE_QUESTIONS, _BEAM_QUESTIONS = 64, 48
 # The baseline, and the programs that are drawn for each question.
 _REINFORCE: dict[Preset, tuple[Baseline, int]] = {
@@ -40,6 +47,8 @@ _REINFORCE: dict[Preset, tuple[Baseline, int]] = {
     "paper": ("moving-average", 1),
 }
 _REWARD_DECAY = 0.9  # of the moving average, as in Yi et al. (2018)
+_PARSER_RATE, _CORPUS_RATE = 5e-3, 1e-2
+_TAUGHT_SHARE = 0.02  # of the checker's examples
 _PROBED, _SURE = 512, 0.95
 _STEPS_BEFORE_ANSWERS = 1000  # the answers finish what more steps would
 _LONGEST_HOT_PARSER = 2000  # steps
@@ -59,7 +68,7 @@ def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData, preset: 
         loss=elbo_for(guide, PARSER),
         batches=pair_batches(data.domain, data.vocabulary, data.pairs, parts),
         examples=len(data.pairs),
-        learning_rate=5e-3,
+        learning_rate=_CORPUS_RATE if parts.corpus else _PARSER_RATE,
         network=nn.ModuleList(network for network in (model.parser, model.reconstructor) if network),
         posterior=guide.layer(PARSER),
         layers={PARSER: len(data.pairs)},
@@ -69,6 +78,44 @@ def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData, preset: 
     return replace(stage, weight_decay=0) if preset == "paper" else stage
 
 
+def checker_stage(model: CBNSModel, data: CBNSData, taught: Sequence[Pair], parser_steps: int) -> Stage:
+    """p(question | program), from the labelled pairs and those that answers have `taught` the parser."""
+    assert model.checker is not None
+    pairs = [*data.pairs, *list(taught) * math.ceil(_TAUGHT_SHARE * len(data.pairs) / max(len(taught), 1))]
+    return Stage(
+        name=CHECKER,
+        steps=math.ceil(_CHECKER_SHARE * parser_steps),
+        model=partial(wording, model),
+        guide=_no_guide,
+        batches=pair_batches(data.domain, data.vocabulary, pairs, model.parts),
+        examples=len(pairs),
+        learning_rate=_CORPUS_RATE,
+        network=model.checker,
+        posterior=nn.Module(),
+    )
+
+
+def framing_stage(model: CBNSModel, data: CBNSData, perception_steps: int) -> Stage:
+    """Each training image is taken to show a whole scene."""
+    assert model.framing is not None
+    batches = frame_batches(data.images, list(data.images.sizes))
+    return Stage(
+        name=FRAMING,
+        steps=math.ceil(_FRAMING_SHARE * perception_steps),
+        model=model.framing.observe,
+        guide=_no_guide,
+        batches=batches,
+        examples=batches(np.random.default_rng(0)).scenes,
+        learning_rate=6e-3,
+        network=model.framing,
+        posterior=nn.Module(),
+    )
+
+
+def _no_guide(batch: Batch) -> None:
+    """For a network of point weights."""
+
+
 def perception_stage(
     guide: RandomLayers, predictive: CBNSPredictive, data: CBNSData, curriculum: bool
 ) -> Stage:
@@ -76,7 +123,7 @@ def perception_stage(
     model, domain = guide.model, data.domain
     rate, decay = 6e-3, 0.1
     if data.scenes:
-        batches = labelled_batches(domain, data.occluder(), model.parts.rough_images)
+        batches = labelled_batches(domain, data.occluder(), model.parts)
         examples, usual = len(data.scenes), min(200 + 15 * len(data.scenes), _LONGEST_ALONE)
         if len({other.model.perception for other in predictive.guides}) > 1:
             usual = min(usual, _LONGEST_IN_A_MIXTURE)
@@ -149,7 +196,9 @@ def answer_stage(
         return replace(pairs, answered=replace(asked, total_questions=labelled.examples))
 
     reinforce = parts.answer_loss == "reinforce"
-    rate = labelled.learning_rate * (0.4 if not reinforce else 0.2 if parts.augmentation else 0.02)
+    rate = min(labelled.learning_rate, _PARSER_RATE) * (
+        0.4 if not reinforce else 0.2 if parts.augmentation else 0.02
+    )
     # A parser that has been cooled for long would lose at that rate what a short stage cannot win back.
     rate *= 1 if parts.published_size else min(_LONGEST_HOT_PARSER / parser_steps, 1)
     terms = [*question_terms(parts), answer_reward if reinforce else answer_likelihood]

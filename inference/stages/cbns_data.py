@@ -44,6 +44,12 @@ class CBNSData(TrainingData):
         self.parts, self.reads_labels, self.augmented = parts, reads_labels, parts.augmentation
         self.pasting = parts.pasting
         super().__init__(split, domain, options)
+        known = {word for pair in self.pairs if not pair.program.is_unexpressed for word in pair.words}
+        # A parser meets these as unknown words, and so learns what to make of one.
+        self.foreign_words = sorted(set(self.vocabulary.words) - known)
+        self.vocabulary = Vocabulary(known)
+        located = (self.scenes or self.positions).values()
+        self._update(never_empty=bool(located) and all(len(scene.attributes) for scene in located))
         self.gold = self._gold_scenes()
         self.for_parser = self._for_parser()
         self._answered_questions: AnsweredQuestions | None = None
@@ -78,10 +84,11 @@ class CBNSData(TrainingData):
     def novelty_detector(self) -> NoveltyDetector | None:
         if not self.parts.familiarity:
             return None
-        names, scenes = list(self.images.sizes), (self.scenes or self.positions).values()
+        names = list(self.images.sizes)
         rows = random_rows(np.random.default_rng(0), len(names), MOST_IMAGES)
-        never_empty = bool(scenes) and all(len(scene.attributes) for scene in scenes)
-        return NoveltyDetector.fit((self.images.pixels(names[row]) for row in rows), never_empty)
+        return NoveltyDetector.fit(
+            (self.images.pixels(names[row]) for row in rows), self.supervision.never_empty
+        )
 
     def with_scenes(self, predictive: CBNSPredictive) -> AnsweredQuestions:
         if self._answered_questions is None:

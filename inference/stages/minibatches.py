@@ -6,34 +6,46 @@ from dataclasses import replace
 import numpy as np
 import torch
 from jaxtyping import Int
+from PIL import Image
 from torch import Tensor
 
-from cbns.domains.augment.images import Occluder, random_crops
+from cbns.domains.augment.edits import OUT_OF_SIGHT, bordered, marked, reframed
+from cbns.domains.augment.images import Occluder, Pixels, random_crops, roughened
 from cbns.domains.augment.questions import Pair, QuestionAugmenter
+from cbns.domains.augment.strangers import clutter, with_stranger
 from cbns.domains.data.batch import Batch, Objects
-from cbns.domains.data.splits import Question, rows_by_image
+from cbns.domains.data.splits import Question, SceneLabels, rows_by_image
 from cbns.domains.data.usable import UsableImages
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Domain, Grid
 from cbns.models.parts import Parts
+from cbns.models.perception.framing import THUMBNAIL
 
 _PAIRS, CROPS = 32, 8  # in a batch
-_PUBLISHED_PAIRS = 64
+_MANY_PAIRS, _FRAMES = 64, 16
+_CLUTTERED = 0.05  # of the images, which show no object at all
+_LIKE_LENGTH = 0.05  # the share of a corpus, in order of length, from which one batch is drawn
+_STRANGERS, _EDITED = 1.0, 0.2  # for each image: the mean number, and the chance of each kind of edit
 _WHOLE_IMAGES, _PER_IMAGE = 7, 40
 _SEARCHED = 3  # of those images; finding objects is learned sooner than their concepts
 
 
 Batches = Callable[[np.random.Generator], Batch]
+Labelled = Callable[[str, np.random.Generator], tuple[Pixels, SceneLabels]]
 
 
 def pair_batches(domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], parts: Parts) -> Batches:
     augment = QuestionAugmenter(domain, pairs) if parts.augmentation else lambda pair, rng: pair
-    size = _PUBLISHED_PAIRS if parts.published_size else _PAIRS
+    size = _MANY_PAIRS if parts.published_size or parts.corpus else _PAIRS
+    shares = min(round(1 / _LIKE_LENGTH), -(-len(pairs) // size)) if parts.corpus else 0
+    by_length = np.array_split(
+        np.argsort([sum(map(len, pair)) for pair in pairs], kind="stable"), shares or 1
+    )
 
     def batch(rng: np.random.Generator) -> Batch:
-        words, programs = zip(
-            *(augment(pairs[row], rng) for row in random_rows(rng, len(pairs), size)), strict=True
-        )
+        among = by_length[rng.integers(shares)] if shares else range(len(pairs))
+        rows = (among[row] for row in random_rows(rng, len(among), size))
+        words, programs = zip(*(augment(pairs[row], rng) for row in rows), strict=True)
         return Batch(
             words=vocabulary.encode(words), programs=domain.encode(programs), total_questions=len(pairs)
         )
@@ -46,18 +58,50 @@ def usual_parser_steps(pairs: Sequence[Pair]) -> int:
     return min(round(150 * np.mean([len(pair.program) for pair in pairs])), 200 + 20 * len(pairs))
 
 
-def labelled_batches(domain: Domain, occlude: Occluder, rough: bool) -> Batches:
+def labelled_batches(domain: Domain, occlude: Occluder, parts: Parts) -> Batches:
     names = list(occlude.scenes)
+
+    def edited(name: str, rng: np.random.Generator) -> tuple[Pixels, SceneLabels]:
+        image, scene = occlude(name, rng)
+        if parts.unknown_objects and rng.random() < _CLUTTERED:
+            return clutter(image, rng), replace(
+                scene, centres=torch.full((len(scene.attributes), 2), OUT_OF_SIGHT)
+            )
+        for _ in range(rng.poisson(_STRANGERS) if parts.unknown_objects else 0):
+            image, scene = with_stranger(image, scene, occlude, rng)
+        if parts.framing and rng.random() < _EDITED:
+            image, scene = bordered(image, scene, rng)
+        return marked(image, rng) if parts.framing and rng.random() < _EDITED else image, scene
 
     def batch(rng: np.random.Generator) -> Batch:
         some = [names[row] for row in random_rows(rng, len(names), CROPS)]
-        return replace(labelled_batch(domain, occlude, some, rng, rough), total_images=len(names))
+        return replace(labelled_batch(domain, edited, some, rng, parts.rough_images), total_images=len(names))
+
+    return batch
+
+
+def frame_batches(images: UsableImages, names: Sequence[str]) -> Batches:
+    """Thumbnails of reframed images. Their `view` is in units of the scene's sides."""
+
+    def example(name: str, rng: np.random.Generator) -> tuple[np.ndarray, ...]:
+        image = marked(images.pixels(name), rng) if rng.random() < _EDITED else images.pixels(name)
+        picture, size, shift = reframed(roughened(image, rng) if rng.random() < _EDITED / 2 else image, rng)
+        thumbnail = np.array(picture.resize((THUMBNAIL, THUMBNAIL), Image.Resampling.BILINEAR))
+        # Mirrors and other colours keep the network from knowing a scene by heart.
+        across = -1 if rng.random() < _EDITED else 1
+        view = np.array([picture.size, shift * (across, 1)]) / image.shape[:0:-1]
+        return thumbnail[:, ::across, rng.permutation(3)], size, view
+
+    def batch(rng: np.random.Generator) -> Batch:
+        examples = zip(*(example(name, rng) for name in rng.choice(names, _FRAMES)), strict=True)
+        thumbnails, sizes, views = (torch.from_numpy(np.stack(column)) for column in examples)
+        return Batch(images=thumbnails.permute(0, 3, 1, 2), sizes=sizes.float(), view=views.float())
 
     return batch
 
 
 def labelled_batch(
-    domain: Domain, occlude: Occluder, names: Sequence[str], rng: np.random.Generator, rough: bool = False
+    domain: Domain, occlude: Labelled, names: Sequence[str], rng: np.random.Generator, rough: bool = False
 ) -> Batch:
     pixels, labels = zip(*(occlude(name, rng) for name in names), strict=True)
     return random_crops(pixels, Objects.of(domain, labels), rng, rough=rough)

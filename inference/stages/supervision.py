@@ -78,6 +78,7 @@ class Supervision(msgspec.Struct, frozen=True):
         selected_programs: How many programs Algorithm 1 selected for questions without one, if it was run.
         parser_answers: How many questions had answers that the parser could learn from.
         parser_scenes: Whether it checked those answers on `"given"` or on `"perceived"` scenes.
+        never_empty: Whether each scene that perception learned from had an object.
 
     Example:
         ```python
@@ -100,6 +101,7 @@ class Supervision(msgspec.Struct, frozen=True):
     selected_programs: int | None = None  # by Algorithm 1, among the distinct questions without a label
     parser_answers: int = 0  # the questions whose answers the parser could learn from
     parser_scenes: Literal["given", "perceived"] | None = None  # on which it checked those answers
+    never_empty: bool = False
 
     @property
     def programs(self) -> int:

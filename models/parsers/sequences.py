@@ -113,13 +113,16 @@ class SequenceDistribution(OverSequences):
         return Reading(shape, programs, self.network.dropout(features), allowed, summary, states)
 
     def score(self, reading: Reading) -> Float[Tensor, "... questions"]:
+        return self.by_step(reading).sum(-1).view(reading.shape)
+
+    def by_step(self, reading: Reading) -> Float[Tensor, "rows steps"]:
+        """The log probability of each token, given those before it."""
         shape, programs, features, allowed, *_ = reading
         weight = self._weights(shape)
         logits = self.network.head.paired(features.view(len(weight), -1, features.shape[-1]), weight)
         # A finite mask, because no token at all is allowed after a wrong one.
         log_probs = logits.view(allowed.shape).masked_fill(~allowed, -1e9).log_softmax(-1)
-        chosen = log_probs.masked_fill(~allowed, -torch.inf).gather(-1, programs[..., None])
-        return chosen.sum((-2, -1)).view(shape)
+        return log_probs.masked_fill(~allowed, -torch.inf).gather(-1, programs[..., None])[..., 0]
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Int[Tensor, "... questions steps"]:
         with self._mode():

@@ -19,7 +19,7 @@ from cbns.executors.scenes import (
     one_hot_attributes,
 )
 from cbns.models.bayesian import RandomHead
-from cbns.models.perception.slots import VIEWS, DetectedSlots, GridSlots, Slots
+from cbns.models.perception.slots import EMPTY, VIEWS, DetectedSlots, GridSlots, Slots
 from cbns.models.perception.user_networks import PerceptionChoice, UserSlots
 
 EMBEDDING = 32
@@ -70,6 +70,8 @@ class Placement(nn.Module):
         return loc, (self.log_scale.exp() + _SMALLEST_SCALE).expand_as(loc)
 
 
+UNKNOWN_KIND = "unknown"  # the site
+_RARELY_UNKNOWN = -4.0  # the log odds from which it starts
 _RANDOM = 96
 _SHARPEST_CENTRE = 3.0  # pixels; any sharper, and the centres' likelihood drowns out the attributes'
 
@@ -81,10 +83,14 @@ class SceneNetwork(nn.Module):
         resnet: bool = False,
         from_answers: bool = False,
         network: PerceptionChoice | None = None,
+        strangers: bool = False,
     ) -> None:
-        """`from_answers` is the concept learner: it has cosine concepts, and reads only objects' centres."""
+        """`from_answers` is the concept learner: it has cosine concepts, and reads only objects' centres.
+
+        With `strangers`, it also says whether each object is of no known kind.
+        """
         super().__init__()
-        self.domain, self.from_answers = domain, from_answers
+        self.domain, self.from_answers, self.strangers = domain, from_answers, strangers
         layout = domain.layout
         self.slots: UserSlots | GridSlots | DetectedSlots
         if network is not None:
@@ -100,13 +106,16 @@ class SceneNetwork(nn.Module):
         values = [len(names) for names in domain.attributes.values()]
         self.concepts = nn.ModuleList(CosineConcepts(n) if from_answers else nn.Identity() for n in values)
         widths = [EMBEDDING] * len(values) if from_answers else values
-        self.outputs = [1, *widths, 0 if self.placement is None else 4]
+        self.outputs = [1, *widths, 0 if self.placement is None else 4 + strangers]
         self.head = RandomHead(self.slots.features, _RANDOM, sum(self.outputs))
 
     def read(
         self, slots: Slots, weight: Float[Tensor, "*draws hidden inputs"]
     ) -> tuple[Tensor, list[Tensor], Tensor]:
-        """By slot: the log odds of an object, what `concepts` take, and the centre's offset and spread."""
+        """By slot: the log odds of an object, what `concepts` take, and the centre's offset and spread.
+
+        Those are followed by the log odds of an unknown kind, if it has `strangers`.
+        """
         presence, *embeddings, place = self.head(slots.features, weight).split(self.outputs, -1)
         return presence[..., 0] + slots.log_odds, embeddings, place
 
@@ -132,6 +141,8 @@ class SceneNetwork(nn.Module):
         read = self.read if slots.views is None or batch.answers is not None else self._read_one_view
         presence, embeddings, place = read(slots, weight)
         logits = [concepts(embedding) for concepts, embedding in zip(self.concepts, embeddings, strict=True)]
+        if self.strangers and (labels is not None or batch.answers is None):
+            presence, logits = _with_unknown_kinds(place[..., 4] + _RARELY_UNKNOWN, labels, presence, logits)
 
         if labels is None and batch.answers is not None:
             exists = presence.sigmoid()
@@ -155,15 +166,15 @@ class SceneNetwork(nn.Module):
         if slots.anchors is None:
             relations = pyro.deterministic("scene.relations", grid_relations(self.domain, exists.device), 3)
             return Scene(exists, attributes, relations)
-        centre = dist.Normal(slots.anchors + place[..., :2], softplus(place[..., 2:]) + _SHARPEST_CENTRE)
-        return Scene(exists, attributes, *self._relations(batch, labels, centre, attributes))
+        centre = dist.Normal(slots.anchors + place[..., :2], softplus(place[..., 2:4]) + _SHARPEST_CENTRE)
+        return Scene(exists, attributes, *self._relations(batch, slots, centre, attributes))
 
     def _relations(
-        self, batch: Batch, labels: Objects | None, centre: dist.Normal, attributes: Tensor
+        self, batch: Batch, slots: Slots, centre: dist.Normal, attributes: Tensor
     ) -> tuple[Tensor, Tensor]:
         """With the centres that they follow from."""
         assert self.placement is not None
-        if labels is not None:
+        if (labels := slots.labels) is not None:
             located = centre.mask(labels.exists[..., None]).to_event(2)
             pixels = pyro.sample("scene.centre", located, obs=labels.centres.nan_to_num())
             if batch.view is not None:
@@ -177,10 +188,29 @@ class SceneNetwork(nn.Module):
             related = dist.Bernoulli(probs).mask(pairs).to_event(3)
             return pyro.sample("scene.relations", related, obs=labels.relations.float()), pixels
         if batch.answers is not None:
-            return expected_free_relations(self.domain, *self.placement(centre.mean, attributes)), centre.mean
-        pixels = pyro.sample("scene.centre", centre.to_event(2))
-        position = pyro.sample("scene.position", dist.Normal(*self.placement(pixels, attributes)).to_event(2))
+            pixels, placed = slots.undistorted(centre.mean)
+            return expected_free_relations(self.domain, *self.placement(placed, attributes)), pixels
+        pixels, placed = slots.undistorted(pyro.sample("scene.centre", centre.to_event(2)))
+        position = pyro.sample("scene.position", dist.Normal(*self.placement(placed, attributes)).to_event(2))
         return pyro.deterministic("scene.relations", free_relations(self.domain, position), 3), pixels
+
+
+def _with_unknown_kinds(
+    log_odds: Float[Tensor, "... slots"], labels: Objects | None, presence: Tensor, logits: list[Tensor]
+) -> tuple[Tensor, list[Tensor]]:
+    """In each draw, the unknown objects are all absent, all as they look, or all anything at all.
+
+    So an answer that depends on one is never sure.
+    """
+    kinds = dist.Bernoulli(logits=log_odds)
+    if labels is not None:
+        seen = (labels.attributes == UNLABELLED).all(-1).float()
+        pyro.sample(UNKNOWN_KIND, kinds.mask(labels.exists).to_event(1), obs=seen)
+        return presence, logits
+    unknown = pyro.sample(UNKNOWN_KIND, kinds.to_event(1)).bool()
+    taken_as = pyro.sample("unknown_as", dist.Categorical(logits=log_odds.new_zeros(*log_odds.shape[:-1], 3)))
+    absent, anything = (unknown & (taken_as[..., None] == case) for case in (0, 2))
+    return torch.where(absent, EMPTY, presence), [torch.where(anything[..., None], 0, one) for one in logits]
 
 
 def given_scene(domain: Domain, objects: Objects) -> Scene:

@@ -134,12 +134,30 @@ _JITTER = 1.5  # pixels, about the detector's own error
 VIEWS = ((1.0, 1.0), (-1.0, 1.0), (0.92, 0.92), (-1.08, 1.08))  # how a glimpse is stretched across and down
 
 
+class Frames(NamedTuple):
+    """How each image, as it was resized, lies in its scene."""
+
+    middle: Float[Tensor, "2"]
+    scale: Float[Tensor, "images 2"]
+    shift: Float[Tensor, "images 2"]
+    doubt: Float[Tensor, "images"]  # the chance that the scale is far off
+
+
 class Slots(NamedTuple):
     features: Float[Tensor, "images slots features"]
     log_odds: Float[Tensor, "images slots"]  # log odds of an object, before a close look
     anchors: Float[Tensor, "images slots 2"] | None = None  # where that look was aimed, in pixels
     labels: Objects | None = None
     views: Float[Tensor, "images views slots features"] | None = None  # `features`, under each of `VIEWS`
+    frames: Frames | None = None
+
+    def undistorted(self, centres: Float[Tensor, "... slots 2"]) -> tuple[Tensor, Tensor]:
+        """At the scene's scale: about the picture's middle, and about the scene's."""
+        if self.frames is None:
+            return centres, centres
+        middle, scale, shift, _ = self.frames
+        in_picture = middle + (centres - middle) * scale[:, None]
+        return in_picture, in_picture + shift[:, None]
 
 
 class GridSlots(nn.Module):

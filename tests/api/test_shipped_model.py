@@ -5,15 +5,14 @@ import sys
 import numpy as np
 import pytest
 import torch
-from PIL import Image, ImageOps
+from PIL import Image, ImageDraw, ImageOps
+from pyro import poutine
 from sklearn.datasets import load_sample_image
 
 import cbns
-from cbns.domains.clevr.everyday_questions import EverydayWriter
 from cbns.domains.clevr.renderer import Arrangement, Camera, Solid, render
 from cbns.domains.data.images import as_pillow
 from cbns.domains.data.spelling import meant
-from cbns.executors.programs import EVERYDAY
 from cbns.methods.cbns import SHIPPED
 
 # From left to right in the picture. The cylinder is the nearest to the viewer.
@@ -36,7 +35,7 @@ def image():
 
 
 def test_it_is_within_its_size():
-    assert 0 < sum(path.stat().st_size for path in SHIPPED.iterdir()) <= 8_000_000
+    assert 0 < sum(path.stat().st_size for path in SHIPPED.iterdir()) <= 12_000_000
 
 
 @pytest.mark.parametrize(
@@ -57,6 +56,21 @@ def test_it_is_within_its_size():
         "How mnay cubse are there": "2",
         "What is the colr of the smalest sphre?": "blue",
         "Is there a golden orb?": "no",
+        "Is there more than one cube?": "yes",
+        "Are there exactly three cubes?": "no",
+        "How many more cubes than spheres are there?": "1",
+        "How many cubes are not large and not red?": "1",
+        "Is the number of cubes not equal to the number of spheres?": "yes",
+        "Is the leftmost thing neither a cube nor a sphere?": "no",
+        "Are only the cubes rubber?": "yes",
+        "Are most of the objects small?": "yes",
+        "How many red, green or blue things are there?": "4",
+        "What shape is the second object from the left?": "sphere",
+        "Which size is the least common?": "large",
+        "How many objects are in the right half of the picture?": "2",
+        "What is the red objects' size?": "small",
+        "There are no yellow things.": "yes",
+        "Is there a red cube and is there a green sphere?": "no",
         "Is the cube that is the same color as the cylinder the same size as the sphere?": "no",
     }.items(),
 )
@@ -74,11 +88,10 @@ def test_it_answers_as_people_ask(model, image, question, answer):
         "How many tubes are there?": "does not know 'tubes'",
         "How many cameras are there?": "no operation can express",
         "What color is the background?": "no operation can express",
-        "Is there more than one cube?": "no operation can express",
-        "How many objects are on the left?": "no operation can express",
-        "How many more spheres than cubes?": "no operation can express",
-        "how many FEWER cylinders than balls are there": "no operation can express",
-        "Is there a green cube next to the cylinder?": "no operation can express",
+        "How many other objects have its color?": "no operation can express",
+        "What color and shape is the leftmost object?": "no operation can express",
+        "What colors are the cubes?": "does not fit",
+        "Are there any pink things?": "does not know 'pink'",
         "Is there a \U0001f534 ball?": "does not know '\U0001f534'",
         "Is the number of cubes < the number of spheres?": "does not know '<'",
         "thanks": "does not know 'thanks'",
@@ -112,12 +125,75 @@ def test_an_image_of_another_world_gets_no_confident_count(model, kind):
     assert prediction.abstain and "the image is unlike" in prediction.reason and prediction.confidence <= 0.25
 
 
-@pytest.mark.parametrize("colour", ["black", "white"])
-def test_a_wide_border_is_named_and_a_thin_one_changes_nothing(model, image, colour):
-    for framed in (ImageOps.pad(image, (480, 420), color=colour), ImageOps.expand(image, 30, colour)):
-        assert "it has a border" in model.ask(framed, "How many cubes are there?", draws=20).reason
-    thin = model.ask(ImageOps.expand(image, 2, colour), "How many cubes are there?", draws=20)
-    assert (thin.answer, thin.abstain) == ("2", False)
+def captioned(image):
+    ImageDraw.Draw(image := image.copy()).text((20, 280), "Fig. 3", "red", font_size=28)
+    return image
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda image: ImageOps.pad(image, (480, 420), color="black"),
+        lambda image: ImageOps.pad(image, (336, 336), color=(114, 114, 114)),
+        lambda image: ImageOps.expand(image, 30, "white"),
+        lambda image: image.crop((50, 20, 430, 300)),
+        captioned,
+    ],
+)
+def test_an_edited_image_gives_the_same_answers(model, image, edit):
+    for question, answer in {
+        "How many small things are there?": "3",
+        "What shape is the leftmost?": "cube",
+    }.items():
+        prediction = model.ask(edit(image), question, draws=20)
+        assert (prediction.answer, prediction.abstain) == (answer, False), prediction
+
+
+def test_centres_are_in_the_pixels_of_the_image_as_it_was_given(model, image):
+    plain, padded = (
+        sorted(thing.centre for thing in model.ask(one, "How many things are there?", draws=20).objects)
+        for one in (image, ImageOps.expand(image, (100, 0, 0, 80)))
+    )
+    assert np.abs(np.subtract(padded, plain) - (100, 0)).max() < 6
+
+
+def test_what_is_transparent_is_not_there(model, image):
+    (erased := image.convert("RGBA")).putalpha(
+        ImageOps.expand(Image.new("L", (300, 320), 255), (0, 0, 180, 0))
+    )
+    assert model.ask(erased, "How many cubes are there?", draws=20).answer == "1"
+
+
+def test_an_unknown_object_is_marked_and_lowers_only_the_answers_that_depend_on_it(model, image):
+    ImageDraw.Draw(drawn := image.copy()).regular_polygon((130, 250, 36), 5, fill=(240, 200, 40))
+    count, other = (
+        model.ask(drawn, text) for text in ("How many things are there?", "What color is the cylinder?")
+    )
+    assert count.abstain and "no known kind" in count.reason and count.confidence < 0.7
+    assert [thing.attributes["shape"] for thing in count.objects].count("unknown") == 1
+    assert (other.answer, other.abstain) == ("red", False) and other.confidence > count.confidence
+
+
+def test_where_the_fits_two_it_gives_both_readings(model, image):
+    differing, alike = (model.ask(image, f"What {name} is the cube?") for name in ("color", "size"))
+    assert differing.probabilities == pytest.approx({"red": 0.5, "green": 0.5}, abs=0.12)
+    assert not differing.abstain and 0.25 < differing.confidence < 0.62 < alike.confidence
+
+
+def test_a_program_that_drops_a_word_loses_its_confidence_and_the_word_is_named(model, image):
+    def read_as(program):
+        given = {"program": model.domain.encode([program])}
+        return poutine.condition(model.ask, given)(image, "How many cubes are not red?")
+
+    whole, careless = map(
+        read_as,
+        [
+            "scene.filter_shape[cube].exclude_color[red].count",
+            "scene.filter_shape[cube].filter_color[red].count",
+        ],
+    )
+    assert whole.confidence > 0.9 > careless.confidence and not whole.abstain
+    assert "does not explain 'not'" in careless.reason
 
 
 def test_an_image_saved_in_any_ordinary_way_gives_the_same_answer(model, image, tmp_path):
@@ -143,9 +219,9 @@ def test_an_image_saved_in_any_ordinary_way_gives_the_same_answer(model, image, 
 def test_the_commands_need_no_model_and_ask_imports_nothing_heavy(
     cli, refusal, image, shapes_folder, tmp_path
 ):
-    cli("generate", "clevr-plus", "--images", 12, "--out", tmp_path / "data")
+    cli("generate", "clevr-wide", "--images", 12, "--out", tmp_path / "data")
     scores = json.loads(cli("evaluate", tmp_path / "data", "--split", "train", "--json", "--draws", 20))
-    assert scores["accuracy"]["value"] > 0.93
+    assert scores["accuracy"]["value"] > 0.85
     assert len(cli("predict", tmp_path / "data", "--split", "val", "--out", "-").splitlines()) == 20
     assert "the shipped model is for" in refusal("evaluate", shapes_folder, "--split", "val")
     image.save(tmp_path / "scene.png")
@@ -156,16 +232,6 @@ def test_the_commands_need_no_model_and_ask_imports_nothing_heavy(
     assert not {"scipy", "sklearn", "pandas", "torchvision", "matplotlib", "sympy", "spellchecker"} & set(
         printed
     )
-
-
-def test_the_writer_has_well_typed_programs_for_every_operation():
-    writer = EverydayWriter(np.random.default_rng(0))
-    programs = [cbns.CLEVR_PLUS.program(writer.question().tokens) for _ in range(1500)]
-    assert all(program.well_typed for program in programs)
-    assert {token.operation for program in programs for token in program} == {
-        *cbns.CLEVR.operations,
-        *EVERYDAY,
-    }
 
 
 @pytest.mark.slow

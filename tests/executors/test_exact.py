@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import interpreter
@@ -10,17 +11,17 @@ from msgspec.structs import replace
 from random_cases import SMALL, random_program, random_scene
 
 import cbns
-from cbns import CLEVR, CLEVR_PLUS, SHAPES, Free
+from cbns import CLEVR, CLEVR_PLUS, CLEVR_WIDE, SHAPES, Free
 from cbns.executors.bitmask import DrawnRuns, PackedScenes, execute_exactly, first_member, pack, size, unpack
 from cbns.executors.interpreter import distinct_rows, execute
 from cbns.executors.programs import EVERYDAY, OBJECT, SET
 from cbns.executors.scenes import Scene
 
-WIDE = replace(CLEVR_PLUS, layout=Free(slots=100))
+ROOMY = replace(CLEVR_PLUS, layout=Free(slots=100))
 
 
 def stacked(cases, *shape):
-    fields = zip(*(vars(scene).values() for scene, *_ in cases), strict=True)
+    fields = zip(*(list(vars(scene).values())[:4] for scene, *_ in cases), strict=True)
     return Scene(*(torch.stack(field).unflatten(0, shape) for field in fields))
 
 
@@ -43,7 +44,7 @@ def test_distinct_rows_are_those_that_torch_finds(rows, scale):
 
 
 @pytest.mark.parametrize(
-    ("domain", "slots"), [(CLEVR, 4), (CLEVR_PLUS, 7), (CLEVR_PLUS, 24), (WIDE, 50), (SHAPES, 9)]
+    ("domain", "slots"), [(CLEVR, 4), (CLEVR_PLUS, 7), (CLEVR_WIDE, 24), (ROOMY, 50), (SHAPES, 9)]
 )
 @settings(max_examples=25)
 @given(seed=st.integers(0, 10**6))
@@ -95,15 +96,22 @@ def test_each_draws_own_program_gets_what_the_table_gives(distinct):
         "scene.all_same_size",
         "scene.commonest_size",
         "scene.kinds_color",
+        "scene.shared_size",
+        "scene.rarest_shape",
+        "scene.missing_shape",
+        "scene.skip[left].count",
+        "scene.looks_largest.count",
+        "minus(scene.filter_size[small].count, scene.filter_size[large].count)",
+        "or(scene.filter_size[small].exist.not, at_least(scene.filter_size[large].count, number[2]))",
     ],
 )
 def test_on_uncertain_members_an_everyday_operation_is_the_mean_over_scenes(program):
     scene = random_scene(CLEVR_PLUS, np.random.default_rng(1), 5)[0]
     chances = torch.tensor([0.9, 0.2, 0.5, 0.7, 0.4])
     every = torch.tensor(list(itertools.product((0.0, 1.0), repeat=5)))
-    ids, weights = CLEVR_PLUS.encode([program]), torch.where(every > 0, chances, 1 - chances).prod(-1)
+    ids, weights = CLEVR_WIDE.encode([program]), torch.where(every > 0, chances, 1 - chances).prod(-1)
     soft, each = (
-        execute(CLEVR_PLUS, ids, Scene(exists, scene.attributes, scene.relations))
+        execute(CLEVR_WIDE, ids, Scene(exists, scene.attributes, scene.relations, scene.centres))
         for exists in (chances, every)
     )
     ours, expected = soft.p_valid * soft.result[0], (weights * each.p_valid) @ each.result
@@ -113,11 +121,48 @@ def test_on_uncertain_members_an_everyday_operation_is_the_mean_over_scenes(prog
     torch.testing.assert_close(ours, expected)
 
 
+@settings(max_examples=10)
+@given(seed=st.integers(0, 10**6))
+def test_with_salience_both_executors_take_the_same_reading(seed):
+    rng = np.random.default_rng(seed)
+    scene = dataclasses.replace(
+        random_scene(CLEVR_WIDE, rng, 8)[0], salience=torch.tensor(rng.normal(size=(20, 1, 8))).float()
+    )
+    programs = CLEVR_WIDE.encode([random_program(CLEVR_WIDE, rng) for _ in range(12)]).expand(20, -1, -1)
+    image_of = torch.zeros(12, dtype=torch.long)
+    runs, table = (
+        DrawnRuns.of(CLEVR_WIDE, programs, scene, image_of),
+        execute(CLEVR_WIDE, programs, scene, image_of),
+    )
+    valid = table.invalid_at == 0
+    assert torch.equal(runs.invalid_at == 0, valid)
+    assert torch.equal(runs.result[valid].long(), table.result.argmax(-1)[valid])
+
+
+def test_the_most_salient_of_several_is_meant_and_the_draw_is_marked():
+    salience = torch.tensor([[[1.0, 0, 2]], [[0, 1, 2]]])
+    scene = Scene(torch.tensor([1.0, 1, 0]), torch.eye(2)[[0, 1, 0]], torch.zeros(1, 3, 3), salience=salience)
+    programs = SMALL.encode(["scene.unique.query_tone", "scene.filter_tone[pale].unique.query_tone"])
+    runs = DrawnRuns.of(SMALL, programs.expand(2, -1, -1), scene, torch.zeros(2, dtype=torch.long))
+    assert [[SMALL.answers[one] for one in row] for row in runs.result] == [
+        ["dark", "pale"],
+        ["pale", "pale"],
+    ]
+    assert runs.ambiguous.tolist() == [[True, False]] * 2 and not runs.invalid_at.any()
+
+
+def test_the_wide_domain_takes_the_narrower_ones_data_and_states_its_depth():
+    assert CLEVR_WIDE.covers(CLEVR) and CLEVR_WIDE.covers(CLEVR_PLUS) and not CLEVR_PLUS.covers(CLEVR_WIDE)
+    assert "max_depth" not in CLEVR_PLUS.as_data()
+    with pytest.raises(cbns.InputError, match="keeps 6 results at once; the limit is 5"):
+        CLEVR_WIDE.program(["scene"] * 6 + ["union"] * 5 + ["count"])
+
+
 def test_the_new_operations_leave_clevr_as_it_was_and_need_a_fitting_domain():
     assert (
         not set(EVERYDAY) & set(CLEVR.operations) and CLEVR_PLUS.tokens[: len(CLEVR.tokens)] == CLEVR.tokens
     )
-    assert CLEVR_PLUS.covers(CLEVR) and not CLEVR.covers(CLEVR_PLUS) and not WIDE.covers(CLEVR)
+    assert CLEVR_PLUS.covers(CLEVR) and not CLEVR.covers(CLEVR_PLUS) and not ROOMY.covers(CLEVR)
     with pytest.raises(cbns.InputError, match="attribute 'size'"):
         replace(SMALL, operations=CLEVR_PLUS.operations)
     with pytest.raises(cbns.InputError, match="no module for the operation 'outermost'"):

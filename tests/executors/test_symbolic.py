@@ -11,7 +11,7 @@ from pyro import poutine
 from random_cases import SMALL, random_program, random_scene
 
 import cbns
-from cbns import CLEVR, CLEVR_PLUS, SHAPES
+from cbns import CLEVR, CLEVR_PLUS, CLEVR_WIDE, SHAPES
 from cbns.domains.clevr.programs import Node, running_order
 from cbns.domains.data.batch import Objects
 from cbns.executors.interpreter import execute
@@ -30,7 +30,7 @@ def as_read(token, result):
 
 
 @pytest.mark.parametrize(
-    ("domain", "slots"), [(CLEVR, 3), (CLEVR, 10), (CLEVR_PLUS, 8), (SHAPES, 9), (SMALL, 3)]
+    ("domain", "slots"), [(CLEVR, 3), (CLEVR, 10), (CLEVR_PLUS, 8), (CLEVR_WIDE, 7), (SHAPES, 9), (SMALL, 3)]
 )
 @given(seed=st.integers(0, 10**6))
 def test_every_step_agrees_with_the_interpreter(domain, slots, seed):

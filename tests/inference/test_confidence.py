@@ -59,10 +59,19 @@ def test_the_weights_that_made_the_data_are_found():
     rows = [Signals(1 - a, b, c, bool(d), e, f, bool(g)) for a, b, c, d, e, f, g in columns.tolist()]
     probability = rng.uniform(0.6, 0.99, len(rows))
     correct = rng.random(len(rows)) < list(map(true, probability, rows))
-    assert astuple(Correctness.fit(probability, rows, correct, guesses=False)) == pytest.approx(
-        astuple(true), abs=0.3
+    found = Correctness.fit(probability, rows, correct)
+    assert astuple(found)[3:9] == pytest.approx(astuple(true)[3:9], abs=0.3)
+    assert (
+        np.mean([abs(found(*row) - true(*row)) for row in zip(probability[:500], rows, strict=False)]) < 0.01
     )
     assert true(0.8, Signals(unfamiliar=True)) == pytest.approx(0.8 / (1 + math.exp(-1)))
+
+
+def test_a_guess_that_is_not_believed_is_right_by_luck():
+    rule = Correctness(0, *[0] * 8, unexplained=1, luck=0.8)
+    assert rule(1, Signals(unexplained=math.e**2 - 1, chance=0.5)) == pytest.approx(
+        (believed := 1 / (1 + math.e**2)) + (1 - believed) ** 2 * 0.4
+    )
 
 
 def test_earlier_runs_discount_a_misfit_by_bayes_rule():
