@@ -69,6 +69,8 @@ nav:
   - Explanation:
       - explanation/cbns.md
       - explanation/confidence.md
+      - explanation/reading.md
+      - explanation/seeing.md
       - explanation/prob-nmn.md
       - explanation/baselines.md
       - explanation/shipped-model.md

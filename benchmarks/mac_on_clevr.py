@@ -1,7 +1,6 @@
-"""MACs with more to learn from: each question is also put to other scenes, and the executor answers it.
+"""A MAC with more to learn from: each question is also put to other scenes, and the executor answers it.
 
-Some read pixels. The others read frozen objects: the labelled ones in training, and on `val` those that the
-shipped model's perception finds.
+It reads frozen objects: the labelled ones in training, and on `val` those that the shipped model finds.
 """
 
 from collections.abc import Iterator
@@ -29,7 +28,7 @@ from cbns.models.modules.mac_cell import MACSizes, QuestionReader, ReadQuestion,
 _SLOTS, _THRESHOLDS = 10, 8  # the most objects, and the steps in which a coordinate is coded
 _SCENES, _AT_ONCE = 256, 256  # that a question is tried on, and questions
 _QUESTIONS, _REPEATS = 32, 4  # in a batch, and the scenes of each
-_IMAGES, _FAILED = 8, -1
+_FAILED = -1
 
 
 def _answers_on(split: Split, scenes: Objects) -> Tensor:
@@ -116,53 +115,12 @@ class OnObjects(cbns.MAC):
             rows = torch.from_numpy(rng.integers(len(words), size=(_QUESTIONS, 1)))
             chosen, asked = torch.multinomial(new.chances[rows[:, 0]], _REPEATS, True), words[rows[:, 0]]
             features, each = described[new.scenes[rows, chosen].flatten()], torch.arange(chosen.numel())
-            real = each >= len(each) // 8 if self._output == "prior-network" else each >= 0
-            noise = features[~real].flatten(1)  # which a prior network must find unfamiliar
-            features[~real] = noise[:, torch.randperm(noise.shape[1])].view(-1, *features.shape[1:])
             return Batch(
                 words=asked[:, asked.any(0)].repeat_interleave(_REPEATS, 0),
                 answers=new.answers[rows, chosen].flatten(),
                 features=features,
                 image_of=each,
-                labelled=real,
                 total_questions=len(data.answered),
-            )
-
-        return (replace(stage, batches=batch) for stage in super().stages(model, guide, data))
-
-
-class PUOnObjects(OnObjects, cbns.MACPU):
-    name = "mac-pu-on-objects"
-
-
-class EDLOnObjects(OnObjects, cbns.MACEDL):
-    name = "mac-edl-on-objects"
-
-
-class OnPixels(cbns.MAC):
-    name = "mac-on-pixels"
-    _recipe = MACRecipe(MACSizes(32, 48, 3, 0.0, blanks=1), Schedule(1000, 3e-3, 64, per_image=8), aided=True)
-
-    def stages(self, model: MACModel, guide: Any, data: Any) -> Iterator[cbns.Stage]:
-        new = _NewQuestions(data.split[[question.image in data.images for question in data.split]])
-        words, per_image = (
-            data.vocabulary.encode([q.words for q in new.split]),
-            self._recipe.schedule.per_image,
-        )
-        chances = torch.zeros(len(words), len(new.names)).scatter_(1, new.scenes, new.chances)
-        chances = (chances / chances.sum(1, keepdim=True)).T
-        answers = torch.zeros(chances.T.shape, dtype=torch.long).scatter_(1, new.scenes, new.answers)
-
-        def batch(rng: np.random.Generator) -> Batch:
-            images = torch.from_numpy(rng.permutation(len(new.names))[:_IMAGES])
-            rows, image_of = torch.multinomial(chances[images], per_image).flatten(), torch.arange(_IMAGES)
-            image_of = image_of.repeat_interleave(per_image)
-            return Batch(
-                words=words[rows][:, words[rows].any(0)],
-                answers=answers[rows, images[image_of]],
-                images=torch.stack([data.images.pixels(new.names[image]) for image in images]),
-                image_of=image_of,
-                total_questions=len(words),
             )
 
         return (replace(stage, batches=batch) for stage in super().stages(model, guide, data))

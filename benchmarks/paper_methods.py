@@ -34,12 +34,7 @@ _TABLES = {
         *(Row(name, name, 630, most_seeds=1) for name in ("cbns", "ns-cl", "prob-nmn", "ns-vqa", "mle")),
         *(row._replace(most_seeds=1) for row in _MACS),
     ],
-    "macs": [
-        Row("mac, on pixels", mac_on_clevr.OnPixels, None, most_seeds=1),
-        Row("mac, on objects", mac_on_clevr.OnObjects, None, most_seeds=1),
-        Row("mac-pu, on objects", mac_on_clevr.PUOnObjects, None, most_seeds=1),
-        Row("mac-edl, on objects", mac_on_clevr.EDLOnObjects, None, most_seeds=1),
-    ],
+    "macs": [Row("mac, on objects", mac_on_clevr.OnObjects, None, most_seeds=1)],
     "shapes": [Row("cbns", "cbns", 11), *_MACS],
     "parts": [
         Row(label, "cbns-cl", 42, small_paper(**parts), {"parser_steps": 300, "perception_steps": 300}, 2)

@@ -90,9 +90,7 @@ class EverydayOperations(Operations):
         return self._given_some(members, self._some(members) - self._some(members * (1 - among)))
 
     def all_same(self, call: Call, members: Value) -> Partial:
-        stray = members[:, None, : self.slots] - self._having(call, members)
-        only = (1 - stray).prod(-1) - (1 - self._some(members))[:, None]
-        return self._given_some(members, only.sum(-1))
+        return self._given_some(members, self._all_having(call, members).sum(-1))
 
     def commonest(self, call: Call, members: Value) -> Partial:
         """A tie has no commonest value. The counts of the values are taken as independent."""
@@ -112,6 +110,11 @@ class EverydayOperations(Operations):
     def kinds(self, call: Call, members: Value) -> Value:
         present = 1 - (1 - self._having(call, members)).prod(-1)
         return self._padded(how_many(present)[:, : self.slots + 1], FIRST_COUNT)
+
+    def _all_having(self, call: Call, members: Value) -> Float[Tensor, "calls values"]:
+        """The chance that there are members, and that all have this value."""
+        stray = members[:, None, : self.slots] - self._having(call, members)
+        return (1 - stray).prod(-1) - (1 - self._some(members))[:, None]
 
     def _some(self, members: Value) -> Float[Tensor, "calls"]:
         return 1 - (1 - members[:, : self.slots]).prod(-1)

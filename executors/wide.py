@@ -101,8 +101,9 @@ class WideOperations(EverydayOperations):
         return self._placed(call, members * self._padded((along > 0).to(members.dtype)), 1)
 
     def shared(self, call: Call, members: Value) -> Partial:
-        alike, some = self.all_same(call, members)
-        return Partial(self.commonest(call, members).value, alike[:, 1] * some)
+        return self._value(
+            call, self._all_having(call, members).clamp(min=0), self._having(call, members).sum(-1)
+        )
 
     def rarest(self, call: Call, members: Value) -> Partial:
         """Among two or more values that the members have. A tie has none."""

@@ -78,7 +78,7 @@ class ProcessGroup:
         mine = slice(self.rank, None, self.size)
         images = {
             name: column[mine]
-            for name in ("images", "view", "asked_about")
+            for name in ("images", "sizes", "view", "asked_about")
             if (column := getattr(batch, name)) is not None
         }
         shared = replace(

@@ -1,11 +1,14 @@
 """Distils a pretrained encoder's knowledge of words into a table: what a parser should read each one as.
 
-A word is read as the nearest known word, unless a foreign word is about as near, or none is near enough.
+A word is read as the nearest known word, if that is near enough. The more it resembles the foreign words,
+the nearer that must be.
 """
 
+import re
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from jaxtyping import Float
 from torch import Tensor
@@ -17,7 +20,9 @@ from cbns.domains.data.vocabulary import UNKNOWN, StandIn, Vocabulary
 from cbns.executors.errors import InputError
 
 _CANDIDATES, _AT_ONCE = 40_000, 512
-_NEAR, _LEAD = 0.7, 0.08  # cosines: to the known word, and by which it must beat every foreign one
+# Cosines: the least to the known word, how much more if the word is surely foreign, and the lead over those.
+_NEAR, _WARINESS, _LEAD = 0.58, 0.35, 0.08
+_NEGATED = re.compile("^(un|in|im|non|dis)|less$")  # an encoder puts such a word beside its opposite
 
 
 def load_encoder(name: str) -> tuple[Any, Any]:
@@ -45,15 +50,29 @@ def embedded(encoder: tuple[Any, Any], words: Sequence[str]) -> Float[Tensor, "w
 
 def stand_ins(encoder: tuple[Any, Any], vocabulary: Vocabulary, foreign: Sequence[str]) -> dict[str, StandIn]:
     """`foreign` words are those of things that no program can be about."""
-    known = [word for word in vocabulary.words if word not in vocabulary.unlearned]
-    new = [word for word in common_words(_CANDIDATES) if vocabulary.as_spelled(word) == [UNKNOWN]]
-    new.sort(key=len)  # so that little of a batch is padding
-    cosines = embedded(encoder, new) @ embedded(encoder, [*known, *foreign]).T
-    nearness, nearest = cosines[:, : len(known)].max(-1)
-    rivals = torch.nn.functional.pad(cosines[:, len(known) :], (0, 1), value=-1).amax(-1)
-    rows = zip(new, nearest.tolist(), nearness.tolist(), rivals.tolist(), strict=True)
+    from sklearn.linear_model import LogisticRegression  # slow to import
+
+    whole = encoder[0].get_vocab()  # a word in several pieces lies near those that are spelled like it
+    known = [word for word in vocabulary.words if word in whole and word not in vocabulary.unlearned]
+    new = [
+        word
+        for word in common_words(_CANDIDATES)
+        if word in whole and vocabulary.as_spelled(word) == [UNKNOWN]
+    ]
+    if not (known and new):
+        return {}
+    ours, candidates = embedded(encoder, [*known, *foreign]), embedded(encoder, new)
+    cosines = candidates @ ours.T
+    likeness, nearest = cosines[:, : len(known)].max(-1)
+    bar = torch.full_like(likeness, _NEAR)
+    if foreign:
+        probe = LogisticRegression(C=10, class_weight="balanced", max_iter=500)
+        probe.fit(ours.numpy(), np.arange(len(ours)) >= len(known))
+        bar += _WARINESS * torch.from_numpy(probe.predict_proba(candidates.numpy())[:, 1])
+        bar = bar.maximum(cosines[:, len(known) :].amax(-1) + _LEAD)
+    rows = zip(new, nearest.tolist(), likeness.tolist(), (likeness >= bar).tolist(), strict=True)
     return {
         word: StandIn(known[number], round(cosine, 2))
-        for word, number, cosine, rival in sorted(rows)
-        if cosine >= max(_NEAR, rival + _LEAD)
+        for word, number, cosine, near in sorted(rows)
+        if near and _NEGATED.sub("", word) != known[number]
     }

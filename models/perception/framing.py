@@ -5,12 +5,12 @@ padded copy does. Its frame is its width and height in the scene's pixels, and t
 """
 
 from collections.abc import Callable
-from dataclasses import replace
 
 import pyro
 import pyro.distributions as dist
 import torch
 from jaxtyping import Float, UInt8
+from pyro import poutine
 from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
@@ -61,7 +61,8 @@ class Framing(nn.Module):
         sides = dist.MixtureSameFamily(
             dist.Categorical(logits=logits), dist.Normal(candidates, _PRECISION).to_event(1)
         )
-        with pyro.plate("frames", batch.scenes):
+        share = (batch.total_images or batch.scenes) / batch.scenes  # of several processes, each has some
+        with pyro.plate("frames", batch.scenes), poutine.scale(scale=share):
             pyro.sample("frame.sides", sides, obs=batch.view[:, 0].log())
             pyro.sample("frame.shift", dist.Laplace(shift, _SHIFT_SCALE).to_event(1), obs=batch.view[:, 1])
 
@@ -86,7 +87,7 @@ class Framing(nn.Module):
                 images = interpolate(
                     images.float(), size.flip(0).long().tolist(), mode="bicubic", antialias=True
                 )
-            found.append(look(replace(batch, images=images.clamp(0, 255).to(torch.uint8)))[:3])
+            found.append(look(Batch(images=images.clamp(0, 255).to(torch.uint8)))[:3])
         place = kind.argsort(stable=True).argsort()
         features, log_odds, anchors = (torch.cat(column)[place] for column in zip(*found, strict=True))
         return Slots(features, log_odds, anchors / frames.scale[:, None], frames=frames)

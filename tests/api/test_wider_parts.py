@@ -44,8 +44,10 @@ def test_one_fit_trains_them_all_and_the_run_gives_the_same_answers(tmp_path, mo
 
 @pytest.mark.slow
 def test_an_encoder_gives_a_synonym_its_stand_in_and_a_foreign_noun_none(monkeypatch):
-    monkeypatch.setattr(stand_ins, "common_words", lambda count: ["gigantic", "puppy", "sofa"])
-    found = stand_ins.stand_ins(stand_ins.load_encoder(ENCODER), Vocabulary(["huge", "cube", "pet"]), ["dog"])
+    monkeypatch.setattr(stand_ins, "common_words", lambda count: ["gigantic", "puppy", "sofa", "invisible"])
+    found = stand_ins.stand_ins(
+        stand_ins.load_encoder(ENCODER), Vocabulary(["huge", "cube", "visible"]), ["dog"]
+    )
     assert {word: one.word for word, one in found.items()} == {"gigantic": "huge"}
 
 

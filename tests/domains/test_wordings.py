@@ -13,7 +13,7 @@ def written(domain, count, seed=0):
 
 @pytest.fixture(scope="module")
 def wide():
-    return written(cbns.CLEVR_WIDE, 4000)
+    return written(cbns.CLEVR_WIDE, 12_000)
 
 
 def test_every_program_is_well_typed_and_every_operation_is_used(wide):

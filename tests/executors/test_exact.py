@@ -100,7 +100,6 @@ def test_each_draws_own_program_gets_what_the_table_gives(distinct):
         "scene.rarest_shape",
         "scene.missing_shape",
         "scene.skip[left].count",
-        "scene.looks_largest.count",
         "minus(scene.filter_size[small].count, scene.filter_size[large].count)",
         "or(scene.filter_size[small].exist.not, at_least(scene.filter_size[large].count, number[2]))",
     ],

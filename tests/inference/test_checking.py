@@ -25,11 +25,11 @@ def test_each_draw_is_checked_against_its_own_question_and_program():
 
     def by_word(program, question):
         questions = checker(program[None])
-        return questions.by_step(reading := questions.read(as_target(question[None])))[0].detach(), reading
+        return questions.by_step(questions.read(as_target(question[None])))[0].detach()
 
     assert len(found.surprise) == 3 and found.unexplained.any()
     for draw, question in np.ndindex(2, 2):
-        given, alone = (by_word(one, words[question])[0] for one in (programs[draw, question], 0 * one))
+        given, alone = (by_word(read, words[question]) for read in (programs[draw, question], 0 * one))
         reading = found.reading_of[draw, question]
         assert found.surprise[reading] == pytest.approx(-given.min(), abs=1e-4)
         assert found.unexplained[reading].sum() == pytest.approx(

@@ -12,7 +12,7 @@ from cbns.inference.predictive.prediction import answer_probabilities
 from cbns.models.parts import LOW_P_VALID
 
 share = st.floats(0, 1)
-signals = st.builds(Signals, share, share, share, st.booleans(), share, share, st.booleans(), share)
+signals = st.builds(Signals, share, share, share, st.booleans(), share, share, st.booleans(), *[share] * 8)
 
 
 def test_answer_probabilities_are_the_mean_of_a_dirichlet_posterior():
@@ -69,9 +69,8 @@ def test_the_weights_that_made_the_data_are_found():
 
 def test_a_guess_that_is_not_believed_is_right_by_luck():
     rule = Correctness(0, *[0] * 8, unexplained=1, luck=0.8)
-    assert rule(1, Signals(unexplained=math.e**2 - 1, chance=0.5)) == pytest.approx(
-        (believed := 1 / (1 + math.e**2)) + (1 - believed) ** 2 * 0.4
-    )
+    believed, doubts = 1 / (1 + math.e**2), Signals(unexplained=math.e**2 - 1, chance=0.5)
+    assert rule(1, doubts) == pytest.approx(believed + (1 - believed) ** 2 * 0.4)
 
 
 def test_earlier_runs_discount_a_misfit_by_bayes_rule():
