@@ -97,7 +97,7 @@ def refitted(
     refit = Refit(
         _fitted_with(old), options.seed, options.examples, record, options.steps, chosen=tuple(chosen)
     )
-    new._state = replace(new._state, refit=refit, correctness=CORRECTNESS)
+    new._state = replace(new._state, refit=refit, correctness=old._state.correctness or CORRECTNESS)
     _note_data(new, data, by_network.get(PERCEPTION), source)
     return new, reserved
 

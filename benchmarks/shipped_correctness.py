@@ -8,12 +8,14 @@ from pathlib import Path
 import click
 import numpy as np
 import trials
+from msgspec import structs
 from signals import fitted_rule, noted_signals
 from small_clevr import with_images
 from train_shipped_model import real_parts
 
 import cbns
 from cbns.domains.data.splits import Split
+from cbns.inference.predictive.correctness import CORRECTNESS
 from cbns.methods.cbns import SHIPPED
 
 _COUNTS = {"photographs": 0.3}  # beside an ordinary question
@@ -43,7 +45,9 @@ def main(data: Path, run: Path, out: Path) -> None:
     """DATA holds clevr/, clevr-humans/ and photos/."""
     model = cbns.CBNS.load(run, device="cpu")
     rows = noted_signals(model._predictive(), held_out(data), run.with_suffix(".signals.json"))
-    model._state = replace(model._state, correctness=fitted_rule(rows, _COUNTS))
+    # These answers say nothing of a single fit, which a refit can make of the model.
+    rule = structs.replace(fitted_rule(rows, _COUNTS), single_fit=CORRECTNESS.single_fit)
+    model._state = replace(model._state, correctness=rule)
     model.save(out, force=True)
 
 

@@ -16,7 +16,7 @@ from cbns.executors.programs import BOOLEAN, Program
 from cbns.guides.families import Mixture, VariationalDropout
 
 DOMAIN = cbns.CLEVR_WIDE
-STEPS = {"parser_steps": 10_000, "perception_steps": 5000, "joint_steps": 40}
+STEPS = {"parser_steps": 8500, "perception_steps": 5000, "joint_steps": 40}
 READING = {"augmentation": False, "corpus": True, "checking": True, "readings": True}
 SEEING = {"rough_images": True, "unknown_objects": True, "framing": True}
 # With many draws, an answer that all of them give is hardly ever wrong by chance.

@@ -97,7 +97,8 @@ class WideOperations(EverydayOperations):
         centres = self._centres(call)
         ways = centres.new_tensor(list(self.domain.relations.values())) * centres.new_tensor([1, -1])
         from_middle = centres - centres.new_tensor(self.domain.layout.image_size) / 2
-        along = self._vaguely(call, (from_middle * ways[call.argument, None]).sum(-1))
+        vague = torch.stack([self._vaguely(call, axis) for axis in from_middle.unbind(-1)], -1)
+        along = (vague * ways[call.argument, None]).sum(-1)
         return self._placed(call, members * self._padded((along > 0).to(members.dtype)), 1)
 
     def shared(self, call: Call, members: Value) -> Partial:

@@ -76,7 +76,8 @@ class CBNSModel(ProgramModel):
         if not self.parts.readings or batch.answers is not None or not batch.questions:
             return scene
         slots = scene.exists.shape[-1]  # the gold scenes of a batch have only as many as they need
-        noise = dist.Normal(scene.exists.new_zeros(max(self.domain.layout.slots, slots)), 1).to_event(1)
+        middle = scene.exists.new_zeros(*scene.exists.shape[:-1], max(self.domain.layout.slots, slots))
+        noise = dist.Normal(middle, 1).to_event(1)
         return replace(scene, salience=pyro.sample("salience", noise)[..., :slots])
 
     def features(self, batch: Batch) -> Slots:

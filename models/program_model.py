@@ -1,7 +1,7 @@
 """What CBNS and Prob-NMN share: a parser, a network that sees, and the sites of a program's answer."""
 
 from abc import ABC, abstractmethod
-from typing import Any
+from typing import Any, ClassVar
 
 import pyro
 import pyro.distributions as dist
@@ -21,7 +21,7 @@ PARSER, PERCEPTION = PROGRAM_LAYERS = ("parser", "perception")
 class ProgramModel(Model, ABC):
     parser: SequenceNetwork
     perception: Any
-    aids = ("reconstructor", "program_prior")
+    aids: ClassVar[tuple[str, ...]] = ("reconstructor", "program_prior")
 
     @abstractmethod
     def features(self, batch: Batch) -> Any:

@@ -71,7 +71,7 @@ def reframed(image: Pixels, rng: np.random.Generator) -> Reframed:
     whole = np.array(image.shape[:0:-1])
     kind, zoom = rng.choice(3, p=(0.3, 0.35, 0.35)), rng.choice([1, np.exp(rng.uniform(-1, 1))])
     factors = np.exp(rng.random(2) * np.log((1, LEAST_KEPT, MOST_PADDED)[kind]))
-    square = (whole.min() if kind == 1 else whole.max()) * rng.choice([1, 1, factors[0]]) / whole
+    square = (whole.min() if kind == 1 else whole.max()) * rng.choice(np.r_[1, 1, factors[0]]) / whole
     shapes = (
         factors,
         factors[[0, 0]],
@@ -83,7 +83,9 @@ def reframed(image: Pixels, rng: np.random.Generator) -> Reframed:
     start = (whole - extent) * (rng.uniform(-0.25, 1.25, 2).clip(0, 1) if rng.random() < 0.6 else 0.5)
     window = np.stack([start.astype(int), start.astype(int) + extent])
     stretched = not kind and rng.random() < 0.3
-    size = zoom * (whole * rng.choice([square, np.exp(rng.uniform(-0.4, 0.4, 2))]) if stretched else extent)
+    size = zoom * (
+        whole * rng.choice(np.stack([square, np.exp(rng.uniform(-0.4, 0.4, 2))])) if stretched else extent
+    )
     return Reframed(
         in_window(image, window, _fill(rng) if rng.random() < 0.7 else None), size, window.mean(0) - whole / 2
     )

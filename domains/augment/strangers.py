@@ -96,7 +96,7 @@ def _reshaped(thing: Image.Image, rng: np.random.Generator) -> Image.Image:
     match rng.integers(4):
         case 0:  # each row is narrowed by its own factor
             pixels, widths = np.array(thing), rng.permutation([1, rng.uniform(0.02, 0.3)])
-            widths = [*widths, widths[0]] if rng.random() < 0.25 else widths
+            widths = np.append(widths, widths[0]) if rng.random() < 0.25 else widths
             factors = np.interp(np.linspace(0, 1, thing.height), np.linspace(0, 1, len(widths)), widths)
             middle = (thing.width - 1) / 2
             columns = np.rint(middle + (np.arange(thing.width) - middle) / factors[:, None]).astype(int)
@@ -168,7 +168,7 @@ def _textured(rng: np.random.Generator) -> Image.Image:
         mixed = rng.random((grain, rng.choice([1, grain, grain]), 1))
         tones = mixed * random_colour(rng) + (1 - mixed) * random_colour(rng)
         layers.append(Image.fromarray(tones.astype(np.uint8)).resize((_SIDE, _SIDE), rng.choice([0, 3])))
-    thing = Image.blend(*layers, rng.random()).rotate(90 * rng.integers(2))
+    thing = Image.blend(layers[0], layers[1], rng.random()).rotate(90 * int(rng.integers(2)))
     thing.putalpha(_silhouette(_corners(rng, rng.random() < 0.2)))
     return thing
 

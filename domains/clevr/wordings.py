@@ -66,7 +66,7 @@ class _Context(NamedTuple):
 @cache
 def _grammar() -> dict[str, tuple[list[Rule], list[float]]]:
     """Each kind's rules, with their cumulative weights."""
-    grammar = {}
+    grammar: dict[str, tuple[list[Rule], list[float]]] = {}
     text = re.sub(r"(?m)^#.*", "", files(__package__).joinpath("wordings.txt").read_text(encoding="utf-8"))
     for names, block in re.findall(r"(?m)^(\S.*):\n((?:  .*\n)+)", text):
         rules, weights = [], []
@@ -163,7 +163,7 @@ class WordingWriter:
                 inner = inner._replace(argument=mark)
             else:
                 inner = self._settled([mark], inner) or inner
-        if name not in called or not called[name].tokens:
+        if name not in called:
             called[name] = self._phrase(kind, inner)
         return called[name].text
 

@@ -25,11 +25,11 @@ def meant(word: str, known: Collection[str]) -> str | None:
 
 def common_words(count: int) -> list[str]:
     """Of English, the commonest first."""
-    return [word for word, _ in _english().most_common(count) if word.isalpha()]
+    return [word for word, _ in Counter(_english()).most_common(count) if word.isalpha()]
 
 
 @cache
-def _english() -> Counter[str]:
+def _english() -> dict[str, int]:
     from spellchecker import SpellChecker  # slow to load, and most questions need none
 
     return SpellChecker().word_frequency.dictionary

@@ -64,7 +64,7 @@ def stand_ins(encoder: tuple[Any, Any], vocabulary: Vocabulary, foreign: Sequenc
     ours, candidates = embedded(encoder, [*known, *foreign]), embedded(encoder, new)
     cosines = candidates @ ours.T
     likeness, nearest = cosines[:, : len(known)].max(-1)
-    bar = torch.full_like(likeness, _NEAR)
+    bar = torch.full_like(likeness, _NEAR if foreign else _NEAR + _WARINESS / 2)
     if foreign:
         probe = LogisticRegression(C=10, class_weight="balanced", max_iter=500)
         probe.fit(ours.numpy(), np.arange(len(ours)) >= len(known))

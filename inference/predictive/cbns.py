@@ -27,7 +27,7 @@ from cbns.inference.predictive.checking import checked
 from cbns.inference.predictive.chunks import Chunk
 from cbns.inference.predictive.correctness import MOST_UNEXPRESSED
 from cbns.inference.predictive.drawn import Drawn, unknown_slots
-from cbns.inference.predictive.earlier_confidence import EarlierRule
+from cbns.inference.predictive.narrow_language import asks_for_difference, counts_one
 from cbns.inference.predictive.novelty import NoveltyDetector
 from cbns.inference.predictive.paper_scores import (
     Candidate,
@@ -139,15 +139,13 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         assert batch.image_of is not None and batch.words is not None
         invalid, chunks = len(domain.answers), list(chain(*self.rounds))
         drawn = Drawn.joined([Drawn.of(trace_of(chunk)) for chunk in self.chunks])
-        answers, failed, lost = drawn.answers, drawn.failed, drawn.unexpressed(domain)
-        unexpressed = lost.sum(0).cpu().numpy() / self.draws
-        if isinstance(self.rule, EarlierRule):
-            lost = lost | self.rule.counts_one(domain, drawn.programs)
-            worded = [self.rule.asks_for_difference(domain, question.words) for question in questions]
-            unexpressed = np.maximum(lost.sum(0).cpu().numpy() / self.draws, worded)
+        answers, failed = drawn.answers, drawn.failed
+        lost = drawn.unexpressed(domain) | counts_one(domain, drawn.programs)
+        worded = [asks_for_difference(domain, question.words) for question in questions]
+        unexpressed = np.maximum(lost.sum(0).cpu().numpy() / self.draws, worded)
 
         draws = answers.T.cpu().numpy().astype(np.min_scalar_type(invalid))
-        check = self.model.checker and checked(self.model.checker, batch.words, drawn.programs)
+        check = checked(self.model.checker, batch.words, drawn.programs) if self.model.checker else None
         counts, guessed, weights = drawn.votes(domain, check)
         # Where no draw ran, or valid draws tie, the failed draws' guesses decide.
         best = (counts * (self.draws + 1) + guessed).argmax(-1)
@@ -177,46 +175,52 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
                 if to_show[row] != invalid or why.failed:
                     reasons[row], shown_in[row] = why, 0
         shown = domain.encode(reasons[row].program for row in range(len(questions))).to(self.device)
-        candidates, strange = rescored(parsers, batch.words, shown), self._strange(batch, scenes[0])
-        slots = {number: scored.scores.tolist() for number, scored in scenes.items()}
+        candidates, slots = (
+            rescored(parsers, batch.words, shown),
+            {n: s.scores.tolist() for n, s in scenes.items()},
+        )
+
         of_programs, of_scenes = program_spread(program_keys(drawn.programs)), drawn.scene_spread()
         of_answer = weights * (drawn.guesses.cpu().numpy() == best)
         of_answer /= of_answer.sum(0).clip(min=np.finfo(float).tiny)
         ambiguous = (of_answer * drawn.ambiguous.cpu().numpy()).sum(0)
-        (any_known, any_unknown), frames = drawn.kinds(), first.batch.features and first.batch.features.frames
-
+        strange, any_unknown = self._strange(batch, scenes[0], drawn), drawn.kinds()[1]
+        frames = first.batch.features and first.batch.features.frames
         predictions = []
         for row, (question, image) in enumerate(zip(questions, batch.image_of.tolist(), strict=True)):
             dissent = 1 - counts[row, best[row]] / self.draws
-            more = [_UNKNOWN_OBJECT] * bool(any_unknown[image] > 0.5 and dissent > _MOST_DISSENT)
-            if self.model.parts.unknown_objects and self.never_empty and any_known[image] < 0.5:
-                strange[row], more = strange[row] or _NO_KNOWN_OBJECT, []
-            signals = {
-                "program_spread": of_programs[row],
-                "scene_spread": of_scenes[image],
-                "guessed": guessed[row, best[row]] / self.draws,
-                "ambiguous": ambiguous[row],
-                "unknown_objects": any_unknown[image] * dissent,
-                "misframed": frames.doubt[image] if frames else 0,
-            }
-            if check:
-                read = self.model.vocabulary.as_read(question.words)
-                unexplained, signals["surprise"], objection = check.verdict(row, of_answer[:, row], read)
-                signals["unexplained"] = unexplained
-                more += [objection] if objection and unexpressed[row] <= MOST_UNEXPRESSED else []
-            given = (draws[row], counts[row], best[row], reasons[row], strange[row], float(unexpressed[row]))
-            prediction = self._prediction(question, *given, more, **{k: float(v) for k, v in signals.items()})
+            depends = any_unknown[image] > 0.5 and dissent > _MOST_DISSENT and not strange[image]
+            read = self.model.vocabulary.as_read(question.words) if check else ()
+            unexplained, surprise, objection = (
+                check.verdict(row, of_answer[:, row], read) if check else (0, 0, None)
+            )
+            objections = [
+                _UNKNOWN_OBJECT if depends else None,
+                objection if unexpressed[row] <= MOST_UNEXPRESSED else None,
+            ]
+            prediction = self._prediction(
+                *(question, draws[row], counts[row], best[row], reasons[row], strange[image]),
+                unexpressed=float(unexpressed[row]),
+                more=[*filter(None, objections)],
+                program_spread=float(of_programs[row]),
+                scene_spread=of_scenes[image],
+                guessed=float(guessed[row, best[row]]) / self.draws,
+                unexplained=unexplained,
+                surprise=surprise,
+                ambiguous=float(ambiguous[row]),
+                unknown_objects=float(any_unknown[image] * dissent),
+                misframed=float(frames.doubt[image]) if frames else 0,
+            )
             scores = candidates[row].confidence, slots[shown_in[row]][image]
             predictions.append(self._with_paper_scores(prediction, reasons[row], *scores))
         return predictions
 
-    def _strange(self, batch: Batch, scenes: ScoredScenes) -> list[str | None]:
-        """For each question, how its image is unlike those that were learned from."""
-        assert batch.image_of is not None
-        if self.novelty is None or batch.images is None:
-            return [None] * len(batch.image_of)
-        by_image = self.novelty.doubts(batch.images, scenes.objects.exists)
-        return [by_image[image] for image in batch.image_of.tolist()]
+    def _strange(self, batch: Batch, scenes: ScoredScenes, drawn: Drawn) -> list[str | None]:
+        """For each image, how it is unlike those that were learned from."""
+        if batch.images is not None and self.novelty:
+            return self.novelty.doubts(batch.images, scenes.objects.exists)
+        judged = batch.images is not None and self.model.parts.unknown_objects and self.never_empty
+        return [_NO_KNOWN_OBJECT if judged and known < 0.5 else None for known in drawn.kinds()[0]]
 
     def _with_paper_scores(
         self, prediction: Prediction, reasons: Reasons, program: float, slots: list[list[float]]

@@ -1,20 +1,12 @@
 """How runs of formats 1 to 5 state and recalibrate a confidence. They keep doing so, and no new run does."""
 
-import re
 from dataclasses import dataclass
 
-from jaxtyping import Bool, Int
-from torch import Tensor
-
-from cbns.domains.data.text import Words
-from cbns.executors.domain import Domain
 from cbns.inference.predictive.calibration import ABSTAINED, NOT_SHOWN, Calibration
 from cbns.inference.predictive.correctness import MOST_UNEXPRESSED, Signals
 from cbns.inference.predictive.prediction import Prediction
 
 _GUESS = 0.25
-_PICK_ONE = ("outermost", "nearest", "farthest", "central")
-_DIFFERENCE = re.compile(r"\bhow (many|much) (more|fewer|less)\b.* than\b")
 
 
 @dataclass(frozen=True)
@@ -29,21 +21,6 @@ class EarlierRule:
             probability *= fits / (fits + does_not)
         guessing = signals.unknown_words or signals.unfamiliar or signals.unexpressed > MOST_UNEXPRESSED
         return probability * (_GUESS if guessing else 1) * (1 - signals.unexpressed)
-
-    @staticmethod
-    def asks_for_difference(domain: Domain, question: Words) -> bool:
-        """Its parser is apt to read "how many more A than B" as the sum."""
-        return "unexpressed" in domain.operations and bool(_DIFFERENCE.search(" ".join(question)))
-
-    @staticmethod
-    def counts_one(domain: Domain, programs: Int[Tensor, "... steps"]) -> Bool[Tensor, "..."]:
-        """Its parser reads "How many are on the left?" as the count of the leftmost, which is always 1."""
-        tokens = [None, *(token.operation for token in domain.tokens)]
-        picks, tallies = (
-            programs.new_tensor([name in some for name in tokens]).bool()[programs]
-            for some in (_PICK_ONE, ("count", "exist"))
-        )
-        return (picks & tallies.roll(-1, -1)).any(-1)
 
 
 class EarlierCalibration(Calibration):

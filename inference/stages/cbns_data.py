@@ -17,6 +17,7 @@ from cbns.domains.data.splits import Question, SceneLabels, Split
 from cbns.domains.data.text import Words
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Domain, Grid
+from cbns.executors.errors import InputError
 from cbns.executors.programs import Program
 from cbns.inference.config import FitOptions
 from cbns.inference.predictive.cbns import CBNSPredictive
@@ -48,6 +49,8 @@ class CBNSData(TrainingData):
         # A parser meets these as unknown words, and so learns what to make of one.
         self.foreign_words = sorted(set(self.vocabulary.words) - known)
         self.vocabulary = Vocabulary(known)
+        if parts.unknown_objects and self.answered and not self.scenes and options.needs_programs:
+            raise InputError(f"{split.source}: the part unknown_objects needs images with scene labels")
         located = (self.scenes or self.positions).values()
         self._update(never_empty=bool(located) and all(len(scene.attributes) for scene in located))
         self.gold = self._gold_scenes()

@@ -58,8 +58,8 @@ def usual_parser_steps(pairs: Sequence[Pair]) -> int:
     return min(round(150 * np.mean([len(pair.program) for pair in pairs])), 200 + 20 * len(pairs))
 
 
-def labelled_batches(domain: Domain, occlude: Occluder, parts: Parts) -> Batches:
-    names = list(occlude.scenes)
+def as_shown(occlude: Occluder, parts: Parts) -> Labelled:
+    """A labelled image, with whatever the parts add to it."""
 
     def edited(name: str, rng: np.random.Generator) -> tuple[Pixels, SceneLabels]:
         image, scene = occlude(name, rng)
@@ -72,6 +72,12 @@ def labelled_batches(domain: Domain, occlude: Occluder, parts: Parts) -> Batches
         if parts.framing and rng.random() < _EDITED:
             image, scene = bordered(image, scene, rng)
         return marked(image, rng) if parts.framing and rng.random() < _EDITED else image, scene
+
+    return edited
+
+
+def labelled_batches(domain: Domain, occlude: Occluder, parts: Parts) -> Batches:
+    names, edited = list(occlude.scenes), as_shown(occlude, parts)
 
     def batch(rng: np.random.Generator) -> Batch:
         some = [names[row] for row in random_rows(rng, len(names), CROPS)]

@@ -14,7 +14,7 @@ from cbns.inference.predictive.programs import ProgramPredictive
 from cbns.inference.randomness import seed_of, seeded
 from cbns.inference.refit import LayerData
 from cbns.inference.stages.data import TrainingData
-from cbns.inference.stages.minibatches import CROPS, answered_batch, labelled_batch, located_batch
+from cbns.inference.stages.minibatches import CROPS, answered_batch, as_shown, labelled_batch, located_batch
 
 _PAIRS, _FEWEST_COPIES = 256, 4
 _GRID_QUESTIONS, _FREE_QUESTIONS = 256, 64
@@ -44,11 +44,11 @@ def perception_data(
     """Labelled scenes if the fit had them, and otherwise answers. `examples` takes so many at random."""
     domain, images, rng = data.domain, data.images, np.random.default_rng(seed_of(seed, "refit rows"))
     if data.scenes:
-        names, occlude = list(data.scenes), data.occluder()
+        names, shown = list(data.scenes), as_shown(data.occluder(), predictive.model.parts)
 
         def crops(rows: Sequence[int]) -> Batch:
             with seeded(torch.device("cpu"), seed, "refit crops", rows) as batch_rng:
-                return labelled_batch(domain, occlude, [names[row] for row in rows], batch_rng)
+                return labelled_batch(domain, shown, [names[row] for row in rows], batch_rng)
 
         rows = rng.permutation(len(names))[:examples].tolist()
         return _in_batches(len(rows), rows, CROPS, crops)
