@@ -104,5 +104,7 @@ def in_window(image: Pixels, window: Window, fill: tuple[int, ...] | None) -> Im
 
 def _fill(rng: np.random.Generator) -> tuple[int, ...]:
     return (
-        random_colour(rng) if rng.random() < 0.15 else (int(rng.choice([0, 255, rng.integers(90, 140)])),) * 3
+        random_colour(rng)
+        if rng.random() < 0.15
+        else (int(rng.choice([0, 255, int(rng.integers(90, 140))])),) * 3
     )

@@ -241,7 +241,7 @@ def first_in_picture(scene, members):
 def test_declared_operations_of_every_type_give_what_their_built_in_twins_do(declared, built_in):
     domain = cbns.CLEVR.with_operations(tell, only, tally, as_many, first_in_picture)
     rng = np.random.default_rng(0)
-    fields = zip(*(vars(random_scene(domain, rng, 4)[0]).values() for _ in range(40)), strict=True)
+    fields = zip(*(list(vars(random_scene(domain, rng, 4)[0]).values())[:4] for _ in range(40)), strict=True)
     scene = Scene(*(torch.stack(field)[:, None] for field in fields))
     ids = domain.encode([declared, built_in])
     image_of = torch.zeros(2).long()

@@ -31,9 +31,9 @@ def test_each_draw_is_checked_against_its_own_question_and_program():
     for draw, question in np.ndindex(2, 2):
         given, alone = (by_word(read, words[question]) for read in (programs[draw, question], 0 * one))
         reading = found.reading_of[draw, question]
-        assert found.surprise[reading] == pytest.approx(-given.min(), abs=1e-4)
+        assert found.surprise[reading] == pytest.approx(-given.min().item(), abs=1e-4)
         assert found.unexplained[reading].sum() == pytest.approx(
-            (alone - given - 1).clamp(min=0).sum(), abs=1e-4
+            (alone - given - 1).clamp(min=0).sum().item(), abs=1e-4
         )
 
 

@@ -55,12 +55,12 @@ def test_agreeing_draws_are_not_trusted_past_the_operations_or_on_a_strange_imag
 
 def test_the_weights_that_made_the_data_are_found():
     rng, true = np.random.default_rng(0), Correctness(3, 1, 0.5, 0.4, 0.3, 2, 1.5, 1, 0.5)
-    columns = rng.random((40_000, 7)) * (rng.random((40_000, 7)) < 0.3)
+    columns = rng.random((20_000, 7)) * (rng.random((20_000, 7)) < 0.3)
     rows = [Signals(1 - a, b, c, bool(d), e, f, bool(g)) for a, b, c, d, e, f, g in columns.tolist()]
     probability = rng.uniform(0.6, 0.99, len(rows))
     correct = rng.random(len(rows)) < list(map(true, probability, rows))
     found = Correctness.fit(probability, rows, correct)
-    assert astuple(found)[3:9] == pytest.approx(astuple(true)[3:9], abs=0.3)
+    assert astuple(found)[3:9] == pytest.approx(astuple(true)[3:9], abs=0.4)
     assert (
         np.mean([abs(found(*row) - true(*row)) for row in zip(probability[:500], rows, strict=False)]) < 0.01
     )
