@@ -16,7 +16,6 @@ from train_shipped_model import real_parts
 import cbns
 from cbns.domains.data.splits import Split
 from cbns.inference.predictive.correctness import CORRECTNESS
-from cbns.methods.cbns import SHIPPED
 
 _COUNTS = {"photographs": 0.3}  # beside an ordinary question
 
@@ -28,7 +27,7 @@ def held_out(data: Path) -> Iterator[tuple[str, Split, bool]]:
     yield "by people", humans[[question.answer is not None for question in humans]], True
     yield "two joined", trials.joined(clevr, 100), True
     yield "from pixels", some(clevr, 700), False
-    yield "with a false premise", trials.false_premises(some(clevr, 300))[:100], False
+    yield "with a false premise", trials.false_premises(some(clevr, 300), readings=True)[:100], False
     for name, change in trials.shifts(rng).items():
         yield name, with_images(some(clevr, 60), change), False
     for name, split in (*trials.edits(some(clevr, 150)), *trials.strangers(clevr)):
@@ -40,7 +39,7 @@ def held_out(data: Path) -> Iterator[tuple[str, Split, bool]]:
 @click.command()
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--run", type=click.Path(exists=True, path_type=Path), default="runs/shipped")
-@click.option("--out", type=click.Path(path_type=Path), default=SHIPPED)
+@click.option("--out", type=click.Path(path_type=Path), default="api/shipped")
 def main(data: Path, run: Path, out: Path) -> None:
     """DATA holds clevr/, clevr-humans/ and photos/."""
     model = cbns.CBNS.load(run, device="cpu")

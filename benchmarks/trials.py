@@ -210,12 +210,16 @@ def _rendered(distance: Callable[..., Tensor], colour: tuple[int, ...]) -> Image
     return Image.fromarray(pixels.nan_to_num().byte().numpy())
 
 
-def false_premises(split: Split) -> Split:
-    """Each question is moved to another's scene, and kept if its own program fails there."""
+def false_premises(split: Split, readings: bool = False) -> Split:
+    """Each question is moved to another's scene, and kept if its own program fails there.
+
+    With `readings`, a "the" that fits several objects is no failure.
+    """
     moved = [
         replace(q, image=other.image, answer=NO_ANSWER) for q, other in zip(split, split[::-1], strict=True)
     ]
     scene = given_scene(split.domain, Objects.of(split.domain, [split.scenes[q.image] for q in moved]))
+    scene = replace(scene, salience=torch.arange(float(scene.exists.shape[-1]))) if readings else scene
     fails = execute(
         split.domain, split.domain.encode(q.program for q in moved), scene, torch.arange(len(moved))
     )

@@ -26,7 +26,7 @@ from cbns.inference.predictive.batches import QuestionBatch, answer_batch, batch
 from cbns.inference.predictive.checking import checked
 from cbns.inference.predictive.chunks import Chunk
 from cbns.inference.predictive.correctness import MOST_UNEXPRESSED
-from cbns.inference.predictive.drawn import Drawn, unknown_slots
+from cbns.inference.predictive.drawn import Drawn, clearest_objects, unknown_slots
 from cbns.inference.predictive.narrow_language import asks_for_difference, counts_one
 from cbns.inference.predictive.novelty import NoveltyDetector
 from cbns.inference.predictive.paper_scores import (
@@ -52,12 +52,14 @@ from cbns.inference.predictive.reasons import Reasons, typical_draws
 from cbns.inference.predictive.traces import PosteriorTrace
 from cbns.models.bayesian import weight_site
 from cbns.models.cbns import CBNSModel
+from cbns.models.perception.scenes import UNKNOWN_KIND
 from cbns.models.program_model import PARSER, PERCEPTION
 
 PAPER_DRAWS = 16  # the paper's M
 _MOST_DISSENT = 0.1  # of the draws, for an answer that does not depend on an unknown object
+_CLEAR_OBJECT = 2 / 3  # photographs have none so clear, and even a very blurred scene has one
 _UNKNOWN_OBJECT = "the answer depends on an object of no known kind"
-_NO_KNOWN_OBJECT = "the image is unlike the model's own: no object of a known kind is found in it"
+_NO_KNOWN_OBJECT = "the image is unlike the model's own: no object in it is clearly of a known kind"
 _DIGITS = 5  # any more would show the rounding errors that depend on a question's batch
 
 
@@ -184,7 +186,7 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         of_answer = weights * (drawn.guesses.cpu().numpy() == best)
         of_answer /= of_answer.sum(0).clip(min=np.finfo(float).tiny)
         ambiguous = (of_answer * drawn.ambiguous.cpu().numpy()).sum(0)
-        strange, any_unknown = self._strange(batch, scenes[0], drawn), drawn.kinds()[1]
+        strange, any_unknown = self._strange(batch, scenes[0], first), drawn.any_unknown()
         frames = first.batch.features and first.batch.features.frames
         predictions = []
         for row, (question, image) in enumerate(zip(questions, batch.image_of.tolist(), strict=True)):
@@ -215,12 +217,14 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
             predictions.append(self._with_paper_scores(prediction, reasons[row], *scores))
         return predictions
 
-    def _strange(self, batch: Batch, scenes: ScoredScenes, drawn: Drawn) -> list[str | None]:
+    def _strange(self, batch: Batch, scenes: ScoredScenes, trace: PosteriorTrace) -> list[str | None]:
         """For each image, how it is unlike those that were learned from."""
         if batch.images is not None and self.novelty:
             return self.novelty.doubts(batch.images, scenes.objects.exists)
-        judged = batch.images is not None and self.model.parts.unknown_objects and self.never_empty
-        return [_NO_KNOWN_OBJECT if judged and known < 0.5 else None for known in drawn.kinds()[0]]
+        if UNKNOWN_KIND not in trace.sites or not self.never_empty:
+            return [None] * batch.scenes
+        clearest = clearest_objects(self.model.domain, trace)
+        return [_NO_KNOWN_OBJECT if chance < _CLEAR_OBJECT else None for chance in clearest]
 
     def _with_paper_scores(
         self, prediction: Prediction, reasons: Reasons, program: float, slots: list[list[float]]

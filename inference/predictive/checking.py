@@ -21,7 +21,7 @@ from cbns.models.parsers.reconstructors import Reconstructor, as_target
 
 _ROWS_AT_ONCE = 512
 _BY_CHANCE = 1.0  # nats, by which the two probabilities of a word often differ when nothing is amiss
-_MOST_UNEXPLAINED, _NAMED = 6.0, 0.4  # nats for an answer, and a named word's share of the worst word's
+_MOST_UNEXPLAINED, _NAMED = 4.0, 0.4  # nats for an answer, and a named word's share of the worst word's
 
 
 class Checked(NamedTuple):

@@ -11,8 +11,8 @@ from jaxtyping import Bool, Float
 MOST_UNEXPRESSED = 0.25  # of the draws, for an answer that is no abstention
 _SMALL_SHARE = 0.01  # keeps a logarithm finite
 _CLEAR_SCENE = 0.1  # the spread with one object of a usual scene in doubt
-_USUAL_SURPRISE = 5.0  # nats: most questions have a word that is as unexpected
-_PRIOR_SCALE = 5.0  # of each weight
+_USUAL_SURPRISE = 3.0  # nats: most questions have a word that is as unexpected
+_PRIOR_SCALE = 1.0  # of each weight's logarithm
 _FIRST_GUESS = {"vote_trust": 4.0, "vote_seldom_valid": 1.0, "blamed_spread": 0.5, "blame_steepness": 2.0}
 _LEAST_LIKELIHOOD = 1e-12
 
@@ -51,8 +51,8 @@ class Signals(NamedTuple):
             self.program_spread,
             self.scene_spread,
             self.single_fit,
-            math.log1p(self.unexplained),
-            max(self.surprise - _USUAL_SURPRISE, 0),
+            math.log1p(self.unexplained**2),
+            math.log1p(max(self.surprise - _USUAL_SURPRISE, 0)),
             self.unlike_words,
             self.ambiguous,
             math.log1p(self.unknown_objects / _CLEAR_SCENE),
@@ -109,7 +109,7 @@ class Correctness(msgspec.Struct, frozen=True):
         correct: Bool[np.ndarray, "answers"],
         counts: Float[np.ndarray, "answers"] | float = 1.0,
     ) -> "Correctness":
-        """The likeliest weights under a wide Gaussian prior. None is negative.
+        """The likeliest weights under a log-normal prior, by which every doubt counts for something.
 
         `counts` says how much each answer counts.
         """
@@ -121,9 +121,11 @@ class Correctness(msgspec.Struct, frozen=True):
         def loss(weights: Float[np.ndarray, "weights"]) -> float:
             stated = _stated(weights, columns)
             likelihood = np.where(correct, stated, 1 - stated).clip(min=_LEAST_LIKELIHOOD)
-            return weights @ weights / 2 / _PRIOR_SCALE**2 - (counts * np.log(likelihood)).sum()
+            return (
+                np.square(np.log(weights)).sum() / 2 / _PRIOR_SCALE**2 - (counts * np.log(likelihood)).sum()
+            )
 
-        bounds = [(0, 1 if name == "luck" else None) for name in names]
+        bounds = [(_SMALL_SHARE, 1 if name == "luck" else None) for name in names]
         return cls(*minimize(loss, start, bounds=bounds).x.round(2).tolist())
 
 
@@ -156,5 +158,8 @@ def _stated(
     return reasoned + (1 - reasoned) * np.maximum(1 - believed, unexpressed) * luck * chance
 
 
-# From `python benchmarks/posterior.py correctness`.
-CORRECTNESS = Correctness(5.07, 0.0, 0.0, 1.4, 1.4, 6.16, 0.9, 2.71, 1.07, 5.6, 1.27, 0.42, 8.48)
+# From `benchmarks/posterior.py correctness`, and the second line from `benchmarks/shipped_correctness.py`.
+CORRECTNESS = Correctness(
+    *(5.07, 0.0, 0.0, 1.4, 1.4, 6.16, 0.9, 2.71, 1.07, 5.6, 1.27, 0.42, 8.48),
+    *(0.39, 0.81, 0.63, 1.62, 0.56, 0.93),
+)

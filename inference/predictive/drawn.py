@@ -14,6 +14,7 @@ from cbns.inference.predictive.traces import PosteriorTrace
 from cbns.models.perception.scenes import UNKNOWN_KIND
 
 _LOOSE_THE = 0.05  # how likely a speaker is to say "the" where several fit, against where one does
+_FAIR_READING = 2.0  # nats, which the rarer reading of an ambiguous wording may leave unexplained
 _SHOWN_UNKNOWN = 2 / 3  # of the draws, as in the others the unknown objects are left out
 
 Counts = Float[np.ndarray, "questions answers"]
@@ -26,7 +27,7 @@ class Drawn(NamedTuple):
     ambiguous: Bool[Tensor, "draws questions"]
     programs: Int[Tensor, "draws questions steps"]
     having: Float[Tensor, "draws images values"]  # how many objects have each value
-    objects: Int[Tensor, "draws images 2"]  # of known kinds, and of none
+    unknown: Bool[Tensor, "draws images"]  # whether it has an object of no known kind
 
     @classmethod
     def of(cls, trace: PosteriorTrace) -> Self:
@@ -40,7 +41,7 @@ class Drawn(NamedTuple):
             runs.ambiguous,
             runs.programs.short()[runs.program_of],
             (scene.attributes * exists[..., None]).sum(-2),
-            torch.stack([exists - unknown, unknown], -1).sum(-2).long(),
+            unknown.bool().any(-1),
         )
 
     @classmethod
@@ -64,7 +65,7 @@ class Drawn(NamedTuple):
         """
         valid, weights = (self.answers < len(domain.answers)).cpu().numpy(), np.ones(self.answers.shape)
         if check:
-            nats = check.unexplained.sum(-1)[check.reading_of].astype(float)
+            nats = (check.unexplained.sum(-1)[check.reading_of].astype(float) - _FAIR_READING).clip(min=0)
             weights = _shared_out(weights, -nats, ~self.unexpressed(domain).cpu().numpy())
         weights = _shared_out(weights, np.log(_LOOSE_THE) * self.ambiguous.cpu().numpy(), valid)
         counts, guessed = (
@@ -83,14 +84,22 @@ class Drawn(NamedTuple):
         variance, mean = torch.var_mean(self.having.double(), 0, correction=0)
         return (variance.sum(-1) / mean.sum(-1).clamp(min=1)).sqrt().tolist()
 
-    def kinds(self) -> tuple[list[float], list[float]]:
-        """By image, the chance that it has an object of a known kind, and one of none."""
-        known, unknown = (self.objects > 0).double().mean(0).unbind(-1)
-        return known.tolist(), (unknown / _SHOWN_UNKNOWN).clamp(max=1).tolist()
+    def any_unknown(self) -> list[float]:
+        """By image, the chance that it has an object of no known kind."""
+        return (self.unknown.double().mean(0) / _SHOWN_UNKNOWN).clamp(max=1).tolist()
 
 
 def unknown_slots(trace: PosteriorTrace) -> Bool[Tensor, "images slots"] | None:
     return trace[UNKNOWN_KIND].mean(0) > 0.5 if UNKNOWN_KIND in trace.sites else None
+
+
+def clearest_objects(domain: Domain, trace: PosteriorTrace) -> list[float]:
+    """By image, the best chance of any slot that it holds a known object with its likeliest values."""
+    exists, unknown, *attributes = (
+        trace.sites[name]["fn"].base_dist.probs.mean(0)
+        for name in ("scene.exists", UNKNOWN_KIND, *(f"scene.{name}" for name in domain.attributes))
+    )
+    return torch.stack([exists, 1 - unknown, *(one.amax(-1) for one in attributes)]).prod(0).amax(-1).tolist()
 
 
 def _shared_out(weights: np.ndarray, log_factors: np.ndarray, among: np.ndarray) -> np.ndarray:

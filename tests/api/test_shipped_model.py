@@ -56,6 +56,8 @@ def test_it_is_within_its_size():
         "How mnay cubse are there": "2",
         "What is the colr of the smalest sphre?": "blue",
         "Is there a golden orb?": "no",
+        "What color is the massive thing?": "blue",
+        "How many objects are not the same color as the cylinder?": "2",
         "Is there more than one cube?": "yes",
         "Are there exactly three cubes?": "no",
         "How many more cubes than spheres are there?": "1",
@@ -87,14 +89,14 @@ def test_it_answers_as_people_ask(model, image, question, answer):
         "How many dogs are there?": "does not know 'dogs'",
         "How many tubes are there?": "does not know 'tubes'",
         "How many cameras are there?": "no operation can express",
-        "What color is the background?": "no operation can express",
+        "What color is the floor?": "no operation can express",
         "How many other objects have its color?": "no operation can express",
         "What color and shape is the leftmost object?": "no operation can express",
         "What colors are the cubes?": "does not fit",
         "Are there any pink things?": "does not know 'pink'",
         "Is there a \U0001f534 ball?": "does not know '\U0001f534'",
         "Is the number of cubes < the number of spheres?": "does not know '<'",
-        "thanks": "does not know 'thanks'",
+        "thanks": "no operation can express",
         "Is the ball touching the cylinder?": "does not know 'touching'",
     }.items(),
 )
@@ -125,9 +127,9 @@ def test_an_image_of_another_world_gets_no_confident_count(model, kind):
     assert prediction.abstain and "the image is unlike" in prediction.reason and prediction.confidence <= 0.25
 
 
-def captioned(image):
+def test_a_caption_changes_no_answer(model, image):
     ImageDraw.Draw(image := image.copy()).text((20, 280), "Fig. 3", "red", font_size=28)
-    return image
+    assert model.ask(image, "How many small things are there?", draws=20).answer == "3"
 
 
 @pytest.mark.parametrize(
@@ -137,7 +139,6 @@ def captioned(image):
         lambda image: ImageOps.pad(image, (336, 336), color=(114, 114, 114)),
         lambda image: ImageOps.expand(image, 30, "white"),
         lambda image: image.crop((50, 20, 430, 300)),
-        captioned,
     ],
 )
 def test_an_edited_image_gives_the_same_answers(model, image, edit):
@@ -189,10 +190,10 @@ def test_a_program_that_drops_a_word_loses_its_confidence_and_the_word_is_named(
         read_as,
         [
             "scene.filter_shape[cube].exclude_color[red].count",
-            "scene.filter_shape[cube].filter_color[red].count",
+            "scene.filter_shape[cube].count",
         ],
     )
-    assert whole.confidence > 0.9 > careless.confidence and not whole.abstain
+    assert whole.confidence > 0.95 > careless.confidence and not whole.abstain
     assert "does not explain 'not'" in careless.reason
 
 

@@ -59,7 +59,7 @@ def drawn(answers, ambiguous=False):
 
 
 def test_a_program_loses_weight_for_what_it_leaves_unexplained_even_to_one_that_fails():
-    check = Checked(np.array([[math.log(3)], [0]]), np.zeros(2), np.array([[0], [1]]))
+    check = Checked(np.array([[2 + math.log(3)], [2]]), np.zeros(2), np.array([[0], [1]]))
     assert drawn([0, 1]).votes(SMALL, check)[0][0, :2] == pytest.approx([0.5, 1.5])
     assert drawn([0, len(SMALL.answers)]).votes(SMALL, check)[0].sum() == pytest.approx(0.5)
 

@@ -69,7 +69,7 @@ def test_the_weights_that_made_the_data_are_found():
 
 def test_a_guess_that_is_not_believed_is_right_by_luck():
     rule = Correctness(0, *[0] * 8, unexplained=1, luck=0.8)
-    believed, doubts = 1 / (1 + math.e**2), Signals(unexplained=math.e**2 - 1, chance=0.5)
+    believed, doubts = 1 / (1 + math.e**2), Signals(unexplained=math.sqrt(math.e**2 - 1), chance=0.5)
     assert rule(1, doubts) == pytest.approx(believed + (1 - believed) ** 2 * 0.4)
 
 
