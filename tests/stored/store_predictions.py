@@ -1,16 +1,14 @@
-"""Stores what this release predicts with each run that was trained to the end, and with the shipped model.
+"""Stores what this release predicts with each run that was trained to the end, such as an earlier shipped one.
 
 A run's predictions are stored once, by the release that wrote it or by one that is known to agree with it.
 """
 
 import json
-import shutil
 import sys
 import tempfile
 from pathlib import Path
 
 import cbns
-from cbns.methods.cbns import SHIPPED
 
 HERE = Path(__file__).parent
 RUNS = {
@@ -29,9 +27,6 @@ def predictions(name, scratch):
     method, world = RUNS[name]
     kind = getattr(cbns, method)
     folder = HERE / name
-    if "shipped" in name:  # only its record is kept here, as the package still has its weights
-        folder = shutil.copytree(SHIPPED, scratch / "run")
-        shutil.copy(HERE / f"{name}.json", folder / "run.json")
     model = kind.load(folder, device="cpu")
     if world == "flat":
         flat_clevr.write(scratch, "val", 2)
