@@ -69,13 +69,18 @@ class Grammar(Automaton):
         state = {stack: number for number, stack in enumerate(stacks, START)}
         successor = [[DEAD] * (1 + len(domain.tokens)) for _ in range(START + len(stacks))]
         successor[DONE][END] = DONE
+        signatures = [(token.inputs, token.output) for token in domain.tokens]
+        distinct = set(signatures)
         for stack in stacks:
-            if distance[stack] == 0:
-                successor[state[stack]][END] = DONE
-            for number, token in enumerate(domain.tokens, 1):
-                kept = len(stack) - len(token.inputs)
-                if kept >= 0 and stack[kept:] == token.inputs:
-                    successor[state[stack]][number] = state.get((*stack[:kept], token.output), DEAD)
+            after = {
+                (inputs, output): state.get((*stack[:kept], output), DEAD)
+                for inputs, output in distinct
+                if (kept := len(stack) - len(inputs)) >= 0 and stack[kept:] == inputs
+            }
+            successor[state[stack]] = [
+                DEAD if distance[stack] else DONE,
+                *(after.get(s, DEAD) for s in signatures),
+            ]
         steps_to_finish = [domain.max_steps + 1, 0, *(distance[stack] for stack in stacks)]
         super().__init__(successor, steps_to_finish, domain.max_steps)
 

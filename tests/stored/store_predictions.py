@@ -1,4 +1,4 @@
-"""Stores what this release predicts with each run that was trained to the end, such as an earlier shipped one.
+"""Stores what this release predicts with each run that was trained to the end.
 
 A run's predictions are stored once, by the release that wrote it or by one that is known to agree with it.
 """
