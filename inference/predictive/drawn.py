@@ -52,8 +52,7 @@ class Drawn(NamedTuple):
         )
 
     def unexpressed(self, domain: Domain) -> Bool[Tensor, "draws questions"]:
-        marks = [False, *(token.operation == "unexpressed" for token in domain.tokens)]
-        return torch.tensor(marks, device=self.programs.device)[self.programs].any(-1)
+        return steps_of(domain, self.programs, ["unexpressed"]).any(-1)
 
     def votes(
         self, domain: Domain, check: Checked | None
@@ -87,6 +86,14 @@ class Drawn(NamedTuple):
     def any_unknown(self) -> list[float]:
         """By image, the chance that it has an object of no known kind."""
         return (self.unknown.double().mean(0) / _SHOWN_UNKNOWN).clamp(max=1).tolist()
+
+
+def steps_of(
+    domain: Domain, programs: Int[Tensor, "... steps"], operations: Sequence[str]
+) -> Bool[Tensor, "... steps"]:
+    """Where the programs run one of these operations."""
+    marks = [False, *(token.operation in operations for token in domain.tokens)]
+    return torch.tensor(marks, device=programs.device)[programs]
 
 
 def unknown_slots(trace: PosteriorTrace) -> Bool[Tensor, "images slots"] | None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from cbns.domains.data.text import Words
 from cbns.executors.domain import Domain
+from cbns.inference.predictive.drawn import steps_of
 
 _PICK_ONE = ("outermost", "nearest", "farthest", "central")
 _DIFFERENCE = re.compile(r"\bhow (many|much) (more|fewer|less)\b.* than\b")
@@ -20,9 +21,5 @@ def asks_for_difference(domain: Domain, question: Words) -> bool:
 
 def counts_one(domain: Domain, programs: Int[Tensor, "... steps"]) -> Bool[Tensor, "..."]:
     """Without `half`, "How many are on the left?" is read as the count of the leftmost, which is always 1."""
-    tokens = [None, *(token.operation for token in domain.tokens)]
-    picks, tallies = (
-        programs.new_tensor([name in some for name in tokens]).bool()[programs]
-        for some in (() if "half" in domain.operations else _PICK_ONE, ("count", "exist"))
-    )
-    return (picks & tallies.roll(-1, -1)).any(-1)
+    picks = steps_of(domain, programs, () if "half" in domain.operations else _PICK_ONE)
+    return (picks & steps_of(domain, programs, ("count", "exist")).roll(-1, -1)).any(-1)

@@ -20,6 +20,7 @@ from cbns.inference.predictive.paper_scores import EVEN_SHARE, tuned_share
 from cbns.inference.stages.answers import beams_for
 from cbns.inference.stages.cbns_data import CBNSData
 from cbns.inference.stages.minibatches import (
+    FRAMES,
     answered_batches,
     frame_batches,
     labelled_batches,
@@ -98,14 +99,13 @@ def checker_stage(model: CBNSModel, data: CBNSData, taught: Sequence[Pair], pars
 def framing_stage(model: CBNSModel, data: CBNSData, perception_steps: int) -> Stage:
     """Each training image is taken to show a whole scene."""
     assert model.framing is not None
-    batches = frame_batches(data.images, list(data.images.sizes))
     return Stage(
         name=FRAMING,
         steps=math.ceil(_FRAMING_SHARE * perception_steps),
         model=model.framing.observe,
         guide=_no_guide,
-        batches=batches,
-        examples=batches(np.random.default_rng(0)).scenes,
+        batches=frame_batches(data.images, list(data.images.sizes)),
+        examples=FRAMES,
         learning_rate=6e-3,
         network=model.framing,
         posterior=nn.Module(),

@@ -22,7 +22,7 @@ from cbns.models.parts import Parts
 from cbns.models.perception.framing import THUMBNAIL
 
 _PAIRS, CROPS = 32, 8  # in a batch
-_MANY_PAIRS, _FRAMES = 64, 16
+_MANY_PAIRS, FRAMES = 64, 16
 _CLUTTERED = 0.05  # of the images, which show no object at all
 _LIKE_LENGTH = 0.05  # the share of a corpus, in order of length, from which one batch is drawn
 _STRANGERS, _EDITED = 1.0, 0.2  # for each image: the mean number, and the chance of each kind of edit
@@ -38,9 +38,8 @@ def pair_batches(domain: Domain, vocabulary: Vocabulary, pairs: Sequence[Pair], 
     augment = QuestionAugmenter(domain, pairs) if parts.augmentation else lambda pair, rng: pair
     size = _MANY_PAIRS if parts.published_size or parts.corpus else _PAIRS
     shares = min(round(1 / _LIKE_LENGTH), -(-len(pairs) // size)) if parts.corpus else 0
-    by_length = np.array_split(
-        np.argsort([sum(map(len, pair)) for pair in pairs], kind="stable"), shares or 1
-    )
+    lengths = [sum(map(len, pair)) for pair in pairs] if shares else []
+    by_length = np.array_split(np.argsort(lengths, kind="stable"), shares) if shares else []
 
     def batch(rng: np.random.Generator) -> Batch:
         among = by_length[rng.integers(shares)] if shares else range(len(pairs))
@@ -99,7 +98,7 @@ def frame_batches(images: UsableImages, names: Sequence[str]) -> Batches:
         return thumbnail[:, ::across, rng.permutation(3)], size, view
 
     def batch(rng: np.random.Generator) -> Batch:
-        examples = zip(*(example(name, rng) for name in rng.choice(names, _FRAMES)), strict=True)
+        examples = zip(*(example(name, rng) for name in rng.choice(names, FRAMES)), strict=True)
         thumbnails, sizes, views = (torch.from_numpy(np.stack(column)) for column in examples)
         return Batch(images=thumbnails.permute(0, 3, 1, 2), sizes=sizes.float(), view=views.float())
 

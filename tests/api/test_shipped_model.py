@@ -222,7 +222,7 @@ def test_the_commands_need_no_model_and_ask_imports_nothing_heavy(
 ):
     cli("generate", "clevr-wide", "--images", 12, "--out", tmp_path / "data")
     scores = json.loads(cli("evaluate", tmp_path / "data", "--split", "train", "--json", "--draws", 20))
-    assert scores["accuracy"]["value"] > 0.85
+    assert scores["accuracy"]["value"] > 0.93
     assert len(cli("predict", tmp_path / "data", "--split", "val", "--out", "-").splitlines()) == 20
     assert "the shipped model is for" in refusal("evaluate", shapes_folder, "--split", "val")
     image.save(tmp_path / "scene.png")
