@@ -7,6 +7,7 @@ if TYPE_CHECKING:
     from cbns import guides, priors
     from cbns.analysis.comparison import compare
     from cbns.analysis.diagnosis import diagnose
+    from cbns.domains.boxes.photos import PHOTOS
     from cbns.domains.clevr.reader import CLEVR, CLEVR_PLUS, CLEVR_WIDE
     from cbns.domains.data.batch import Batch
     from cbns.domains.generation import generate
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from cbns.domains.tables.frames import from_frame
     from cbns.estimator import Estimator
     from cbns.executors.declarations import operation
-    from cbns.executors.domain import Domain, Free, Grid
+    from cbns.executors.domain import Boxes, Domain, Free, Grid
     from cbns.executors.errors import InputError
     from cbns.inference.config import Config
     from cbns.inference.svi import Stage
@@ -43,8 +44,10 @@ __all__ = [
     "NMN",
     "NSCL",
     "NSVQA",
+    "PHOTOS",
     "SHAPES",
     "Batch",
+    "Boxes",
     "Config",
     "Domain",
     "Estimator",
@@ -81,6 +84,8 @@ _HOMES = {
     "CLEVR_PLUS": "domains.clevr.reader",
     "CLEVR_WIDE": "domains.clevr.reader",
     "SHAPES": "domains.shapes.reader",
+    "PHOTOS": "domains.boxes.photos",
+    "Boxes": "executors.domain",
     "Domain": "executors.domain",
     "Free": "executors.domain",
     "Grid": "executors.domain",

@@ -220,6 +220,10 @@ class Estimator:
         """With every term that an observed batch can have."""
         model(batch)
 
+    def _usual_options(self, split: Split) -> dict[str, Any]:
+        """The arguments of `fit` whose defaults follow the data."""
+        return {}
+
     def _mixture_by_default(self) -> bool:
         return False
 
@@ -317,7 +321,8 @@ class Estimator:
             parser_steps: Of the parser's first stage. By default, each stage's steps follow the data.
             perception_steps: Of perception or the modules, or of a method's only stage.
             joint_steps: Of the last stage, in which answers teach the parser.
-            calibration_images: Keep so many images out of training, and `calibrate` on them at the end.
+            calibration_images: Keep so many images out of training, and `calibrate` on them at the end. For
+                CBNS among `Boxes` it is by default an eighth of them, and otherwise none.
             out: A folder in which the run is saved as training goes.
             resume: Go on from the run in `out`, or else from where this model was interrupted. An option that
                 is left out is that run's. It ends with the weights of an unbroken fit.
@@ -905,7 +910,9 @@ class Estimator:
         elif resume and folder and not self._state.training:
             _log.warning(f"{folder} holds no run to resume, so training starts from the beginning.")
         chosen = {name: value for name, value in given.items() if value is not None}
-        options = FitOptions(**(asdict(training.options) if training else {}) | chosen)
+        options = FitOptions(
+            **(asdict(training.options) if training else self._usual_options(split)) | chosen
+        )
         if training:
             unread = {"programs"} if not training.supervision.programs else set()
             require_same(self._source, training.options, options, self._unused_options(self._state) | unread)

@@ -8,6 +8,7 @@ from typing import Any
 
 from msgspec import structs
 
+from cbns.domains.boxes.photos import PHOTOS
 from cbns.executors.declarations import Operation
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
@@ -68,7 +69,8 @@ def require_covered(ours: Domain, model: str, other: Domain, source: object) -> 
         order = ", ".join([*ours.attributes, *ours.relations])
         raise InputError(f"{source}: {model} needs the domain's names in this order: {order}")
     theirs = "another of that name" if other.name == ours.name else repr(other.name)
-    raise InputError(f"{model} is for the domain {ours.name!r}, but {source} is for {theirs}")
+    hint = "; the shipped model for that is --model photos" * (other == PHOTOS)
+    raise InputError(f"{model} is for the domain {ours.name!r}, but {source} is for {theirs}{hint}")
 
 
 def require_turn(state: FitState, stages: Sequence[str], place: object, force: bool) -> None:

@@ -7,6 +7,9 @@ from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
+from cbns.domains.boxes.layouts import find_boxes
+from cbns.domains.boxes.reader import read_photographs
+from cbns.domains.boxes.vqa import is_vqa, vqa_files
 from cbns.domains.clevr import layout
 from cbns.domains.clevr import reader as clevr
 from cbns.domains.data.files import DOMAIN_FILE, as_domain
@@ -14,7 +17,7 @@ from cbns.domains.data.splits import TRAIN, Dataset
 from cbns.domains.shapes import reader as shapes
 from cbns.domains.tables.reader import OBJECTS, QUESTIONS, read_folder, table_file
 from cbns.domains.tables.rows import JSON_FORMATS, QUESTION_FORMATS, QuestionRows
-from cbns.executors.domain import Domain
+from cbns.executors.domain import Boxes, Domain
 from cbns.executors.errors import InputError
 
 # By their names, files of objects or scenes. A spreadsheet's lock starts with ~ or a dot.
@@ -22,6 +25,8 @@ _LABELS = re.compile(
     r"(?![.~]).*(object|scene)s?\b.*\.(csv|tsv|txt|xls.?|ods|numbers|(nd)?jsonl?|xml|h5|parquet|pkl|gz|zip)",
     re.IGNORECASE,
 )
+
+Folder = str | os.PathLike[str]
 
 _log = logging.getLogger("cbns")
 
@@ -32,14 +37,17 @@ def load(
     questions: str | os.PathLike[str] | None = None,
     domain: Domain | str | os.PathLike[str] | None = None,
 ) -> Dataset:
-    """Open a folder of data in CLEVR's or SHAPES' layout, or one with a table of questions.
+    """Open a folder of data in CLEVR's or SHAPES' layout, one with a table of questions, or photographs.
+
+    Photographs come with boxes in COCO's, Pascal VOC's or YOLO's layout, or with questions in VQA's format. If
+    they have only boxes, questions are written from those.
 
     Args:
         path: The folder.
         questions: A file, such as CLEVR-Humans or CLOSURE, that replaces a split's questions and keeps its
             images and scenes. SHAPES' layout takes none.
         domain: A `Domain`, or the path of a domain file. By default it is the folder's `domain.json`, or else
-            the layout's own.
+            the layout's own. For a folder with only questions and images, give `model.domain`.
 
     Returns:
         The splits by name. Each is read when it is first used.
@@ -51,6 +59,13 @@ def load(
         print(list(data), len(data["train"]))
         ```
     """
+    return load_for(None, path, questions, domain)
+
+
+def load_for(
+    usual: Domain | None, path: Folder, questions: Folder | None, domain: Domain | Folder | None
+) -> Dataset:
+    """As `load`. A model's domain is the `usual` one, for data that says nothing of its own."""
     root = Path(path).expanduser()
     if not root.is_dir():
         raise InputError(f"{root}: {'not a folder' if root.exists() else 'no such folder'}")
@@ -59,6 +74,12 @@ def load(
     domain = None if domain is None else as_domain(domain)
     given = None if questions is None else Path(questions).expanduser()
     table = table_file(root, QUESTIONS)
+    if domain is None or isinstance(domain.layout, Boxes):
+        boxes, files = find_boxes(root), {"": table} if table else vqa_files(root)
+        among_boxes = domain or (usual if usual and isinstance(usual.layout, Boxes) else None)
+        unlabelled = not table and (files or (given and (among_boxes or is_vqa(given))))
+        if boxes or (unlabelled and not layout.is_published(root) and not layout.loose_scenes(root)):
+            return read_photographs(root, boxes, files, among_boxes, given)
     # A `questions.json` that has neither a domain nor objects beside it is CLEVR's generator's.
     if not table and (table_file(root, OBJECTS) or (domain and not layout.loose_scenes(root))):
         table = table_file(root, QUESTIONS, JSON_FORMATS)
@@ -70,8 +91,10 @@ def load(
         _warn_of_unread(_label_files(root), [])
         return Dataset(domain, str(root), readers)
     if table and not layout.is_published(root):
-        if domain is None:
-            raise InputError(f"{root}: {table.name} needs a domain; add {DOMAIN_FILE}, or use --domain FILE")
+        if (domain := domain or usual) is None:
+            raise InputError(
+                f"{root}: {table.name} needs a domain; add {DOMAIN_FILE}, use --domain FILE, or give a model's"
+            )
         twins = (table_file(root, QUESTIONS, [suffix]) for suffix in QUESTION_FORMATS)
         _warn_of_unread(
             [*_label_files(root), *filter(None, twins)], [table, table_file(root, OBJECTS), given]
@@ -96,7 +119,7 @@ def _only_split(root: Path, given: Path | None) -> layout.SplitFiles:
         QuestionRows.read(found[0])  # names a format that is not read
     raise InputError(
         f"{root}: no {QUESTIONS}.csv, and neither CLEVR's layout (questions/CLEVR_*_questions.json) "
-        f"nor SHAPES' (*{shapes.QUESTIONS})"
+        f"nor SHAPES' (*{shapes.QUESTIONS}), nor boxes in COCO's, Pascal VOC's or YOLO's"
     )
 
 

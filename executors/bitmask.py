@@ -16,7 +16,7 @@ from torch.nn.functional import one_hot, pad
 
 from cbns.executors.domain import Domain
 from cbns.executors.interpreter import Execution, distinct_rows, interpret
-from cbns.executors.operations import FIELD_AXES, FIRST_COUNT, Call, Partial, Rule
+from cbns.executors.operations import CHOOSING, FIELD_AXES, FIRST_COUNT, Call, Partial, Rule
 from cbns.executors.programs import SET
 from cbns.executors.scenes import Scene, values_by_attribute
 from cbns.executors.wide import WideOperations
@@ -148,7 +148,9 @@ class _Shortcuts:
 
     def unique(self, call: Call, members: Masks) -> Masks:
         """It goes on with the first member, or else the first slot, so that there is still a guess."""
-        found, slot, salience = size(members)[:, 0], first_member(members), self.scenes.scene.salience
+        found, slot = size(members)[:, 0], first_member(members)
+        choosing = [field for name in CHOOSING if (field := getattr(self.scenes.scene, name)) is not None]
+        salience = sum(choosing[1:], choosing[0]) if choosing else None
         self._fail(call, found != 1 if salience is None else found == 0)
         if salience is not None:
             row, draw = (found > 1).nonzero(as_tuple=True)

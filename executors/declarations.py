@@ -7,9 +7,20 @@ from typing import Any, Literal, get_args
 import msgspec
 
 from cbns.executors.errors import InputError, located, unknown
-from cbns.executors.programs import BOOLEAN, INTEGER, OBJECT, SET, SIGNATURES, VALUE, WIDE, Signature
+from cbns.executors.programs import (
+    BOOLEAN,
+    FOR_GROUPS,
+    INTEGER,
+    OBJECT,
+    SET,
+    SIGNATURES,
+    VALUE,
+    WIDE,
+    Signature,
+)
 
 _TYPES = (SET, OBJECT, INTEGER, BOOLEAN, VALUE)
+_TAKEN = SIGNATURES.keys() - WIDE - FOR_GROUPS.keys()
 _MOST_INPUTS = 2  # the interpreter reads the top of its stack, and the value below it
 _SPELLINGS = {None: "{operation}", "attribute": "{operation}_{attribute}"}
 
@@ -30,7 +41,7 @@ class Operation(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     def __post_init__(self) -> None:
         if not callable(self.function):
             msgspec.structs.force_setattr(self, "function", None)
-        if not re.fullmatch("[a-z][a-z0-9_]*", self.name) or self.name in SIGNATURES.keys() - WIDE:
+        if not re.fullmatch("[a-z][a-z0-9_]*", self.name) or self.name in _TAKEN:
             raise InputError(f"an operation needs a lower-case name that is not built in, not {self.name!r}")
         with located(f"the operation {self.name!r}"):
             self._validate()

@@ -17,8 +17,8 @@ from cbns.executors.errors import InputError, PastLimit, unknown
 from cbns.executors.programs import (
     BOOLEAN,
     EVERYDAY,
+    FOR_GROUPS,
     INTEGER,
-    NUMBERS,
     OBJECT,
     SET,
     SIGNATURES,
@@ -41,8 +41,10 @@ MAX_DIRECTION = 10_000
 _RESERVED = (SET, OBJECT, INTEGER, BOOLEAN, "exists", "centre", "position", "relations", "heatmap")
 _MEASURING = {"nearest", "farthest", "central", "between", "half", "looks_largest", "looks_smallest"}
 _CLEVR_OPERATIONS = tuple(
-    name for name in SIGNATURES if name not in ("find", "shift", "is", *EVERYDAY, *WIDE)
+    name for name in SIGNATURES if name not in ("find", "shift", "is", *EVERYDAY, *WIDE, *FOR_GROUPS)
 )
+_MOST_NAMED = 12  # of the numbers in a program, except among boxes
+_SELDOM_SET = ("declared", "max_depth", "groups", "synonyms", "narrower", "swatches")
 
 
 class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="grid"):
@@ -96,11 +98,33 @@ class Free(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="free"):
     image_size: tuple[int, int] = (480, 320)
 
 
+class Boxes(Free, frozen=True, tag="boxes"):
+    """A free layout for photographs of any shape, in which a pretrained detector proposes the objects.
+
+    The domain's first attribute is an object's class. A relation is a direction of (right, up) in the picture.
+
+    Args:
+        slots: The most objects that a scene can hold, up to 100. A sixth are for those that the detector
+            misses.
+        image_size: The (width, height) at which images are held. The detector sees their own proportions.
+        most_counted: The limit of a count, if the detector has one. A higher count is an abstention.
+
+    Example:
+        ```python
+        pets = cbns.Domain(name="pets", attributes={"class": ["cat", "dog"]}, layout=cbns.Boxes())
+        ```
+    """
+
+    slots: int = MAX_SLOTS
+    image_size: tuple[int, int] = (800, 800)
+    most_counted: int | None = None
+
+
 class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True):
     """What questions can be about: the objects' attributes, their relations, the operations and a layout.
 
     The tokens of programs and the possible answers follow from these. `cbns.SHAPES`, `cbns.CLEVR`,
-    `cbns.CLEVR_PLUS` and `cbns.CLEVR_WIDE` are domains.
+    `cbns.CLEVR_PLUS`, `cbns.CLEVR_WIDE` and `cbns.PHOTOS` are domains.
 
     Args:
         name: What runs and messages call it.
@@ -109,11 +133,15 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
             cells.
         operations: Those that programs may use: the names of built-in ones, or what `cbns.operation` gives.
             By default, CLEVR's.
-        layout: A `Grid`, or by default `Free`.
+        layout: A `Grid`, `Boxes`, or by default `Free`.
         max_steps: The length of the longest program, up to 100.
         declared: Those of `operations` that are your own. It is filled in for you.
         max_depth: The most results that may wait at once in a program. A limit keeps the parser's grammar
             small where operations join answers.
+        groups: Wider kinds, such as animal, each with its values of one attribute. `among` selects them.
+        synonyms: For `Boxes`, other names of a class or a group, each of any number of words.
+        narrower: For `Boxes`, names that fit only some of a class, as "puppy" does. They cannot be counted.
+        swatches: For `Boxes`, what pixels of a value look like, as in `{"red": ["#c02020"]}`.
 
     Example:
         ```python
@@ -131,10 +159,14 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
     attributes: dict[str, Sequence[str]]
     relations: dict[str, tuple[float, float]] = msgspec.field(default_factory=dict)
     operations: Sequence[str] = _CLEVR_OPERATIONS
-    layout: Grid | Free = Free()
+    layout: Grid | Free | Boxes = Free()
     max_steps: int = 40
     declared: tuple[Operation, ...] = ()  # those of `operations` that are the user's
     max_depth: int | None = None
+    groups: dict[str, Sequence[str]] = msgspec.field(default_factory=dict)
+    synonyms: dict[str, Sequence[str]] = msgspec.field(default_factory=dict)
+    narrower: dict[str, Sequence[str]] = msgspec.field(default_factory=dict)
+    swatches: dict[str, Sequence[str]] = msgspec.field(default_factory=dict)
 
     def __post_init__(self) -> None:
         if any(isinstance(names, str) for names in (self.operations, *self.attributes.values())):
@@ -146,6 +178,9 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         msgspec.structs.force_setattr(self, "attributes", {k: tuple(v) for k, v in self.attributes.items()})
         relations = {name: (float(x), float(y)) for name, (x, y) in self.relations.items()}
         msgspec.structs.force_setattr(self, "relations", relations)
+        for table in _SELDOM_SET[2:]:
+            lists = ((k, (v,) if isinstance(v, str) else tuple(v)) for k, v in getattr(self, table).items())
+            msgspec.structs.force_setattr(self, table, dict(sorted(lists)))
         given: list[Any] = list(self.operations)
         declared = {one.name: one for one in (*self.declared, *given) if isinstance(one, Operation)}
         names = tuple(one.name if isinstance(one, Operation) else one for one in given)
@@ -183,7 +218,19 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
                 raise InputError(f"the relation {name!r} needs a direction, such as [-1, 0] for left")
         if not self.attributes or not all(self.attributes.values()):
             raise InputError("a domain needs at least one attribute, and each attribute a value")
-        names = [*self.attributes, *self.values, *self.relations]
+        self._validate_names()
+
+    def _validate_names(self) -> None:
+        for name, members in self.groups.items():
+            if not any(members and set(members) <= set(values) for values in self.attributes.values()):
+                raise InputError(f"the group {name!r} must list values of one attribute")
+        for name in (*self.synonyms, *self.narrower, *self.swatches):
+            if name not in self.attribute_of and name not in self.groups:
+                raise unknown("value or group", name, (*self.values, *self.groups))
+        for swatch in (swatch for swatches in self.swatches.values() for swatch in swatches):
+            if not re.fullmatch("#[0-9a-fA-F]{6}", swatch):
+                raise InputError(f"a swatch is written as #c02020 is, not as {swatch!r}")
+        names = [*self.attributes, *self.values, *self.relations, *self.groups]
         for name in names:
             if not re.fullmatch(r"\w+", name) or name != name.casefold() or name.isdigit():
                 raise InputError(f"the name {name!r} must be one lower-case word; join words with '_'")
@@ -249,6 +296,17 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         """The values of all attributes, in order."""
         return tuple(value for values in self.attributes.values() for value in values)
 
+    @property
+    def classes(self) -> Sequence[str]:
+        """The values of the first attribute, which among `Boxes` say what an object is."""
+        return next(iter(self.attributes.values()))
+
+    @property
+    def numbers(self) -> list[str]:
+        """Those that a program can name."""
+        most = self.layout.slots if isinstance(self.layout, Boxes) else min(self.layout.slots, _MOST_NAMED)
+        return list(map(str, range(most + 1)))
+
     @cached_property
     def attribute_of(self) -> dict[str, str]:
         """The attribute that each value belongs to."""
@@ -262,7 +320,8 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
             "value": list(self.attribute_of.items()),
             "attribute": [(attribute, attribute) for attribute in self.attributes],
             "relation": [(relation, "") for relation in self.relations],
-            "number": [(number, "") for number in NUMBERS[: self.layout.slots + 1]],
+            "number": [(number, "") for number in self.numbers],
+            "group": [(group, "") for group in self.groups],
         }
         return tuple(
             Token.of(operation, self.signatures[operation], *argument)
@@ -353,9 +412,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
     def as_data(self) -> dict[str, Any]:
         """What a file holds of it, which is all but the functions of declared operations."""
         fields = msgspec.to_builtins(self, enc_hook=lambda function: None)
-        return {
-            name: value for name, value in fields.items() if value or name not in ("declared", "max_depth")
-        }
+        return {name: value for name, value in fields.items() if value or name not in _SELDOM_SET}
 
     def matches(self, other: "Domain") -> bool:
         """Whether ids mean the same in both. Unlike `==`, this minds the order of attributes."""

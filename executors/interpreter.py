@@ -11,7 +11,6 @@ from torch import Tensor
 
 from cbns.executors.domain import END, Domain
 from cbns.executors.operations import Call, Partial, Rule
-from cbns.executors.programs import NUMBERS
 from cbns.executors.scenes import Scene
 from cbns.executors.wide import WideOperations
 
@@ -139,7 +138,7 @@ def _token_table(domain: Domain, device: torch.device) -> Int[Tensor, "7 tokens"
     types = {name: number for number, name in enumerate(names, _NO_TYPE + 1)}
     arguments = {
         name: number
-        for group in (domain.values, domain.attributes, domain.relations, NUMBERS)
+        for group in (domain.values, domain.attributes, domain.relations, domain.groups, domain.numbers)
         for number, name in enumerate(group)
     }
     table = [[0] * 7]

@@ -71,7 +71,8 @@ class AnswerOperations:
 
 TINY = 1e-12
 _ROUNDING = 1e-4
-FIELD_AXES = {"exists": 1, "attributes": 2, "relations": 3, "centres": 2, "salience": 1}
+FIELD_AXES = {"exists": 1, "attributes": 2, "relations": 3, "centres": 2, "salience": 1, "prominence": 1}
+CHOOSING = ("salience", "prominence")  # the fields whose sum decides which object "the" means
 
 
 class Operations(AnswerOperations):
@@ -122,8 +123,8 @@ class Operations(AnswerOperations):
         return members * self._padded(self._read("attributes", call, slice(None), call.argument))
 
     def unique(self, call: Call, members: Value) -> Partial:
-        if "salience" in self.fields:
-            salience = self._read("salience", call)
+        if choosing := [self._read(name, call) for name in CHOOSING if name in self.fields]:
+            salience = torch.stack(choosing).sum(0)
             alone = self._unbeaten(members, salience[:, None] > salience[..., None])[:, : self.slots]
         else:
             alone = members[:, : self.slots] * no_other(members[:, : self.slots])

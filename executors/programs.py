@@ -14,7 +14,7 @@ VALUE = "value"  # in a signature, stands for the type of one attribute's values
 class Signature(NamedTuple):
     inputs: tuple[str, ...]
     output: str
-    takes: Literal["value", "attribute", "relation", "number"] | None = None
+    takes: Literal["value", "attribute", "relation", "number", "group"] | None = None
     spelling: str = "{operation}"
 
 
@@ -80,8 +80,8 @@ WIDE = {
         ("shared", "rarest", "missing"), Signature((SET,), VALUE, "attribute", "{operation}_{attribute}")
     ),
 }
-NUMBERS = tuple(map(str, range(13)))  # that a program can name
-SIGNATURES |= EVERYDAY | WIDE
+FOR_GROUPS = {"among": Signature((SET,), SET, "group", "among[{argument}]")}  # so may a user's operation
+SIGNATURES |= EVERYDAY | WIDE | FOR_GROUPS
 SIZE = "size"  # the attribute that `largest` and its kin read, whose values run from small to large
 
 

@@ -20,6 +20,7 @@ class Scene:
     centres: Float[Tensor, "... slots 2"] | None = None  # in pixels, or NaN where they are not known
     # One way to read vague words, as standard Normal noise. Of several that fit "the", the highest is meant.
     salience: Float[Tensor, "... slots"] | None = None
+    prominence: Float[Tensor, "... slots"] | None = None  # what adds to it in that choice, such as size
 
 
 def one_hot_attributes(

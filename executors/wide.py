@@ -42,7 +42,13 @@ class WideOperations(EverydayOperations):
             "shared": self.shared,
             "rarest": self.rarest,
             "missing": self.missing,
+            "among": self.among,
         }
+
+    def among(self, call: Call, members: Value) -> Value:
+        inside = [[value in group for value in self.domain.values] for group in self.domain.groups.values()]
+        wanted = self.values_of.new_tensor(inside)[call.argument, :, None]
+        return members * self._padded((self._read("attributes", call) @ wanted)[..., 0])
 
     def number(self, call: Call) -> Value:
         return one_hot(FIRST_COUNT + call.argument, self.width).to(self.values_of.dtype)

@@ -143,6 +143,7 @@ class CBNSConfig(Config, frozen=True):
     preset: Preset = "default"
     parts: Parts = Parts()
     encoder: str | None = None
+    detector: str | None = None
     parser: Custom | None = None
     perception: Custom | None = None
 

@@ -75,6 +75,8 @@ class ProcessGroup:
         """A batch with too few images, or none, is left whole: the parser's are too small to gain by it."""
         if self.size == 1 or batch.images is None or (batch.searched or batch.scenes) < self.size:
             return batch
+        if batch.features is not None:  # which leaves little to compute
+            return batch
         mine = slice(self.rank, None, self.size)
         images = {
             name: column[mine]

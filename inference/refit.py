@@ -42,6 +42,7 @@ class LayerData:
     batches: Sequence[Callable[[], Batch]]
     rows: Sequence[int]  # in each
     answered: Sequence[Question] = ()  # the examples, if they are answers
+    by_image: bool = False  # whether an example is an image together with its questions
 
 
 class FrozenNetwork:
@@ -92,7 +93,8 @@ class FrozenNetwork:
             terms += [
                 s["fn"].log_prob(s["value"]).sum() for s in observed if not s["infer"].get("_deterministic")
             ]
-        return torch.stack(terms).sum() / sum(batch.questions or batch.scenes for batch in batches)
+        rows = (batch.scenes if self.data.by_image else batch.questions or batch.scenes for batch in batches)
+        return torch.stack(terms).sum() / sum(rows)
 
     def all_batches(self) -> list[Batch]:
         numbers = tqdm(range(len(self.data.batches)), f"{self.network} features", unit="batch", delay=2)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from typing import Any
 
 import pyro
 import pyro.distributions as dist
@@ -18,26 +19,35 @@ from cbns.models.parsers.reconstructors import Reconstructor, StateReconstructor
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.parsers.transducer import SequenceNetwork
 from cbns.models.parts import Parts
+from cbns.models.perception.boxes import BoxNetwork
 from cbns.models.perception.framing import Framing
 from cbns.models.perception.scenes import SceneNetwork, given_scene
+from cbns.models.perception.screen import BoxSlots, Screen
 from cbns.models.perception.slots import Slots
 from cbns.models.program_model import PARSER, PERCEPTION, ProgramModel, observe_answer
+
+_SHARED = ("checker", "framing", "screen")  # by all the components of a mixture
 
 Executor = Callable[[Domain, Tensor, Scene, Tensor | None], Execution]
 
 
 class CBNSModel(ProgramModel):
-    perception: SceneNetwork
-    aids = (*ProgramModel.aids, "checker", "framing")
+    perception: SceneNetwork | BoxNetwork
+    aids = (*ProgramModel.aids, *_SHARED)
 
     def __init__(
-        self, parser: SequenceNetwork, perception: SceneNetwork, vocabulary: Vocabulary, parts: Parts
+        self,
+        parser: SequenceNetwork,
+        perception: SceneNetwork | BoxNetwork,
+        vocabulary: Vocabulary,
+        parts: Parts,
     ) -> None:
         super().__init__(perception.domain, vocabulary)
         self.parser, self.perception, self.parts = parser, perception, parts
         self.reconstructor: StateReconstructor | None = None  # of Eq. 4
         self.checker: Reconstructor | None = None  # which reads nothing but a program's tokens
         self.framing: Framing | None = None
+        self.screen: Screen | None = None  # of a pretrained detector's proposals
 
     def forward(self, batch: Batch, executor: Executor = execute) -> SequenceDistribution | None:
         """p(w) p(program | question, w) p(v) p(scene | image, v) p(answer | program, scene).
@@ -80,16 +90,18 @@ class CBNSModel(ProgramModel):
         noise = dist.Normal(middle, 1).to_event(1)
         return replace(scene, salience=pyro.sample("salience", noise)[..., :slots])
 
-    def features(self, batch: Batch) -> Slots:
+    def features(self, batch: Batch) -> Slots | BoxSlots:
         return self._slots(self.perception, batch)
 
-    def _slots(self, perception: SceneNetwork, batch: Batch) -> Slots:
+    def _slots(self, perception: Any, batch: Batch) -> Slots | BoxSlots:
+        if self.screen is not None:
+            return self.screen.slots(batch)
         if self.framing is None or batch.sizes is None or batch.objects is not None:
             return perception.slots(batch)
         return self.framing.slots(perception.slots, batch)
 
     def copies(self, counts: Mapping[str, int]) -> Mapping[str, int]:
-        return {name: 1 for name in ("checker", "framing") if getattr(self, name)} | dict(counts)
+        return {name: 1 for name in _SHARED if getattr(self, name)} | dict(counts)
 
     def given_programs(self, batch: Batch) -> None:
         self(replace(batch, words=None))

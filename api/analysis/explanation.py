@@ -2,10 +2,13 @@
 
 import math
 import textwrap
+from itertools import zip_longest
 
 import numpy as np
 from jaxtyping import Float, UInt8
 from matplotlib.axes import Axes
+from matplotlib.patches import Rectangle
+from matplotlib.patheffects import withStroke
 
 from cbns.analysis.plots import Figure
 from cbns.analysis.readable import runners_up, step_result, weakest_step
@@ -18,7 +21,8 @@ Attention = Float[np.ndarray, "rows columns"]
 _COLUMNS, _PANEL_INCHES = 4, 2.6
 _CHARACTERS_PER_INCH = 12
 _LONGEST_TEXT = 400
-_MARK, _WEAK = "#ffffff", "#d1342f"
+_MARK, _WEAK, _BOX = "#ffffff", "#d1342f", "#ffe14d"
+_EDGED = [withStroke(linewidth=2.4, foreground="black")]
 
 
 def explanation(
@@ -54,6 +58,7 @@ def explanation(
 
 def _heading(prediction: Prediction, characters: int) -> list[str]:
     others = f"   (then {runners_up(prediction)})" if runners_up(prediction) else ""
+    others += "   90% interval: {} to {}".format(*prediction.interval) if prediction.interval else ""
     guess = " (a guess)" if prediction.abstain else ""
     lines = [
         prediction.question,
@@ -87,8 +92,13 @@ def _draw_image(
 
 def _ring_objects(axes: Axes, prediction: Prediction, step: Step, points: float) -> None:
     slots = () if isinstance(step.result, str) else np.atleast_1d(step.result)
-    for thing in prediction.objects:
-        if thing.slot in slots and thing.centre:
+    for thing, box in zip_longest(prediction.objects, prediction.boxes or ()):
+        if thing.slot in slots and box:
+            sides = box[2] - box[0], box[3] - box[1]
+            axes.add_patch(
+                Rectangle(box[:2], *sides, fill=False, linewidth=1.3, color=_BOX, path_effects=_EDGED)
+            )
+        elif thing.slot in slots and thing.centre:
             axes.plot(
                 *thing.centre, "o", markersize=points, fillstyle="none", markeredgewidth=1.5, color=_MARK
             )

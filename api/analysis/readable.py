@@ -3,7 +3,7 @@
 from cbns.executors.programs import SIGNATURES
 from cbns.inference.predictive.prediction import INVALID, Prediction, Step
 
-_MOST_NAMED, _RUNNERS_UP = 3, 3
+_MOST_NAMED, _RUNNERS_UP, _MOST_COUNTS = 3, 3, 12
 _SOURCES = [name for name, signature in SIGNATURES.items() if not signature.inputs and name != "number"]
 
 
@@ -12,7 +12,12 @@ def readable(prediction: Prediction) -> str:
     lines = [
         f"answer      {prediction.answer}{' (a guess)' if prediction.abstain else ''}",
         f"confidence  {prediction.confidence:.3f}",
-        *([f"runners-up  {others}"] if (others := runners_up(prediction)) else []),
+        *(
+            [f"runners-up  {others}"]
+            if (others := runners_up(prediction)) and not prediction.interval
+            else []
+        ),
+        *_distribution(prediction),
         f"p_valid     {prediction.p_valid:.3f}",
         *([] if prediction.paper_score is None else [f"paper_score {prediction.paper_score:.3f}"]),
         *([f"abstains    {prediction.reason}"] if prediction.abstain else []),
@@ -25,6 +30,19 @@ def readable(prediction: Prediction) -> str:
     if (weakest := weakest_step(prediction)) is not None:
         lines.append(f"weakest     step {weakest + 1}, {prediction.steps[weakest].operation}")
     return "\n".join(lines)
+
+
+def _distribution(prediction: Prediction) -> list[str]:
+    """Of a count, over its interval."""
+    if prediction.interval is None:
+        return []
+    low, high = prediction.interval
+    counts = [count for count in map(str, range(low, high + 1)) if count in prediction.probabilities]
+    shown = sorted(sorted(counts, key=prediction.probabilities.__getitem__)[-_MOST_COUNTS:], key=int)
+    return [
+        f"interval    {low} to {high}, with 90% or more",
+        f"counts      {', '.join(f'{count}: {prediction.probabilities[count]:.2f}' for count in shown)}",
+    ]
 
 
 def runners_up(prediction: Prediction) -> str:
@@ -53,6 +71,11 @@ def step_result(prediction: Prediction, step: Step, placed: bool = True) -> str:
         + _at(thing.centre if placed or not thing.attributes else None)
         for thing in prediction.objects
     }
+    for thing, box in zip(prediction.objects, prediction.boxes or (), strict=False):
+        kind, *others = thing.attributes.values()
+        names[thing.slot] = " ".join([*others[:1], kind]) + (
+            _at(thing.centre if placed else None) if box else ", undetected"
+        )
     if isinstance(step.result, str):
         return step.result
     slots = (step.result,) if isinstance(step.result, int) else step.result

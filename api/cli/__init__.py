@@ -26,7 +26,8 @@ _PLOT_FORMATS = (".png", ".jpg", ".jpeg", ".webp", ".svg", ".pdf")
 def commands() -> None:
     """Visual question answering that knows when it is wrong.
 
-    DATA is a folder with a questions.csv, or in the layout of CLEVR or SHAPES. Start with: cbns demo
+    DATA is a folder with a questions.csv, in the layout of CLEVR or SHAPES, or of photographs with boxes in
+    that of COCO, Pascal VOC or YOLO. Start with: cbns demo
     """
 
 
@@ -134,7 +135,7 @@ def predict(
     is_file = str(out) != "-" and (out.is_file() or not out.exists())
     with sole_writer(out, is_folder=False) if is_file else nullcontext():
         model = shared.open_run(run, device)
-        asked = cbns.load(data, questions=questions, domain=domain)[split]
+        asked = shared.open_split(model, data, split, questions, domain)
         lines_of: Callable = partial(prediction_lines, model, **options)
         resume = resume and out.is_file()
         lines, written, unanswered = lines_of(asked), 0, 0

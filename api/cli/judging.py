@@ -41,7 +41,7 @@ def evaluate(
     model = shared.open_run(run, device)
     if coding and not hasattr(model, "evaluate_coding"):
         raise InputError(f"--coding is not an option of the method {model.name}")
-    asked = cbns.load(data, questions=questions, domain=domain)[split]
+    asked = shared.open_split(model, data, split, questions, domain)
     scores = (
         model.evaluate_coding(asked, seed=options["seed"]) if coding else model.evaluate(asked, **options)
     )
@@ -79,7 +79,7 @@ def compare(
     with sole_writer(out := out.expanduser()):
         report.claim(out)
         models = [(folder.expanduser(), shared.open_run(folder, device)) for folder in folders]
-        asked = cbns.load(data, questions=questions, domain=domain)[split]
+        asked = shared.open_split(models[0][1], data, split, questions, domain)
         comparison = cbns.compare(predict_in_groups(models, asked, **options))
         click.echo(f"{comparison}\n\nThe report is {comparison._write(out)}")
 
@@ -107,6 +107,6 @@ def diagnose(
 ) -> None:
     """Say how far a fit can be trusted. Give one RUN, or one for each seed."""
     models = [shared.open_run(folder, device) for folder in folders]
-    asked = cbns.load(data, questions=questions, domain=domain)[split]
+    asked = shared.open_split(models[0], data, split, questions, domain)
     found = cbns.diagnose([model.predict(asked, **options) for model in models])
     click.echo(json.dumps(found.to_dict()) if as_json else repr(found))

@@ -40,7 +40,7 @@ any_model = click.option(
     "run",
     type=PATH,
     metavar="RUN",
-    help="A folder made by train.  [default: the shipped CLEVR model]",
+    help="A folder made by train. Or a shipped model: clevr or photos.  [default: clevr]",
 )
 gold_scenes = click.option("--gold-scenes", is_flag=True, help="Use the data's own scenes, and no images.")
 draws = click.option("--draws", type=COUNT, default=100, help="Posterior draws for each question.")
@@ -54,12 +54,21 @@ def one_of(*names: str) -> click.Choice:
 
 
 def open_run(run: Path | None, place: str | None) -> Any:
-    from cbns.runs.record import read_record
+    from cbns.methods.cbns import SHIPPED_MODELS
+    from cbns.runs.record import holds_run, read_record
 
-    if run is None:
-        return cbns.CBNS.pretrained(device=place)
+    # A run that is called so comes first, but a folder of photographs does not.
+    if run is None or (str(run).casefold() in SHIPPED_MODELS and not holds_run(run)):
+        return cbns.CBNS.pretrained(str(run or "clevr"), device=place)
     if (method := read_record(run.expanduser()).method) not in METHODS:
         raise InputError(
             f"{run}: the method {method} is not built in; open the run in Python, with its class's load"
         )
     return getattr(cbns, METHODS[method]).load(run, device=place)
+
+
+def open_split(model: Any, data: Path, split: str, questions: Path | None, domain: Path | None) -> Any:
+    """Data that has no domain of its own takes the model's."""
+    from cbns.domains.loading import load_for
+
+    return load_for(model.domain, data, questions, domain)[split]

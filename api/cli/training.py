@@ -73,6 +73,9 @@ def _parts(settings: tuple[str, ...]) -> dict[str, str]:
 @click.option("--backbone", metavar="NAME", help="A pretrained ResNet, such as timm/resnet18.a1_in1k.")
 @click.option("--encoder", metavar="NAME", help="CBNS: a pretrained text encoder, to read unseen words by.")
 @click.option(
+    "--detector", metavar="NAME", help="For boxes: a pretrained detector.  [default: by the classes]"
+)
+@click.option(
     "--parser-steps", type=shared.COUNT, help="For an NMN, of question coding.  [default: by the data]"
 )
 @click.option(
@@ -125,7 +128,7 @@ def _parts(settings: tuple[str, ...]) -> dict[str, str]:
 @click.option(
     "--calibration-images",
     type=shared.COUNT,
-    help="Keep so many images out of training, and calibrate on them.",
+    help="Keep so many images out of training, and calibrate on them.  [default: for boxes, an eighth]",
 )
 @click.option("--resume", is_flag=True, help="Go on with RUN, with its options. Name the same data again.")
 @click.option("--force", is_flag=True, help="Replace the run that is in RUN.")
@@ -146,6 +149,8 @@ def train(
 
     By default cbns and cbns-cl have the log-uniform prior and a mixture of variational dropout, and the
     others have point weights. Under torchrun, the processes share the work.
+
+    For cbns and mle, DATA may hold only images and their boxes, in the layout of COCO, Pascal VOC or YOLO.
     """
     from cbns.inference.layer_choices import per_layer
     from cbns.inference.layer_names import Layers
@@ -280,7 +285,7 @@ def refit(
     model = shared.open_run(run, device)
     with sole_writer(out := out.expanduser()):
         claim_run(out, force)
-        model = model.refit(cbns.load(data, questions=questions, domain=domain)[split], **_by_layer(options))
+        model = model.refit(shared.open_split(model, data, split, questions, domain), **_by_layer(options))
         model._write(out)
     layers = model.layers().loc[list(model._choices.priors)]
     click.echo(f"{layers.T.to_string(float_format='{:.3g}'.format)}\nSaved the run in {out}.")
@@ -310,7 +315,7 @@ def suggest(
     model = shared.open_run(run, device)
     if not hasattr(model, "suggest"):
         raise InputError(f"{run}: suggest needs CBNS or one of its symbolic baselines, not {model.name}")
-    table = model.suggest(cbns.load(data, questions=questions, domain=domain)[split], **options)
+    table = model.suggest(shared.open_split(model, data, split, questions, domain), **options)
     rows = table.reset_index().to_dict("records")
     lines = (
         f"{r['question_index']}: {r['question']}\n    {r['doubt']:.0%} doubt in {r['program']}" for r in rows

@@ -15,14 +15,16 @@ from cbns.domains.data.splits import Split
 from cbns.domains.data.stand_ins import load_encoder, stand_ins
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.estimator import Estimator
-from cbns.executors.domain import Domain, Free
+from cbns.executors.domain import Boxes, Domain, Free
 from cbns.executors.errors import InputError
 from cbns.guides.model_guides import RandomLayers
 from cbns.inference.config import CBNSConfig, FitOptions, require_known
 from cbns.inference.layer_choices import GuideChoice, PriorChoice
+from cbns.inference.predictive.boxes import BoxPredictive
 from cbns.inference.predictive.cbns import CBNSPredictive
 from cbns.inference.predictive.paper_scores import EVEN_SHARE
 from cbns.inference.predictive.posterior import PosteriorPredictive
+from cbns.inference.stages.boxes import BoxData, box_stage, screen_stage
 from cbns.inference.stages.cbns import (
     ANSWERS,
     CHECKER,
@@ -39,6 +41,7 @@ from cbns.inference.stages.cbns import (
 from cbns.inference.stages.cbns_data import CBNSData
 from cbns.inference.stages.recipes import PRESETS, Preset
 from cbns.inference.svi import Stage
+from cbns.methods import boxes
 from cbns.methods.networks import UserNetworks
 from cbns.models.cbns import CBNSModel
 from cbns.models.parser_losses import composed, question_terms
@@ -49,7 +52,7 @@ from cbns.models.parsers.user_parser import ParserFactory, UserParser
 from cbns.models.parts import LEAST_RIVAL, PAPER, Parts
 from cbns.models.perception.framing import Framing
 from cbns.models.perception.scenes import SceneNetwork
-from cbns.models.perception.user_networks import PerceptionChoice, UserSlots
+from cbns.models.perception.user_networks import PerceptionChoice, UserProposals, UserSlots
 from cbns.models.program_model import PARSER, PERCEPTION, PROGRAM_LAYERS
 from cbns.requirements import require_domain
 from cbns.runs.state import stage_in
@@ -58,6 +61,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 SHIPPED = Path(__file__).parents[1] / "shipped"
+SHIPPED_MODELS = {"clevr": SHIPPED, "photos": SHIPPED / "photos"}
 _PUBLISHED = Sizes(embedding=300, encoder=256, decoder=512, head=512, encoder_layers=2, dropout=0)
 _CHECKER = Sizes(embedding=48, encoder=48, decoder=96, head=96, dropout=0)
 _PLAIN = structs.replace(
@@ -89,6 +93,8 @@ class CBNS(Estimator):
         backbone: A ResNet-18 to start perception from, such as `"timm/resnet18.a1_in1k"`.
         encoder: A pretrained text encoder, such as `"sentence-transformers/all-MiniLM-L6-v2"`. At the end of
             `fit`, it finds the known word that each of many other English words is to be read as.
+        detector: For `Boxes`, a pretrained detector by its name on the Hugging Face hub. The default is
+            `"facebook/detr-resnet-50"` for COCO's classes, and otherwise `"google/owlvit-base-patch32"`.
         parser: A `Parser` of your own.
         perception: A `Perception` of your own.
         device: By default the GPU, if there is one.
@@ -120,13 +126,19 @@ class CBNS(Estimator):
         kl_weight: float = 1.0,
         backbone: str | None = None,
         encoder: str | None = None,
+        detector: str | None = None,
         parser: ParserFactory | None = None,
         perception: PerceptionChoice | None = None,
         device: str | torch.device | None = None,
     ) -> None:
         require_domain(type(self), domain)
         require_known("preset", preset, PRESETS)
-        chosen, self._parts_given = self._presets[preset].changed(parts), bool(parts)
+        usual, self._parts_given = self._presets[preset], bool(parts)
+        if on_boxes := isinstance(domain.layout, Boxes):
+            usual = boxes.usual_parts(self.name, preset, backbone)
+            guide = guide or (boxes.GUIDE if self.random_by_default else None)
+        chosen = usual.changed(parts)
+        detector = boxes.detector_for(domain, chosen, detector, perception)
         if parser is not None and (chosen.reconstructor or chosen.agreement):
             raise InputError(
                 "Eq. 4 and 5 read the states of the built-in parsers; with your own, "
@@ -139,7 +151,9 @@ class CBNS(Estimator):
                 "the parts unknown_objects and framing need a free layout, the built-in perception, "
                 "and a method that reads scene labels"
             )
-        self._user = UserNetworks.tried(domain, parser, perception, UserSlots, backbone)
+        self._user = UserNetworks.tried(
+            domain, parser, perception, UserProposals if on_boxes else UserSlots, backbone
+        )
         super().__init__(
             domain,
             prior=prior,
@@ -150,14 +164,17 @@ class CBNS(Estimator):
             preset=preset,
             parts=chosen,
             encoder=None if encoder is None else str(encoder),
+            detector=detector,
             **self._user.names,
         )
 
     @classmethod
-    def pretrained(cls, *, device: str | torch.device | None = None) -> Self:
-        """The shipped model, for CLEVR's images and for those of `generate("clevr")`.
+    def pretrained(cls, name: str = "clevr", *, device: str | torch.device | None = None) -> Self:
+        """A shipped model.
 
         Args:
+            name: `"clevr"`, for CLEVR's images and those of `generate("clevr")`, or `"photos"`, for photographs
+                of everyday things. That one needs the extra `photos`, and downloads its detector at first.
             device: By default the GPU, if there is one.
 
         Example:
@@ -165,8 +182,9 @@ class CBNS(Estimator):
             cbns.CBNS.pretrained().ask("docs/scene.png", "How many cubes are there?")
             ```
         """
-        model = cls.load(SHIPPED, device=device)
-        model._source = "the shipped model"
+        require_known("shipped model", name := str(name).strip().casefold(), [*SHIPPED_MODELS])
+        model = cls.load(SHIPPED_MODELS[name], device=device)
+        model._source = "the shipped model" if name == "clevr" else f"the shipped model {name}"
         return model
 
     @property
@@ -222,6 +240,8 @@ class CBNS(Estimator):
     def build(self, vocabulary: Vocabulary) -> CBNSModel:
         """Make the Pyro model: a parser, perception and the executor that joins them."""
         domain, parts = self.domain, self.parts
+        if isinstance(domain.layout, Boxes):
+            return boxes.model_of(domain, vocabulary, parts, self.config.detector, self._user)
         small = Sizes(dropout=0) if self.config.preset == "paper" or parts.corpus else Sizes()
         sizes = _PUBLISHED if parts.published_size else small
         perception = SceneNetwork(
@@ -256,8 +276,13 @@ class CBNS(Estimator):
         predictive = partial(self._predictive, seed=options.seed)
         if options.joint_steps and not data.for_parser and not number:
             _log.warning("joint_steps has no effect, as no answer teaches the parser in this fit.")
+        if isinstance(data, BoxData) and model.screen and model.screen.weight is not None and not number:
+            yield screen_stage(model.screen, data)
         if not self._state.is_done(PARSER, number):
             yield parser_stage(model, guide, data, self.config.preset)
+        if isinstance(data, BoxData):
+            yield box_stage(guide, predictive(), data)
+            return
         seeing = [CURRICULUM] * (self.parts.curriculum and not data.scenes) + [PERCEPTION]
         for name in seeing if data.supervision.perception else ():
             if not self._state.is_done(name, number):
@@ -285,6 +310,10 @@ class CBNS(Estimator):
     def _whole_model(self, model: CBNSModel, batch: Batch) -> None:
         composed(model, question_terms(self.parts), batch)
 
+    def _usual_options(self, split: Split) -> dict[str, Any]:
+        held_out = boxes.usual_held_out(split) if isinstance(self.domain.layout, Boxes) else None
+        return {"calibration_images": held_out}
+
     def _mixture_by_default(self) -> bool:
         return self.random_by_default and self.config.preset == "default"
 
@@ -294,18 +323,23 @@ class CBNS(Estimator):
         if self.config.encoder:
             vocabulary, encoder = predictive.model.vocabulary, load_encoder(self.config.encoder)
             vocabulary.stand_ins = stand_ins(encoder, vocabulary, data.foreign_words)
-        if data.supervision.perception:
+        if isinstance(data, BoxData) and isinstance(predictive, BoxPredictive):
+            self._state = replace(self._state, speaker=data.speaker(predictive))
+        elif data.supervision.perception:
             share = tune_share(predictive, reserved or data.split)
             self._state = replace(self._state, perception_share=share, novelty=data.novelty_detector())
 
     def _training_data(self, split: Split, options: FitOptions) -> CBNSData:
         if self.config.encoder and not self._state.finished:
             load_encoder(self.config.encoder)  # so that a missing one is named before the training
+        if isinstance(self.domain.layout, Boxes):
+            return BoxData(split, self.domain, options, self.parts)
         return CBNSData(split, self.domain, options, self.parts, self._reads_labels)
 
     def _predictive(self, draws: int = 100, seed: int = 0) -> CBNSPredictive:
         state, parts = self._state, self.parts
-        return CBNSPredictive(
+        on_boxes = isinstance(self.domain.layout, Boxes)
+        return (partial(BoxPredictive, speaker=state.speaker) if on_boxes else CBNSPredictive)(
             self._guides(),
             int(draws),
             int(seed),
@@ -322,7 +356,9 @@ class CBNS(Estimator):
             "scene labels",
             "positions and answers",
         )
-        augmented = ["questions"] * self.parts.augmentation + ["images"] * bool(located)
+        augmented = ["questions"] * self.parts.augmentation + ["images"] * bool(
+            located and not self.config.detector
+        )
         return {
             "augmentation": " and ".join(augmented) or None,
             "decoding constraints": "typed grammar" if self.parts.grammar else None,

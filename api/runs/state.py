@@ -13,6 +13,7 @@ from cbns.inference.predictive.calibration import Calibration, HeldOut
 from cbns.inference.predictive.correctness import CORRECTNESS, Correctness
 from cbns.inference.predictive.earlier_confidence import EarlierCalibration
 from cbns.inference.predictive.novelty import NoveltyDetector
+from cbns.inference.predictive.speaker import Speaker
 from cbns.inference.scoring.baselines import Baselines
 from cbns.inference.stages.fitted_data import FittedData
 from cbns.inference.svi import Progress, Stage
@@ -27,6 +28,7 @@ class FitState:
     baselines: Baselines | None = None
     fitted: FittedData | None = None  # None in runs of format 1 and 2
     novelty: NoveltyDetector | None = None
+    speaker: Speaker | None = None  # among boxes
     perception_share: float | None = None  # Eq. 14's alpha, if it was tuned
     correctness: Correctness | None = CORRECTNESS  # None in runs of formats 1 to 5
     losses: Mapping[str, Tensor] = field(default_factory=dict)  # by stage
@@ -45,7 +47,9 @@ class FitState:
             }
 
         held_out, baselines, fitted, novelty = map(take, ("held_out", "baselines", "fitted", "familiarity"))
+        speaker = take("speaker")
         state = cls(
+            speaker=Speaker(**speaker) if speaker else None,
             training=run.training,
             refit=run.refit,
             correctness=run.correctness,
@@ -70,6 +74,7 @@ class FitState:
             "baselines": self.baselines,
             "fitted": self.fitted,
             "familiarity": self.novelty,
+            "speaker": self.speaker,
         }
         groups = {"losses": self.losses, "optimizer": self.optimizer}
         groups |= {group: named._asdict() for group, named in tuples.items() if named}

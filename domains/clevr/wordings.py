@@ -8,7 +8,8 @@ The settings hold in the rule and in all that it calls.
 
 - `1`, `2` and `#` make it singular, plural or either. `?` and `.` make it a question or a statement.
 - `A` and `B` draw two attributes, `V`, `W` and `X` values of `A`, `R` and `S` relations, `N` and `M` numbers,
-  and `O` an ordinal. `A=size,color` draws among those. `{A}` stands for what was drawn.
+  and `O` an ordinal. `A=size,color` draws among those. `{A}` stands for what was drawn, and
+  `{class}` for the first attribute.
 
 In a wording:
 
@@ -64,10 +65,10 @@ class _Context(NamedTuple):
 
 
 @cache
-def _grammar() -> dict[str, tuple[list[Rule], list[float]]]:
+def _grammar(package: str) -> dict[str, tuple[list[Rule], list[float]]]:
     """Each kind's rules, with their cumulative weights."""
     grammar: dict[str, tuple[list[Rule], list[float]]] = {}
-    text = re.sub(r"(?m)^#.*", "", files(__package__).joinpath("wordings.txt").read_text(encoding="utf-8"))
+    text = re.sub(r"(?m)^#.*", "", files(package).joinpath("wordings.txt").read_text(encoding="utf-8"))
     for names, block in re.findall(r"(?m)^(\S.*):\n((?:  .*\n)+)", text):
         rules, weights = [], []
         for line in block.splitlines():
@@ -98,6 +99,8 @@ def _choices(pieces: Iterator[str]) -> Choice:
 class WordingWriter:
     """It knows no scene, so many of its questions fit none."""
 
+    package = __package__  # which holds the grammar
+
     def __init__(self, domain: Domain, seed: int) -> None:
         self.domain, self.random = domain, random.Random(seed)
 
@@ -108,7 +111,7 @@ class WordingWriter:
     def question(self, family: int = 0) -> Phrase:
         """One whose program the domain can hold."""
         while True:
-            tokens, text = self._phrase("question", _Context())
+            tokens, text = self._phrase("question", _Context({"class": next(iter(self.domain.attributes))}))
             text = re.sub(
                 r"\ba (?=[aei]|o(?!ne))", "an ", re.sub(r" (?=[,;.?'])", "", " ".join(text.split()))
             )
@@ -120,7 +123,7 @@ class WordingWriter:
                 return Phrase(tokens, text[0].upper() + text[1:])
 
     def _phrase(self, kind: str, context: _Context) -> Phrase:
-        rules, weights = _grammar()[kind]
+        rules, weights = _grammar(self.package)[kind]
         while True:
             [rule] = self.random.choices(rules, cum_weights=weights)
             if settled := self._settled(rule.settings, context):
@@ -159,7 +162,7 @@ class WordingWriter:
             elif mark in "VWX":
                 inner = inner._replace(drawn={**context.drawn, "U": context.drawn[mark]})
                 name += f".{mark}"
-            elif mark in _grammar():
+            elif mark in _grammar(self.package):
                 inner = inner._replace(argument=mark)
             else:
                 inner = self._settled([mark], inner) or inner
@@ -180,8 +183,11 @@ class WordingWriter:
                 options = among.split(",") if among else self._options(name, context)
                 if not (free := [option for option in options if option not in rivals]):
                     return None
-                context = context._replace(drawn={**context.drawn, name: self.random.choice(free)})
+                context = context._replace(drawn={**context.drawn, **self._drawn(name, free)})
         return context
+
+    def _drawn(self, name: str, options: Sequence[str]) -> dict[str, str]:
+        return {name: self.random.choice(options)}
 
     def _options(self, name: str, context: _Context) -> Sequence[str]:
         if name in "AB":

@@ -85,6 +85,7 @@ class Batch:
     images: UInt8[Tensor, "images 3 height width"] | None = None
     sizes: Float[Tensor, "images 2"] | None = None  # the width and height in which they came
     objects: Objects | None = None
+    boxes: Float[Tensor, "images slots 4"] | None = None  # of the labelled objects, as shares of the sides
     asked_about: Bool[Tensor, "images slots"] | None = None  # the objects that augmentation did not add
     searched: int | None = None  # only so many labelled images, the first, teach the detector
     pairs: "Batch | None" = None  # for Prob-NMN: more questions, whose programs are observed

@@ -46,6 +46,10 @@ def _extensions() -> frozenset[str]:
     return frozenset([*Image.registered_extensions(), *_UNREAD_FORMATS])
 
 
+def is_image(name: str) -> bool:
+    return posixpath.splitext(name)[1].casefold() in _extensions()
+
+
 def name_finder(known: Iterable[str]) -> Callable[[str], str | None]:
     """Finds the one name that is closest: the same, in another case, or with another extension or folders."""
     exact = set(known)

@@ -76,6 +76,7 @@ class SceneLabels:
     centres: Float[Tensor, "objects 2"] | None  # pixels from the top left
     relations: Bool[Tensor, "relations objects objects"] | None
     in_own_pixels: bool = False  # whether `centres` are known to be for the image at its own size
+    boxes: Float[Tensor, "objects 4"] | None = None  # left, top, right and bottom, as shares of the sides
 
     @property
     def has_attributes(self) -> bool:

@@ -13,7 +13,7 @@ from tqdm.auto import tqdm
 
 from cbns.domains.data.images import Size
 from cbns.domains.data.splits import UNLABELLED, SceneLabels, Split
-from cbns.executors.domain import Grid
+from cbns.executors.domain import Boxes, Grid
 from cbns.executors.errors import InputError
 
 _CACHE_BYTES = 300_000_000
@@ -50,6 +50,9 @@ class UsableImages:
 
     def labels(self) -> dict[str, SceneLabels]:
         """The scenes that say where their objects are and what they are like, in perception's pixels."""
+        if isinstance(self.split.domain.layout, Boxes):  # of which only the class is ever labelled
+            scenes = ((name, self.split.scenes.get(name)) for name in self.sizes)
+            return {name: scene for name, scene in scenes if scene and scene.boxes is not None}
         return self._located(lambda scene: scene.has_attributes)
 
     def positions(self) -> dict[str, SceneLabels]:

@@ -18,7 +18,7 @@ from cbns.domains.data.files import parse_json
 from cbns.domains.data.splits import Question
 from cbns.domains.data.text import answer_label, as_name, require_question
 from cbns.domains.tables.rows import Places, QuestionRows
-from cbns.executors.domain import Domain
+from cbns.executors.domain import Boxes, Domain
 from cbns.executors.errors import InputError, located
 from cbns.executors.programs import BOOLEAN, Program
 
@@ -88,6 +88,8 @@ def read_questions(
         """The answer or else the unusable text, and whether it is 1 or 0."""
         label = answer_label(text) or ""
         answer = spelled.get(label if counts else answers.TRUTHS.get(label, label))
+        # People give any answer about a photograph. One that no program can give is then an error of ours.
+        answer = answer or (label if label and isinstance(domain.layout, Boxes) else None)
         return answer, text.strip() if label and not answer else None, counts and label in answers.TRUTHS
 
     questions, undecided = list[Question](), list[int]()

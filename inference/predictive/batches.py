@@ -10,6 +10,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
 from cbns.domains.data.batch import Batch, Objects
@@ -134,6 +135,8 @@ def _gold_scene(split: Split, name: str) -> SceneLabels:
         raise InputError(f"{name}: the scene is missing")
     if not scene.has_attributes:
         raise InputError(f"{name}: the scene lacks some objects' attributes")
+    if len(scene.attributes) > (most := split.domain.layout.slots):
+        raise InputError(f"{name}: the scene has more than the limit of {most} objects")
     if scene.relations is None and split.domain.relations:
         raise InputError(f"{name}: the scene has neither relationships nor coordinates")
     return scene
@@ -184,5 +187,11 @@ def batch_with_labels(
     labels = {} if gold_scenes else read(UsableImages(split, keep=False))
     images = dict.fromkeys(question.image for question in split)
     if labels.keys() == images.keys():
-        return replace(batch, objects=Objects.of(model.domain, [labels[name] for name in images]))
+        scenes = [labels[name] for name in images]
+        objects, boxes = (
+            Objects.of(model.domain, scenes),
+            [one.boxes for one in scenes if one.boxes is not None],
+        )
+        padded = [pad(some, (0, 0, 0, objects.exists.shape[1] - len(some))) for some in boxes]
+        return replace(batch, objects=objects, boxes=torch.stack(padded) if padded else None)
     return batch

@@ -5,16 +5,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from cbns.domains.data.batch import Batch
-from cbns.domains.data.splits import Split
+from cbns.domains.data.splits import Question, Split
 from cbns.domains.data.text import Words
 from cbns.executors.bitmask import DrawnRuns
 from cbns.executors.domain import Domain, Grid
@@ -23,7 +23,7 @@ from cbns.executors.interpreter import Execution
 from cbns.executors.scenes import Scene
 from cbns.inference.predictive import paper_scores
 from cbns.inference.predictive.batches import QuestionBatch, answer_batch, batch_with_labels
-from cbns.inference.predictive.checking import checked
+from cbns.inference.predictive.checking import Checked, checked
 from cbns.inference.predictive.chunks import Chunk
 from cbns.inference.predictive.correctness import MOST_UNEXPRESSED
 from cbns.inference.predictive.drawn import Drawn, clearest_objects, unknown_slots
@@ -59,8 +59,25 @@ PAPER_DRAWS = 16  # the paper's M
 _MOST_DISSENT = 0.1  # of the draws, for an answer that does not depend on an unknown object
 _CLEAR_OBJECT = 2 / 3  # photographs have none so clear, and even a very blurred scene has one
 _UNKNOWN_OBJECT = "the answer depends on an object of no known kind"
-_NO_KNOWN_OBJECT = "the image is unlike the model's own: no object in it is clearly of a known kind"
+_NO_KNOWN_OBJECT = "the image is unlike the model's own: no object in it is clearly of a known kind (for a photograph, use --model photos)"
 _DIGITS = 5  # any more would show the rounding errors that depend on a question's batch
+
+
+class Vote(NamedTuple):
+    counts: Float[np.ndarray, "questions answers"]  # of the valid draws
+    guessed: Float[np.ndarray, "questions answers"]  # of all the draws
+    weights: Float[np.ndarray, "draws questions"]
+    best: Int[np.ndarray, "questions"]
+    fails: Bool[np.ndarray, "questions"]  # whether the reasons are to show a draw that failed
+    unexpressed: Float[np.ndarray, "questions"]  # the share of the draws whose program says so
+    check: Checked | None
+    said: Float[np.ndarray, "questions answers"] | None = None  # a speaker's probabilities, if there is one
+
+
+class Shown(NamedTuple):
+    reasons: list[Reasons]
+    scores: list[tuple[float, list[list[float]]]]  # Eq. 10 of the program, and Eq. 12 of each slot
+    first_scenes: ScoredScenes
 
 
 @dataclass(frozen=True)
@@ -120,7 +137,7 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
             return answer_batch(self.model, split, False, gold_scenes)
         if not programs:
             raise InputError("CBNS's guide draws no program, so a batch that observes answers needs programs")
-        reads_labels = not self.model.perception.from_answers
+        reads_labels = not getattr(self.model.perception, "from_answers", False)
         return batch_with_labels(self.model, split, gold_scenes, reads_labels, self._programs_alone)
 
     @torch.no_grad()
@@ -137,25 +154,79 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         return Simulated(sites["answer"]["value"], (values[..., 0] >= 0).sum(-1), values)
 
     def summarize(self, asked: QuestionBatch, batch: Batch) -> list[Prediction]:
-        domain, questions, trace_of = self.model.domain, asked.usable, self.traces(asked, batch)
+        questions, trace_of = asked.usable, self.traces(asked, batch)
         assert batch.image_of is not None and batch.words is not None
-        invalid, chunks = len(domain.answers), list(chain(*self.rounds))
-        drawn = Drawn.joined([Drawn.of(trace_of(chunk)) for chunk in self.chunks])
-        answers, failed = drawn.answers, drawn.failed
+        drawn = self._drawn(trace_of)
+        vote, shown = self._reasons(asked, batch, trace_of, drawn, self._vote(drawn, batch, questions))
+        first = trace_of(self.rounds[0][0])
+        draws = drawn.answers.T.cpu().numpy().astype(np.min_scalar_type(len(self.model.domain.answers)))
+        of_programs, of_scenes = program_spread(program_keys(drawn.programs)), drawn.scene_spread()
+        of_answer = vote.weights * (drawn.guesses.cpu().numpy() == vote.best)
+        of_answer /= of_answer.sum(0).clip(min=np.finfo(float).tiny)
+        ambiguous = (of_answer * drawn.ambiguous.cpu().numpy()).sum(0)
+        strange, any_unknown = self._strange(batch, shown.first_scenes, first), drawn.any_unknown()
+        frames = getattr(first.batch.features, "frames", None)
+        predictions = []
+        for row, (question, image) in enumerate(zip(questions, batch.image_of.tolist(), strict=True)):
+            best, reasons = vote.best[row], shown.reasons[row]
+            dissent = 1 - vote.counts[row, best] / self.draws
+            depends = any_unknown[image] > 0.5 and dissent > _MOST_DISSENT and not strange[image]
+            read = self.model.vocabulary.as_read(question.words) if vote.check else ()
+            unexplained, surprise, objection = (
+                vote.check.verdict(row, of_answer[:, row], read) if vote.check else (0, 0, None)
+            )
+            objections = [
+                _UNKNOWN_OBJECT if depends else None,
+                objection if vote.unexpressed[row] <= MOST_UNEXPRESSED else None,
+            ]
+            prediction = self._prediction(
+                *(question, draws[row], vote.counts[row], best, reasons, strange[image]),
+                unexpressed=float(vote.unexpressed[row]),
+                more=[*filter(None, objections)],
+                program_spread=float(of_programs[row]),
+                scene_spread=of_scenes[image],
+                guessed=float(vote.guessed[row, best]) / self.draws,
+                unexplained=unexplained,
+                surprise=surprise,
+                ambiguous=float(ambiguous[row]),
+                unknown_objects=float(any_unknown[image] * dissent),
+                misframed=float(frames.doubt[image]) if frames else 0,
+            )
+            prediction = self._with_paper_scores(prediction, reasons, *shown.scores[row])
+            predictions.append(self._finished(prediction, vote, row, asked, first))
+        return predictions
+
+    def _drawn(self, trace_of: Callable[[Chunk], PosteriorTrace]) -> Drawn:
+        return Drawn.joined([Drawn.of(trace_of(chunk)) for chunk in self.chunks])
+
+    def _vote(self, drawn: Drawn, batch: Batch, questions: Sequence[Question]) -> Vote:
+        assert batch.words is not None
+        domain = self.model.domain
         lost = drawn.unexpressed(domain) | counts_one(domain, drawn.programs)
         worded = [asks_for_difference(domain, question.words) for question in questions]
         unexpressed = np.maximum(lost.sum(0).cpu().numpy() / self.draws, worded)
-
-        draws = answers.T.cpu().numpy().astype(np.min_scalar_type(invalid))
         check = checked(self.model.checker, batch.words, drawn.programs) if self.model.checker else None
         counts, guessed, weights = drawn.votes(domain, check)
         # Where no draw ran, or valid draws tie, the failed draws' guesses decide.
         best = (counts * (self.draws + 1) + guessed).argmax(-1)
-        to_show = np.where(counts.sum(-1) / self.draws < self.least_p_valid, invalid, best)
-        to_show[np.greater(unexpressed, MOST_UNEXPRESSED) & (lost & failed).any(0).cpu().numpy()] = invalid
-        eligible = (answers == torch.from_numpy(to_show).to(self.device)).split([c.size for c in chunks])
+        fails = np.greater(unexpressed, MOST_UNEXPRESSED) & (lost & drawn.failed).any(0).cpu().numpy()
+        fails |= counts.sum(-1) / self.draws < self.least_p_valid
+        return Vote(counts, guessed, weights, best, fails, unexpressed, check)
 
-        # The reasons come from the chunk that most often gave the answer.
+    def _reasons(
+        self,
+        asked: QuestionBatch,
+        batch: Batch,
+        trace_of: Callable[[Chunk], PosteriorTrace],
+        drawn: Drawn,
+        vote: Vote,
+    ) -> tuple[Vote, Shown]:
+        """They come from the chunk that most often gave the answer. The paper's decision changes the vote."""
+        assert batch.image_of is not None and batch.words is not None
+        domain, chunks = self.model.domain, list(chain(*self.rounds))
+        to_show = torch.from_numpy(np.where(vote.fails, len(domain.answers), vote.best)).to(self.device)
+        wanted = drawn.answers == to_show
+        eligible = (wanted | ~wanted.any(0)).split([chunk.size for chunk in chunks])
         shown_in = torch.stack([some.float().mean(0) for some in eligible]).argmax(0).tolist()
         first, reasons, scenes = trace_of(chunks[0]), dict[int, Reasons](), dict[int, ScoredScenes]()
         parsers = self.paper_draws(PARSER)
@@ -170,52 +241,25 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
 
         # The paper's decision has no site for a program or a scene, so it would ignore a handler's.
         if not self.model.parts.voting and set(first.conditioned) <= set(map(weight_site, self.model.priors)):
-            beams = ranked_beams(parsers, [question.words for question in questions])
+            beams = ranked_beams(parsers, [question.words for question in asked.usable])
             centres = self._slot_centres(asked, batch, first)
             best, decided = decide(domain, beams, scenes[0].objects, first.runs, centres)
+            vote = vote._replace(best=np.array(best))
             for row, why in enumerate(decided):
-                if to_show[row] != invalid or why.failed:
+                if not vote.fails[row] or why.failed:
                     reasons[row], shown_in[row] = why, 0
-        shown = domain.encode(reasons[row].program for row in range(len(questions))).to(self.device)
-        candidates, slots = (
-            rescored(parsers, batch.words, shown),
-            {n: s.scores.tolist() for n, s in scenes.items()},
+        in_order = [reasons[row] for row in range(len(shown_in))]
+        programs = rescored(
+            parsers, batch.words, domain.encode(why.program for why in in_order).to(self.device)
         )
+        slots = {number: scene.scores.tolist() for number, scene in scenes.items()}
+        rows = zip(programs, shown_in, batch.image_of.tolist(), strict=True)
+        return vote, Shown(in_order, [(one.confidence, slots[n][image]) for one, n, image in rows], scenes[0])
 
-        of_programs, of_scenes = program_spread(program_keys(drawn.programs)), drawn.scene_spread()
-        of_answer = weights * (drawn.guesses.cpu().numpy() == best)
-        of_answer /= of_answer.sum(0).clip(min=np.finfo(float).tiny)
-        ambiguous = (of_answer * drawn.ambiguous.cpu().numpy()).sum(0)
-        strange, any_unknown = self._strange(batch, scenes[0], first), drawn.any_unknown()
-        frames = first.batch.features and first.batch.features.frames
-        predictions = []
-        for row, (question, image) in enumerate(zip(questions, batch.image_of.tolist(), strict=True)):
-            dissent = 1 - counts[row, best[row]] / self.draws
-            depends = any_unknown[image] > 0.5 and dissent > _MOST_DISSENT and not strange[image]
-            read = self.model.vocabulary.as_read(question.words) if check else ()
-            unexplained, surprise, objection = (
-                check.verdict(row, of_answer[:, row], read) if check else (0, 0, None)
-            )
-            objections = [
-                _UNKNOWN_OBJECT if depends else None,
-                objection if unexpressed[row] <= MOST_UNEXPRESSED else None,
-            ]
-            prediction = self._prediction(
-                *(question, draws[row], counts[row], best[row], reasons[row], strange[image]),
-                unexpressed=float(unexpressed[row]),
-                more=[*filter(None, objections)],
-                program_spread=float(of_programs[row]),
-                scene_spread=of_scenes[image],
-                guessed=float(guessed[row, best[row]]) / self.draws,
-                unexplained=unexplained,
-                surprise=surprise,
-                ambiguous=float(ambiguous[row]),
-                unknown_objects=float(any_unknown[image] * dissent),
-                misframed=float(frames.doubt[image]) if frames else 0,
-            )
-            scores = candidates[row].confidence, slots[shown_in[row]][image]
-            predictions.append(self._with_paper_scores(prediction, reasons[row], *scores))
-        return predictions
+    def _finished(
+        self, prediction: Prediction, vote: Vote, row: int, asked: QuestionBatch, trace: PosteriorTrace
+    ) -> Prediction:
+        return prediction
 
     def _strange(self, batch: Batch, scenes: ScoredScenes, trace: PosteriorTrace) -> list[str | None]:
         """For each image, how it is unlike those that were learned from."""

@@ -21,7 +21,7 @@ from cbns.domains.data.usable import UsableImages
 from cbns.executors.bitmask import DrawnRuns
 from cbns.executors.domain import Domain
 from cbns.executors.programs import Program
-from cbns.executors.scenes import Scene, free_relations, grid_relations, one_hot_attributes
+from cbns.executors.scenes import Scene, one_hot_attributes
 from cbns.inference.predictive.beam_search import beam_search, under_each_draw
 from cbns.inference.predictive.prediction import Step
 from cbns.inference.predictive.programs import Member
@@ -29,7 +29,6 @@ from cbns.inference.predictive.reasons import Reasons, typical_draws
 from cbns.models.cbns import CBNSModel
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.perception.scenes import given_scene
-from cbns.models.perception.slots import Slots
 
 EVEN_SHARE = 0.5
 _READERS = ("filter", "query", "alike", "odd", "all_same", "commonest", "kinds")  # of their input's objects
@@ -182,7 +181,7 @@ class ScoredScenes(NamedTuple):
 
 @torch.no_grad()
 def likeliest_scenes(
-    model: CBNSModel, weights: Float[Tensor, "draws hidden inputs"], slots: Slots
+    model: CBNSModel, weights: Float[Tensor, "draws hidden inputs"], slots: Any
 ) -> ScoredScenes:
     domain, perception = model.domain, model.perception
     presence, embeddings, place = perception.read(slots, weights[:, None])
@@ -193,13 +192,7 @@ def likeliest_scenes(
         choices.append((steady * at_mean if model.parts.concept_confidence else at_mean).argmax(-1))
         scores.append(steady.mean(-1))
     exists = presence.sigmoid().mean(0) > 0.5
-    if slots.anchors is None or perception.placement is None:
-        centres = presence.new_full((*exists.shape, 2), torch.nan)
-        relations = grid_relations(domain, exists.device).expand(len(exists), -1, -1, -1)
-    else:
-        centres = slots.anchors + place[..., :2].mean(0)
-        placed = perception.placement(slots.undistorted(centres)[1], one_hot_attributes(domain, choices))[0]
-        relations = free_relations(domain, placed)
+    centres, relations = perception.likeliest_places(slots, place, one_hot_attributes(domain, choices))
     objects = Objects(exists, torch.stack(choices, -1), centres, relations)
     return ScoredScenes(objects, torch.stack(scores, -1))
 

@@ -88,6 +88,9 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
             did not run.
         paper_score: The CBNS paper's Eq. 14, which is no probability.
         paper_scores: What `paper_score` is made of.
+        interval: For a count among `Boxes`, the least and the most of a 90% interval.
+        boxes: Among `Boxes`, the (left, top, right, bottom) of each of `objects`, in the image's pixels. It is
+            None for an object that the detector is thought to have missed.
 
     Example:
         ```python
@@ -113,16 +116,19 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     draws: Integer[np.ndarray, "draws"] | None = None  # into `Domain.answers`; one past them where invalid
     paper_score: float | None = None  # CBNS's Eq. 14, which is no probability
     paper_scores: PaperScores | None = None
+    interval: tuple[int, int] | None = None
+    boxes: tuple[tuple[float, float, float, float] | None, ...] | None = None
 
     def to_dict(self) -> dict[str, Any]:
-        """Everything but the draws, ready for JSON.
+        """Everything but the draws, ready for JSON. `interval` and `boxes` are left out where there are none.
 
         Example:
             ```python
             print(json.dumps(result[0].to_dict()))
             ```
         """
-        fields = {name: value for name, value in msgspec.structs.asdict(self).items() if name != "draws"}
+        left_out = {"draws", *(name for name in ("interval", "boxes") if getattr(self, name) is None)}
+        fields = {name: value for name, value in msgspec.structs.asdict(self).items() if name not in left_out}
         fields["paper_scores"] = self.paper_scores and self.paper_scores._asdict()
         return fields | {name: [row._asdict() for row in fields[name]] for name in ("steps", "objects")}
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from itertools import compress
 
 import msgspec
 import numpy as np
@@ -9,8 +10,9 @@ import torch
 from scipy.optimize import linear_sum_assignment
 from torch import Tensor
 
-from cbns.domains.data.splits import Split
+from cbns.domains.data.splits import UNLABELLED, SceneLabels, Split
 from cbns.domains.data.usable import UsableImages
+from cbns.executors.domain import Domain
 from cbns.inference.predictive.batches import in_batches
 from cbns.inference.predictive.cbns import CBNSPredictive
 from cbns.inference.scoring.metrics import Discrimination, Estimate, discrimination, proportion
@@ -47,10 +49,10 @@ def scene_accuracy(predictive: CBNSPredictive, split: Split, images: Collection[
     for number, (name, values, centres, steady) in enumerate(_seen(predictive, split, labels)):
         scene = labels[name]
         assert scene.centres is not None
-        distance = torch.cdist(scene.centres, centres).clamp(max=_MATCH_PIXELS)
+        distance = (torch.cdist(scene.centres, centres) / _reach(split.domain, scene)).clamp(max=1)
         right = np.zeros((len(scene.centres), 1 + len(split.domain.attributes)), bool)
         for labelled, seen in zip(*linear_sum_assignment(distance.numpy()), strict=True):
-            if distance[labelled, seen] < _MATCH_PIXELS:
+            if distance[labelled, seen] < 1:
                 right[labelled] = [True, *(values[seen] == scene.attributes[labelled]).tolist()]
                 scores.append(steady[seen].tolist())
         false_objects += len(values) - int(right[:, 0].sum())
@@ -59,13 +61,26 @@ def scene_accuracy(predictive: CBNSPredictive, split: Split, images: Collection[
     if not clusters:
         return None
     (found, *rights), cluster, names = np.concatenate(rows).T, np.array(clusters), split.domain.attributes
-    judged = zip(names, rights, np.array(scores).T, strict=False)  # none, if no object was found
+    given = (torch.cat([scene.attributes for scene in labels.values()]) != UNLABELLED).any(0).tolist()
+    # None is judged if no object was found.
+    judged = compress(zip(names, rights, np.array(scores).T, strict=False), given)
     return SceneAccuracy(
         proportion(found, cluster),
-        {name: proportion(right, cluster) for name, right in zip(names, rights, strict=True)},
+        {
+            name: proportion(right, cluster)
+            for name, right in compress(zip(names, rights, strict=True), given)
+        },
         false_objects,
         {name: discrimination(right[found], score, cluster[found]) for name, right, score in judged},
     )
+
+
+def _reach(domain: Domain, scene: SceneLabels) -> Tensor | float:
+    """How far from each labelled centre an object may be found. For a box, a quarter of its diagonal."""
+    if scene.boxes is None:
+        return _MATCH_PIXELS
+    sides = (scene.boxes[:, 2:] - scene.boxes[:, :2]) * torch.tensor(domain.layout.image_size)
+    return sides.norm(dim=-1, keepdim=True) / 4
 
 
 def _seen(

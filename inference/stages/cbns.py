@@ -58,7 +58,7 @@ _STEPS_FOR_DOUBT = 4000  # if the parser were unsure of every question
 
 
 def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData, preset: Preset) -> Stage:
-    parts, usual = model.parts, usual_parser_steps(data.pairs)
+    parts, usual = model.parts, data.parser_steps or usual_parser_steps(data.pairs)
     if data.for_parser and parts.answer_loss != "labelled":
         usual = min(usual, _STEPS_BEFORE_ANSWERS)
     stage = Stage(
@@ -87,7 +87,7 @@ def checker_stage(model: CBNSModel, data: CBNSData, taught: Sequence[Pair], pars
         name=CHECKER,
         steps=math.ceil(_CHECKER_SHARE * parser_steps),
         model=partial(wording, model),
-        guide=_no_guide,
+        guide=no_guide,
         batches=pair_batches(data.domain, data.vocabulary, pairs, model.parts),
         examples=len(pairs),
         learning_rate=_CORPUS_RATE,
@@ -103,7 +103,7 @@ def framing_stage(model: CBNSModel, data: CBNSData, perception_steps: int) -> St
         name=FRAMING,
         steps=math.ceil(_FRAMING_SHARE * perception_steps),
         model=model.framing.observe,
-        guide=_no_guide,
+        guide=no_guide,
         batches=frame_batches(data.images, list(data.images.sizes)),
         examples=FRAMES,
         learning_rate=6e-3,
@@ -112,7 +112,7 @@ def framing_stage(model: CBNSModel, data: CBNSData, perception_steps: int) -> St
     )
 
 
-def _no_guide(batch: Batch) -> None:
+def no_guide(batch: Batch) -> None:
     """For a network of point weights."""
 
 

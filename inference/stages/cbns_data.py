@@ -38,6 +38,8 @@ _log = logging.getLogger("cbns")
 
 
 class CBNSData(TrainingData):
+    parser_steps: int | None = None  # unless the options say; None follows the programs
+
     def __init__(
         self, split: Split, domain: Domain, options: FitOptions, parts: Parts, reads_labels: bool
     ) -> None:

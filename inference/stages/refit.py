@@ -10,9 +10,11 @@ import torch
 from cbns.domains.augment.questions import QuestionAugmenter
 from cbns.domains.data.batch import Batch
 from cbns.executors.domain import Grid
+from cbns.inference.predictive.boxes import BoxPredictive
 from cbns.inference.predictive.programs import ProgramPredictive
 from cbns.inference.randomness import seed_of, seeded
 from cbns.inference.refit import LayerData
+from cbns.inference.stages.boxes import IMAGES, BoxData
 from cbns.inference.stages.data import TrainingData
 from cbns.inference.stages.minibatches import CROPS, answered_batch, as_shown, labelled_batch, located_batch
 
@@ -43,6 +45,13 @@ def perception_data(
 ) -> LayerData:
     """Labelled scenes if the fit had them, and otherwise answers. `examples` takes so many at random."""
     domain, images, rng = data.domain, data.images, np.random.default_rng(seed_of(seed, "refit rows"))
+    if isinstance(data, BoxData) and isinstance(predictive, BoxPredictive):
+        names = list(data.scenes)
+        rows = rng.permutation(len(names))[:examples].tolist()
+        layer = _in_batches(
+            len(rows), rows, IMAGES, lambda some: data.batch(predictive, [names[r] for r in some])
+        )
+        return replace(layer, by_image=True)
     if data.scenes:
         names, shown = list(data.scenes), as_shown(data.occluder(), predictive.model.parts)
 

@@ -79,6 +79,7 @@ class Supervision(msgspec.Struct, frozen=True):
         parser_answers: How many questions had answers that the parser could learn from.
         parser_scenes: Whether it checked those answers on `"given"` or on `"perceived"` scenes.
         never_empty: Whether each scene that perception learned from had an object.
+        written_programs: How many questions, with their programs, were written for the parser.
 
     Example:
         ```python
@@ -102,6 +103,7 @@ class Supervision(msgspec.Struct, frozen=True):
     parser_answers: int = 0  # the questions whose answers the parser could learn from
     parser_scenes: Literal["given", "perceived"] | None = None  # on which it checked those answers
     never_empty: bool = False
+    written_programs: int = 0
 
     @property
     def programs(self) -> int:
@@ -111,7 +113,13 @@ class Supervision(msgspec.Struct, frozen=True):
     def __repr__(self) -> str:
         seen = f"{self.perception} on {self.images:,} images" if self.perception else "nothing"
         sentences = [f"The parser learned from {self.programs:,} programs, and perception from {seen}."]
-        if not self.programs:
+        if self.written_programs:
+            given = f" and {self.programs:,} given ones" * bool(self.programs)
+            sentences = [
+                f"The parser learned from {self.written_programs:,} written programs{given}, "
+                f"and perception from {seen}."
+            ]
+        elif not self.programs:
             sentences = [f"It learned from {seen}, and from no program."]
         if self.selected_programs is not None:
             sentences.append(f"Algorithm 1 selected {self.selected_programs:,} more programs for perception.")

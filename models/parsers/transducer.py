@@ -119,12 +119,12 @@ class Transducer(SequenceNetwork):
     """The decoder attends twice. Its second LSTM reads what the first attended to, so it can keep its place
     in the question, and yet a given program is scored without a Python loop over its steps."""
 
-    def __init__(self, words: int, grammar: Automaton, sizes: Sizes) -> None:
-        """Reads ids below `words`, and writes what `grammar` allows."""
+    def __init__(self, words: int, grammar: Automaton, sizes: Sizes, choices: int | None = None) -> None:
+        """Reads ids below `words`, and writes what `grammar` allows. By default its `choices` are the tokens."""
         super().__init__()
         self.grammar = grammar
         embedding, encoder, decoder, head, layers, dropout = sizes
-        states, tokens = grammar.successor.shape
+        states, tokens = len(grammar.successor), choices or grammar.successor.shape[1]
         self.embed_word = nn.Embedding(words, embedding)
         self.read_forward = nn.LSTM(embedding, encoder, layers, batch_first=True)
         self.read_backward = nn.LSTM(embedding, encoder, layers, batch_first=True)

@@ -169,6 +169,16 @@ class SceneNetwork(nn.Module):
         centre = dist.Normal(slots.anchors + place[..., :2], softplus(place[..., 2:4]) + _SHARPEST_CENTRE)
         return Scene(exists, attributes, *self._relations(batch, slots, centre, attributes))
 
+    def likeliest_places(self, slots: Slots, place: Tensor, attributes: Tensor) -> tuple[Tensor, Tensor]:
+        """The centres and the relations, from what `read` gives under several draws."""
+        if slots.anchors is None or self.placement is None:
+            relations = grid_relations(self.domain, place.device).expand(len(attributes), -1, -1, -1)
+            return attributes.new_full((*attributes.shape[:2], 2), torch.nan), relations
+        centres = slots.anchors + place[..., :2].mean(0)
+        return centres, free_relations(
+            self.domain, self.placement(slots.undistorted(centres)[1], attributes)[0]
+        )
+
     def _relations(
         self, batch: Batch, slots: Slots, centre: dist.Normal, attributes: Tensor
     ) -> tuple[Tensor, Tensor]:

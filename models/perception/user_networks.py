@@ -31,6 +31,10 @@ class Perception(Protocol):
     `(images, slots, 2)`, and its own log odds that each is an object, `(images, slots)`. Training shows it
     crops, so there it must take images of any size. Each labelled object is matched to a proposal.
 
+    Among `Boxes` it is a detector, which stays frozen. It gets one image at a time, in its own proportions, and
+    returns any number of proposals. Their boxes take the centres' place, as `(images, proposals, 4)`: left, top,
+    right and bottom. The log odds may have a last axis, for each class against no object.
+
     Example:
         ```python
         class Cells(torch.nn.Module):
@@ -103,6 +107,25 @@ class UserSlots(nn.Module):
         features, centres, log_odds = found
         slots = Slots(features, log_odds, centres)
         return slots if batch.objects is None else in_order_of(batch.objects, slots)
+
+
+class UserProposals(nn.Module):
+    def __init__(self, choice: Any, domain: Domain) -> None:
+        super().__init__()
+        (self.network, found), self.classes = _tried(choice, domain), len(domain.classes)
+        if not isinstance(found, tuple) or len(found) != 3:
+            raise InputError(
+                f"among boxes perception must give (features, boxes, log_odds), not {type(found).__name__}"
+            )
+        require_shape("perception's features", found[0], (_TRIED_IMAGES, "proposals", "features"))
+        _, proposed, self.features = found[0].shape
+        require_shape("perception's boxes", found[1], (_TRIED_IMAGES, proposed, 4))
+        by_class = [self.classes] * (getattr(found[2], "ndim", 0) > 2)
+        require_shape("perception's log odds", found[2], (_TRIED_IMAGES, proposed, *by_class))
+
+    def forward(self, images: Float[Tensor, "images 3 height width"]) -> tuple[Tensor, Tensor, Tensor]:
+        features, boxes, log_odds = self.network(images)
+        return features, boxes, log_odds.view(*boxes.shape[:2], -1).expand(-1, -1, self.classes)
 
 
 def in_order_of(labels: Objects, slots: Slots) -> Slots:

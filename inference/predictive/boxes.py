@@ -1,0 +1,126 @@
+"""CBNS's answers about photographs: the draws' results pass through a speaker, and objects have boxes."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import cast
+
+import numpy as np
+import torch
+from jaxtyping import Float
+from msgspec.structs import replace
+from torch import Tensor
+from torch.nn.functional import one_hot, pad
+
+from cbns.domains.data.batch import Batch
+from cbns.domains.data.splits import Question, Split
+from cbns.executors.domain import Boxes
+from cbns.inference.predictive.batches import QuestionBatch
+from cbns.inference.predictive.cbns import CBNSPredictive, Vote
+from cbns.inference.predictive.drawn import Drawn, steps_of
+from cbns.inference.predictive.prediction import Prediction
+from cbns.inference.predictive.speaker import Reading, Speaker, Tally
+from cbns.inference.predictive.traces import PosteriorTrace
+from cbns.models.perception.screen import middles, proposal_slots
+
+INTERVAL = 0.9
+_LISTED = 1e-4  # the least probability
+_FULL = 0.8  # of the proposals' slots, or of the missed objects', beyond which some objects have had no room
+_SUREST = 1 - 1e-6
+
+
+@dataclass(frozen=True)
+class BoxPredictive(CBNSPredictive):
+    speaker: Speaker | None = None  # None until it is fitted
+
+    def fitted_speaker(self, split: Split) -> Speaker:
+        """Every question must have an image and an answer."""
+        tallies = []
+        for asked, batch in self.batches(split, False, 1, "hearing answers"):
+            drawn = self._drawn(self.traces(asked, batch))
+            tallies.append(self._tally_of(drawn, drawn.votes(self.model.domain, None)[2], asked.usable))
+        nothing = torch.zeros(0, len(Reading), len(self.model.domain.answers))
+        return Speaker.fit(self.model.domain, torch.cat([nothing, *tallies]), [str(q.answer) for q in split])
+
+    def _vote(self, drawn: Drawn, batch: Batch, questions: Sequence[Question]) -> Vote:
+        vote, domain = super()._vote(drawn, batch, questions), self.model.domain
+        tally = self._tally_of(drawn, vote.weights, questions)
+        said = (self.speaker or Speaker.fit(domain, tally[:0], [])).answers(domain, tally)
+        return vote._replace(best=said.argmax(-1), said=said)
+
+    def _tally_of(
+        self, drawn: Drawn, weights: Float[np.ndarray, "draws questions"], questions: Sequence[Question]
+    ) -> Tally:
+        domain = self.model.domain
+        related = [token.operation for token in domain.tokens if token.argument in domain.relations]
+        lost = steps_of(domain, drawn.programs, ["unexpressed"]).cpu()
+        unread = torch.tensor([bool(self.model.vocabulary.unresolved(one.words)) for one in questions])
+        signs = {
+            Reading.RELATED: steps_of(domain, drawn.programs, related).any(-1).cpu(),
+            Reading.FAILED: drawn.failed.cpu(),
+            Reading.PARTIAL: lost.any(-1) | unread,
+            Reading.FOREIGN: lost[..., :2].any(-1),
+        }
+        readings = torch.stack([reading * sign for reading, sign in signs.items()]).amax(0)
+        shares = one_hot(readings, len(Reading)) * torch.from_numpy(weights / self.draws).float()[..., None]
+        return shares.permute(1, 2, 0) @ one_hot(drawn.guesses.cpu().T, len(domain.answers)).float()
+
+    def _finished(
+        self, prediction: Prediction, vote: Vote, row: int, asked: QuestionBatch, trace: PosteriorTrace
+    ) -> Prediction:
+        assert vote.said is not None and trace.batch.image_of is not None
+        said, answers, image = vote.said[row], self.model.domain.answers, int(trace.batch.image_of[row])
+        is_count, reasons = str(prediction.answer).isdigit(), [*filter(None, [prediction.reason])]
+        reasons += self._past_limits(prediction, trace, image)
+        listed = np.argsort(-said, kind="stable")[: max(np.count_nonzero(said >= _LISTED), 1)]
+        return replace(
+            prediction,
+            confidence=min(float(said.max()), _SUREST),
+            probabilities={answers[number]: float(said[number]) for number in listed},
+            abstain=bool(reasons),
+            reason="; ".join(reasons) or None,
+            interval=count_interval(said[[answer.isdigit() for answer in answers]]) if is_count else None,
+            boxes=self._boxes(prediction, asked, trace, image) if asked.pictures else None,
+        )
+
+    def _past_limits(self, prediction: Prediction, trace: PosteriorTrace, image: int) -> Iterator[str]:
+        """A count that is cut short would otherwise look like any other."""
+        domain, exists = self.model.domain, trace["scene.exists"][:, image].mean(0)
+        room, most = proposal_slots(domain), cast(Boxes, domain.layout).most_counted
+        counts = [
+            int(step.result)
+            for step in prediction.steps
+            if step.operation == "count" and step.result != "invalid"
+        ]  # type: ignore[arg-type]
+        if not counts or trace.batch.images is None:
+            return
+        if max(exists[:room].mean(), exists[room:].mean()) > _FULL:
+            yield f"the image may have more than the limit of {room} objects, so a count may be too low"
+        elif most and max(counts) > most:
+            yield f"the model counts up to {most} of a kind, and there may be many more"
+
+    def _boxes(
+        self, prediction: Prediction, asked: QuestionBatch, trace: PosteriorTrace, image: int
+    ) -> tuple[tuple[float, float, float, float] | None, ...]:
+        size = torch.tensor(asked.pictures[prediction.image].source_size * 2)
+        boxes = (trace.batch.features.boxes[image].cpu() * size).double().round(decimals=1).tolist()
+        return tuple(tuple(boxes[one.slot]) if one.slot < len(boxes) else None for one in prediction.objects)
+
+    def _slot_centres(
+        self, asked: QuestionBatch, batch: Batch, trace: PosteriorTrace
+    ) -> Float[Tensor, "images slots 2"]:
+        """A missed object has none."""
+        if batch.images is None:
+            return super()._slot_centres(asked, batch, trace)
+        assert batch.sizes is not None
+        centres = middles(trace.batch.features.boxes) * batch.sizes[:, None]
+        return pad(centres, (0, 0, 0, self.model.domain.layout.slots - centres.shape[1]), value=torch.nan)
+
+
+def count_interval(chances: Float[np.ndarray, "counts"]) -> tuple[int, int]:
+    """The shortest that holds `INTERVAL` of the probability and the likeliest count. Of several, the likeliest."""
+    below = np.r_[0, np.cumsum(chances / chances.sum())]
+    low, high = np.indices((len(chances),) * 2)
+    held = below[high + 1] - below[low]
+    enough = (held >= INTERVAL) & (low <= chances.argmax()) & (chances.argmax() <= high)
+    best = np.where(enough, high - low - held / 2, np.inf).argmin()
+    return int(low.flat[best]), int(high.flat[best])
