@@ -1,0 +1,1 @@
+"""Images with boxes, as the tools for object detection export them."""
