@@ -19,6 +19,7 @@ from cbns.domains.boxes.labels import (
     Marked,
     Skipped,
     around,
+    bare_split,
     place,
     split_in,
     stem,
@@ -70,11 +71,14 @@ def find(folder: Folder) -> BoxLabels | None:
         if _LIST.search(head := folder.peek(name, _PEEKED))
     }
     files = [name for name, both in ends.items() if any(map(_CLASS_KEY.search, both))]
-    # The official release has keypoints and stuff for the same images.
-    files = [name for name in files if stem(name).startswith("instances")] or files
     if not files:
         return None
-    listed = {name: _categories(folder, name, ends[name]) for name in files}
+    # The official release has keypoints and stuff for the same images.
+    files = [name for name in files if stem(name).startswith("instances")] or files
+    # One that is named like these is a split even if it is cut short, so that it is refused and not missed.
+    patterns = set(map(_pattern, files))
+    files = [name for name in folder.own(".json") if _pattern(name) in patterns]
+    listed = {name: _categories(folder, name, ends.get(name, ())) for name in files}
     categories = [one for name in files for one in listed[name] if not _is_heading(folder, one, listed)]
     categories.sort(key=lambda one: str(one.id).zfill(20))
     classes = Classes((str(one.name) for one in categories), folder.base / files[0])
@@ -90,12 +94,16 @@ def find(folder: Folder) -> BoxLabels | None:
     return folder.labels(classes, parts, groups)
 
 
+def _pattern(name: str) -> str:
+    return re.sub("[A-Za-z]+", lambda word: "*" if bare_split(word[0]) else word[0], name)
+
+
 def _split(name: str) -> str:
     own, above = _FILLERS.sub("", stem(name)).strip("_-. "), "_".join(place(name)[:-1])
     return above if not own or (split_in(above) and not split_in(own)) else own
 
 
-def _categories(folder: Folder, name: str, ends: tuple[bytes, bytes]) -> list[_Category]:
+def _categories(folder: Folder, name: str, ends: tuple[bytes, ...]) -> list[_Category]:
     """Most files have them at one end, which saves reading hundreds of megabytes."""
     for found in filter(None, map(_CATEGORIES.search, ends)):
         with suppress(InputError):

@@ -120,21 +120,28 @@ def _members(
         endings = [whole[at:] for at in range(len(whole) - least + 1)]
         if found := [ending for ending in endings if ending in lists or ending in below]:
             members.append((split, lists.get(found[0]) or images_in(below[found[0]])))
-    if members:
+    if not members:
+        named = [name for name in lists.values() if bare_split(stem(name)) and len(place(name)) == 1]
+        members = [(stem(name), name) for name in named if _is_list(folder.peek(name, 300))]
+    if any(isinstance(given, str) for _, given in members):
         return members
-    named = [name for name in lists.values() if bare_split(stem(name)) and len(place(name)) == 1]
-    if named := [name for name in named if not _LINE.search(folder.peek(name, 300))]:
-        return [(stem(name), name) for name in named if folder.lines(name)]
+    stated = {bare_split(split) for split, _ in members}
+    used = {posixpath.dirname(image) for _, images in members for image in images}
     labelled, by_split = {key[:-1] for key in labels}, defaultdict(list)
     for home, its in folder.image_folders.items():
-        # A picture beside the folders of images is a preview.
-        if (
-            (its or "images" in _key(home) or place(f"{home}/_")[:-1] in labelled)
-            if home
-            else len(below) == 1
-        ):
+        has_labels = place(f"./{home}/_")[:-1] in labelled
+        if members:  # a split that the settings forget
+            counts = has_labels and its not in (None, *stated) and home not in used
+        else:  # a picture beside the folders of images is a preview
+            counts = (has_labels or bool(its) or "images" in _key(home)) if home else len(below) == 1
+        if counts:
             by_split[its or ""].append(home)
-    return [(split, images_in(homes)) for split, homes in by_split.items()]
+    return [*members, *((split, images_in(homes)) for split, homes in by_split.items())]
+
+
+def _is_list(start: bytes) -> bool:
+    """Rather than the labels of an image named `test`."""
+    return bool(start.strip()) and not _LINE.search(start)
 
 
 def _key(path: str) -> tuple[str, ...]:

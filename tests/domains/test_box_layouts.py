@@ -109,6 +109,7 @@ EXPORTS = {  # the label files, and each split's image
         | YOLO_LABELS,
         IN_FOLDERS,
     ),
+    "YOLO with one path": ({"data.yaml": "names: [cat]\ntrain: train"} | YOLO_LABELS, IN_FOLDERS),
     "YOLO without paths": ({"classes.txt": "cat\n"} | YOLO_LABELS, IN_FOLDERS),
     "YOLO lists": (
         {"data.yaml": "path: /x\nnames: [cat]\ntrain: one.txt\nval: two.txt", "one.txt": "./images/a.jpg"}
@@ -260,6 +261,7 @@ COCO_FILE = "annotations/instances_train.json"
         (write_voc, VOC_FILE, XML[:-9], "malformed XML"),
         (write_voc, VOC_FILE, XML.replace(">30<", ">wide<"), "xmax is 'wide'"),
         (write_voc, VOC_FILE, f'<!DOCTYPE a [<!ENTITY b "c">]>{XML}', "entities"),
+        (write_coco, "annotations/instances_val.json", "", "malformed JSON"),
         (write_coco, COCO_FILE, coco()[:-9], "malformed JSON"),
         (write_coco, COCO_FILE, coco(categories=[{"id": 0, "name": "cat"}]), "no category has the id 1"),
     ],
