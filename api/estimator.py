@@ -220,6 +220,11 @@ class Estimator:
         """With every term that an observed batch can have."""
         model(batch)
 
+    def _start(self, model: Any, component: int) -> None:
+        """Gives a new model whatever pretrained weights it starts from."""
+        if self.config.backbone:
+            load_backbone(self.config.backbone, model)
+
     def _usual_options(self, split: Split) -> dict[str, Any]:
         """The arguments of `fit` whose defaults follow the data."""
         return {}
@@ -821,9 +826,9 @@ class Estimator:
                 model = self._built(vocabulary)
                 if new and not number:
                     self._choices.require_trainable(model)
-                if new and self.config.backbone:
+                if new:
                     with torch.random.fork_rng([]):
-                        load_backbone(self.config.backbone, model)
+                        self._start(model, number)
                 model.with_priors(self._choices.densities, self.config.kl_weight)
                 guides.append(
                     self._guide_class(

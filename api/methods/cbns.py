@@ -46,6 +46,7 @@ from cbns.methods.networks import UserNetworks
 from cbns.models.cbns import CBNSModel
 from cbns.models.parser_losses import composed, question_terms
 from cbns.models.parsers.parser import AttentionParser, PaperParser
+from cbns.models.parsers.pointing import PointingParser
 from cbns.models.parsers.reconstructors import Reconstructor, StateReconstructor
 from cbns.models.parsers.transducer import SequenceNetwork, Sizes
 from cbns.models.parsers.user_parser import ParserFactory, UserParser
@@ -309,6 +310,14 @@ class CBNS(Estimator):
 
     def _whole_model(self, model: CBNSModel, batch: Batch) -> None:
         composed(model, question_terms(self.parts), batch)
+
+    def _start(self, model: CBNSModel, component: int) -> None:
+        """The shipped photo model's parser knows no class by name, so it suits any boxes."""
+        super()._start(model, component)
+        if isinstance(model.parser, PointingParser):
+            guides = CBNS.pretrained("photos", device="cpu")._guides()
+            teacher, weight = guides[component % len(guides)].at_means(PARSER)
+            model.parser.start_from(teacher.parser, weight)
 
     def _usual_options(self, split: Split) -> dict[str, Any]:
         held_out = boxes.usual_held_out(split) if isinstance(self.domain.layout, Boxes) else None

@@ -66,7 +66,7 @@ def _things() -> dict[str, list[list[str]]]:
 
 def _domain(name: str, attributes: dict[str, Sequence[str]], layout: Boxes, **names: dict) -> Domain:
     names = {table: {value: some for value, some in rows.items() if some} for table, rows in names.items()}
-    return Domain(name, attributes, _RELATIONS, _OPERATIONS, layout, max_steps=22, max_depth=3, **names)  # type: ignore[arg-type]
+    return Domain(name, attributes, _RELATIONS, _OPERATIONS, layout, max_steps=24, max_depth=3, **names)  # type: ignore[arg-type]
 
 
 _THINGS = _things()

@@ -111,7 +111,7 @@ class WordingWriter:
     def question(self, family: int = 0) -> Phrase:
         """One whose program the domain can hold."""
         while True:
-            tokens, text = self._phrase("question", _Context({"class": next(iter(self.domain.attributes))}))
+            tokens, text = self.phrase("question")
             text = re.sub(
                 r"\ba (?=[aei]|o(?!ne))", "an ", re.sub(r" (?=[,;.?'])", "", " ".join(text.split()))
             )
@@ -121,6 +121,9 @@ class WordingWriter:
                 continue
             if text.count(" ") < _MOST_WORDS:
                 return Phrase(tokens, text[0].upper() + text[1:])
+
+    def phrase(self, kind: str) -> Phrase:
+        return self._phrase(kind, _Context({"class": next(iter(self.domain.attributes))}))
 
     def _phrase(self, kind: str, context: _Context) -> Phrase:
         rules, weights = _grammar(self.package)[kind]

@@ -14,6 +14,7 @@ from cbns.domains.data.text import Words, split_words
 from cbns.domains.data.vocabulary import UNKNOWN, Vocabulary
 from cbns.executors.domain import Domain
 
+_SHORT = 3  # letters, in a name that is one slip from too many other words
 _INITIALS = (4, 3)  # the numbers of words that a class's name may stand for, as RBC does
 
 
@@ -81,6 +82,7 @@ class NamingVocabulary(Vocabulary):
         self._ids |= {str(one): number for number, one in enumerate(self.mentions, self.first_mention)}
         self._longest = max([*map(len, self._phrases), *_INITIALS])
         self._names = {word for phrase in self._phrases for word in phrase}
+        self._long_names = {word for word in self._names if len(word) > _SHORT}
         self._mended: dict[str, str] = {}
 
     def __len__(self) -> int:
@@ -116,7 +118,7 @@ class NamingVocabulary(Vocabulary):
         if word in self._names or self.as_spelled(word) != [UNKNOWN]:
             return word
         if word not in self._mended:
-            self._mended[word] = meant(word, self._names) or word
+            self._mended[word] = meant(word, self._long_names) or word
         return self._mended[word]
 
     def _unread(self, number: int) -> bool:

@@ -1,6 +1,7 @@
 """p(answer | the program's result): how the answers that people give, or that labels imply, differ from it.
 
-An answer is the result itself, a count that is near it or below it, or one that ignores the image. The shares
+That a question is asked is evidence: people ask about what is there. So no, 0 and a failure have weights.
+An answer is then the result itself, a count that is near it or below it, or one that ignores the image. The shares
 of these are learned for each kind of result, and for each way in which a program can fall short of its question.
 """
 
@@ -38,12 +39,14 @@ _FIRST_SHARES = torch.tensor(
 )
 _NEAR, _FAR = 0.4, 1.2  # Laplace scales, in square roots of the count
 _BY_TYPE, _BY_RESULT = 1.5, 0.75  # the prior scales of what the logarithms of those shares are moved by
+_RELEVANCE = 1.5  # and that of a weight's logarithm
 _IMAGINARY = 10.0  # answers, by which a blind guess is smoothed
 
 Tally = Float[Tensor, "questions readings answers"]  # the draws' shares, by their reading and their result
 
 
 class Speaker(NamedTuple):
+    relevance: Float[Tensor, "readings answers"]  # the logarithm of a result's weight
     shares: Float[Tensor, "readings answers ways"]
     blind: Float[
         Tensor, "2 types outcomes"
@@ -64,29 +67,35 @@ class Speaker(NamedTuple):
         guessed = blind[(reading == Reading.FOREIGN).long(), types[result], said[question]]
         chances = torch.cat([ways, guessed[None]]).T * tally[question, reading, result, None]
         moves = [torch.zeros(len(Reading), int(by.max()) + 1, chances.shape[1]) for by in (types, kinds)]
-        optimizer = torch.optim.LBFGS(
-            [move.requires_grad_() for move in moves], line_search_fn="strong_wolfe", max_iter=200
-        )
+        moves += [torch.zeros(2), torch.zeros(())]
+        for move in moves:
+            move.requires_grad_()
+        optimizer = torch.optim.LBFGS(moves, max_iter=200, line_search_fn="strong_wolfe")
+        denials = torch.tensor([[answer == one for one in ("no", "0")] for answer in domain.answers]).float()
+        failed = (torch.arange(len(Reading)) == Reading.FAILED)[:, None]
 
-        def shares() -> Float[Tensor, "readings answers ways"]:
+        def speaker() -> "Speaker":
             moved = _BY_TYPE * moves[0][:, types] + _BY_RESULT * moves[1][:, kinds]
-            return (_FIRST_SHARES.log()[:, None] + moved).softmax(-1)
+            relevance = _RELEVANCE * (denials @ moves[2] + failed * moves[3])
+            return cls(relevance, (_FIRST_SHARES.log()[:, None] + moved).softmax(-1), blind)
 
         def loss() -> Tensor:
             optimizer.zero_grad()
-            each = torch.zeros(len(said)).index_add(
-                0, question, (chances * shares()[reading, result]).sum(-1)
+            relevance, shares, _ = speaker()
+            weighed = relevance[reading, result].exp() * (chances * shares[reading, result]).sum(-1)
+            each = torch.zeros(len(said)).index_add(0, question, weighed) / (tally * relevance.exp()).sum(
+                (1, 2)
             )
             total = torch.stack([move.square().sum() / 2 for move in moves]).sum() - (each + 1e-9).log().sum()
             total.backward()
             return total
 
         optimizer.step(loss)
-        return cls(shares().detach(), blind)
+        return cls(*(field.detach() for field in speaker()))
 
     def answers(self, domain: Domain, tally: Tally) -> Float[np.ndarray, "questions answers"]:
         """What is left of each row's sum is the chance of an answer that the domain lacks."""
-        by_way = tally[..., None] * self.shares.float()
+        by_way = normalize(tally * self.relevance.float().exp(), 1, (1, 2))[..., None] * self.shares.float()
         blind = self.blind.float()[(torch.arange(len(Reading)) == Reading.FOREIGN).long()][:, _types(domain)]
         followed = torch.einsum("qaw,wab->qb", by_way[..., :-1].sum(1), _ways(domain))
         return (followed + by_way[..., -1].flatten(1) @ blind.flatten(0, 1))[:, :-1].double().numpy()

@@ -34,8 +34,9 @@ from cbns.models.program_model import PERCEPTION
 
 SCREEN = "screen"
 _SCREEN_STEPS, _PERCEPTION_STEPS = 400, 500
-_WRITTEN_FOR_A_STEP, _MOST_WRITTEN = 20, 150_000
+_WRITTEN_FOR_A_STEP, _FEWEST_WRITTEN, _MOST_WRITTEN = 30, 10_000, 200_000
 _SCREENED, IMAGES = 8, 32  # in a batch
+_FULL_RATE, _FULL_STEPS = 1e-2, 2000  # of the parser
 _MOST_HEARD = 4000  # questions, for the speaker
 
 _log = logging.getLogger("cbns")
@@ -44,7 +45,7 @@ _log = logging.getLogger("cbns")
 class BoxData(CBNSData):
     """The parser's questions are written here, so the split need have no program."""
 
-    parser_steps: int = 1200
+    parser_steps: int = 200  # as it starts from the shipped photo model's
 
     def __init__(self, split: Split, domain: Domain, options: FitOptions, parts: Parts) -> None:
         super().__init__(split, domain, options, parts, reads_labels=True)
@@ -52,13 +53,17 @@ class BoxData(CBNSData):
             raise InputError(
                 f"{split.source}: no image has labelled boxes, from which perception could learn"
             )
-        count = min(_WRITTEN_FOR_A_STEP * (options.parser_steps or self.parser_steps), _MOST_WRITTEN)
+        count = int(
+            np.clip(_WRITTEN_FOR_A_STEP * (options.parser_steps or 0), _FEWEST_WRITTEN, _MOST_WRITTEN)
+        )
         self.pairs += written_pairs(domain, count, seed_of(options.seed, "written questions"))
         everything = NamingVocabulary(domain, Vocabulary(word for pair in self.pairs for word in pair.words))
         words = {word for pair in self.pairs for word in everything.named(pair.words)}
         self.vocabulary = NamingVocabulary(
             domain, Vocabulary(words.intersection(everything.words) - {FOREIGN})
         )
+        # A short stage only adapts the parser, and would lose at the full rate what it cannot win back.
+        self.parser_rate = _FULL_RATE * min((options.parser_steps or self.parser_steps) / _FULL_STEPS, 1)
         self._update(written_programs=count)
         self._keys: dict[str, str] = {}
         self._slots: dict[str, BoxSlots] = {}

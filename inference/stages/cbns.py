@@ -69,7 +69,7 @@ def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData, preset: 
         loss=elbo_for(guide, PARSER),
         batches=pair_batches(data.domain, data.vocabulary, data.pairs, parts),
         examples=len(data.pairs),
-        learning_rate=_CORPUS_RATE if parts.corpus else _PARSER_RATE,
+        learning_rate=data.parser_rate or (_CORPUS_RATE if parts.corpus else _PARSER_RATE),
         network=nn.ModuleList(network for network in (model.parser, model.reconstructor) if network),
         posterior=guide.layer(PARSER),
         layers={PARSER: len(data.pairs)},

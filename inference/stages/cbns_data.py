@@ -39,6 +39,7 @@ _log = logging.getLogger("cbns")
 
 class CBNSData(TrainingData):
     parser_steps: int | None = None  # unless the options say; None follows the programs
+    parser_rate: float | None = None  # None follows the parts
 
     def __init__(
         self, split: Split, domain: Domain, options: FitOptions, parts: Parts, reads_labels: bool

@@ -2,10 +2,11 @@
 
 import torch
 from jaxtyping import Float, Int
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from cbns.domains.data.naming import NamingVocabulary, Sort
+from cbns.domains.data.vocabulary import UNKNOWN
 from cbns.executors.domain import END, Domain
 from cbns.executors.grammar import Grammar
 from cbns.models.bayesian import RandomHead
@@ -19,11 +20,15 @@ class PointingHead(RandomHead):
     """Its features end with the mentions' tokens, and it scores the `plain` tokens and each mention."""
 
     plain: Int[Tensor, "plain"]
+    start: Tensor | None = None
 
     def __init__(self, inputs: int, hidden: int, plain: list[int], tokens: int) -> None:
         super().__init__(inputs, hidden, len(plain) + POINTERS)
         self.tokens = tokens
         self.register_buffer("plain", torch.tensor(plain), persistent=False)
+
+    def initial_weight(self) -> Float[Tensor, "hidden inputs"]:
+        return super().initial_weight() if self.start is None else self.start.clone()
 
     def forward(self, features: Tensor, weight: Tensor) -> Float[Tensor, "... tokens"]:
         return self._by_token(super().forward(features[..., :-POINTERS], weight), features)
@@ -56,6 +61,11 @@ class PointingParser(Transducer):
         sizes = sizes._replace(dropout=0)
         super().__init__(words + len(Sort) * POINTERS, Grammar(domain), sizes, len(plain) + POINTERS)
         self.first_mention, self.head = words, PointingHead(*self.head.weight_shape[::-1], plain, tokens)
+        self.embed_stack = nn.Embedding(1, sizes.embedding)  # as a grammar's states differ by domain
+        self.words, self.choices = (
+            vocabulary.words,
+            [domain.tokens[one - 1].text if one else "" for one in plain],
+        )
         tables = {
             "token_of": [tokens] * words + pointed,
             "sort_of": [0] * words + [one.sort for one in vocabulary.mentions],
@@ -63,6 +73,24 @@ class PointingParser(Transducer):
         }
         for name, table in tables.items():
             self.register_buffer(name, torch.tensor(table), persistent=False)
+
+    @torch.no_grad()
+    def start_from(self, other: "PointingParser", weight: Float[Tensor, "hidden inputs"]) -> None:
+        """Takes what a parser of another domain has learned, for each word and token that both have."""
+        ours, theirs = (
+            {"embed_word": [*range(UNKNOWN + 1), *one.words, *range(-len(Sort) * POINTERS, 0)]}
+            | dict.fromkeys(("embed_token", "head.output"), (*one.choices, *range(POINTERS)))
+            for one in (self, other)
+        )
+        for name, tensor in self.named_parameters():
+            source, layer = other.get_parameter(name), name.rpartition(".")[0]
+            if layer not in ours:
+                tensor.copy_(source)
+                continue
+            row_of = {key: row for row, key in enumerate(theirs[layer])}
+            shared = [(row, row_of[key]) for row, key in enumerate(ours[layer]) if key in row_of]
+            tensor[[row for row, _ in shared]] = source[[row for _, row in shared]]
+        self.head.start = weight
 
     def encode(self, words: Int[Tensor, "rows words"]) -> tuple[Memory, State]:
         is_mention = words >= self.first_mention
@@ -83,4 +111,4 @@ class PointingParser(Transducer):
         turn = (memory.gist[..., -POINTERS:] == previous[..., None]).byte().argmax(-1)
         choice = self.choice_of[previous]
         choice = torch.where(choice < 0, self.embed_token.num_embeddings - POINTERS + turn, choice)
-        return super().decode(memory, state, choice, stack)
+        return super().decode(memory, state, choice, torch.zeros_like(stack))

@@ -32,7 +32,7 @@ _FOUND, _LOOSELY, _SAME = (
     0.3,
     0.7,
 )  # overlaps: with a label, with one if no other fits, and of duplicates
-_WEIGHT_SCALE = 0.05
+_WEIGHT_SCALE = 0.04
 _MISSED_SHARE = 6  # one slot in so many is for an object that has no proposal
 _SWATCH_SCALE, _FAINT = 0.12, 0.03  # in `_perceptual` units; the share of a box that any colour is given
 _SMALL = 1e-4
