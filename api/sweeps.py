@@ -17,6 +17,7 @@ from cbns.estimator import Estimator, constructor_options
 from cbns.executors.errors import InputError, unknown
 from cbns.inference.config import require_jobs
 from cbns.inference.layer_choices import GuideChoice, PriorChoice, label, several
+from cbns.inference.predictive.shards import ONE_TASK_AT_A_TIME
 from cbns.runs.record import holds_run
 
 
@@ -77,7 +78,9 @@ def sweep(
         for name, model in named.items()
         for seed in numbers
     ]
-    fitted = list(tqdm(Parallel(jobs, return_as="generator")(work), "sweeping", len(work), unit="run"))
+    # Finished runs return at once, after which joblib would hand one worker several of the others.
+    workers = Parallel(jobs, return_as="generator", batch_size=1)
+    fitted = list(tqdm(workers(work), "sweeping", len(work), unit="run"))
     return {name: fitted[row * len(numbers) :][: len(numbers)] for row, name in enumerate(named)}
 
 
@@ -100,5 +103,6 @@ def _folder(name: str) -> str:
 def _fitted(
     unfitted: Any, split: Split, seed: int, folder: Path | None, options: dict[str, Any]
 ) -> Estimator:
-    resume = folder is not None and holds_run(folder)
-    return copy.copy(unfitted).fit(split, seed=seed, out=folder, resume=resume, **options)
+    with ONE_TASK_AT_A_TIME:
+        resume = folder is not None and holds_run(folder)
+        return copy.copy(unfitted).fit(split, seed=seed, out=folder, resume=resume, **options)
