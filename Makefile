@@ -9,7 +9,16 @@ unexport PYTHONDONTWRITEBYTECODE
 PYTEST := pytest --numprocesses 2 --dist worksteal
 LOWEST := .venv-lowest
 
-.PHONY: demo lab notebooks docs test test-slow test-lowest test-gpu lint install
+# For `gpu` and `gpu-wheels`.
+DEVICE ?= cuda
+TABLE ?= gpu.md
+WHEELS ?= wheels
+FOR_PYTHON ?= 3.12
+TORCH ?= 2.11.0
+OFFLINE := .venv-gpu
+GPU_TESTS = $(shell grep -rl --include="test_*.py" "mark\.gpu" tests)
+
+.PHONY: demo lab notebooks docs test test-slow test-lowest test-gpu gpu gpu-wheels lint install
 
 demo: install
 	$(BIN)/cbns demo
@@ -41,6 +50,18 @@ test-lowest:
 test-gpu: install
 	$(BIN)/python -c "import sys, torch; sys.exit(0 if torch.cuda.is_available() else 'There is no CUDA device.')"
 	$(BIN)/pytest -m gpu
+
+# Needs torch in $(PYTHON), and no network. The benchmark goes first and alone, as the tests would slow it.
+gpu:
+	@$(PYTHON) -W ignore -c "import importlib.util as u, sys; \
+		u.find_spec('torch') or sys.exit('$(PYTHON) has no torch. Set PYTHON to one that has.'); import torch; \
+		'$(DEVICE)' == 'cpu' or torch.cuda.is_available() or sys.exit('There is no CUDA device. DEVICE=cpu rehearses.')"
+	$(PYTHON) benchmarks/offline.py install $(WHEELS) $(OFFLINE)
+	$(OFFLINE)/bin/python benchmarks/devices.py --device $(DEVICE) --out $(TABLE) $(SIZES); measured=$$?; \
+	$(OFFLINE)/bin/python -m pytest --numprocesses auto --maxprocesses 4 -m gpu $(GPU_TESTS) && exit $$measured
+
+gpu-wheels:
+	$(PYTHON) benchmarks/offline.py download $(WHEELS) --python $(FOR_PYTHON) --torch $(TORCH) $(if $(HAVE),--have $(HAVE))
 
 lint: install
 	$(BIN)/ruff check .
