@@ -53,6 +53,7 @@ nav:
   - How-to:
       - Use:
           - how-to/train.md
+          - how-to/photographs.md
           - how-to/own-data.md
           - how-to/calibrate.md
           - how-to/scaling.md
@@ -71,12 +72,14 @@ nav:
       - explanation/confidence.md
       - explanation/reading.md
       - explanation/seeing.md
+      - explanation/photographs.md
       - explanation/prob-nmn.md
       - explanation/baselines.md
       - explanation/shipped-model.md
   - Reference:
       - reference/commands.md
       - reference/data.md
+      - reference/boxes.md
       - reference/programs.md
       - reference/scores.md
       - reference/sites.md
@@ -92,6 +95,7 @@ nav:
   - Results:
       - Overview: results/index.md
       - The shipped model: results/shipped-model.md
+      - Photographs: results/photographs.md
       - CBNS against Prob-NMN: results/study.md
       - CLEVR: results/clevr.md
       - SHAPES: results/shapes.md

@@ -81,6 +81,7 @@ PHOTOS = _domain(
     narrower={value: _THINGS[name][1] for name, value in _VALUES.items()},
     swatches={name: swatches.split() for name, swatches in _SWATCHES.items()},
 )
+"""Everyday photographs: COCO's 80 classes, 11 colours, and whether a person would notice an object."""
 
 
 def domain_of(classes: Sequence[str], groups: Mapping[str, Sequence[str]]) -> Domain:

@@ -34,7 +34,7 @@ from cbns.models.program_model import PERCEPTION
 
 SCREEN = "screen"
 _SCREEN_STEPS, _PERCEPTION_STEPS = 400, 500
-_WRITTEN_FOR_A_STEP, _FEWEST_WRITTEN, _MOST_WRITTEN = 30, 10_000, 200_000
+_WRITTEN_FOR_A_STEP, _FEWEST_WRITTEN, _MOST_WRITTEN = 30, 6000, 200_000
 _SCREENED, IMAGES = 8, 32  # in a batch
 _FULL_RATE, _FULL_STEPS = 1e-2, 2000  # of the parser
 _MOST_HEARD = 4000  # questions, for the speaker
