@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
@@ -19,16 +20,20 @@ class Automaton(nn.Module):
 
     successor: Int[Tensor, "states tokens"]
     steps_to_finish: Int[Tensor, "states"]
+    steps_after: Int[Tensor, "states tokens"]  # those of each successor
 
     def __init__(self, successor: list[list[int]], steps_to_finish: list[int], max_steps: int) -> None:
         super().__init__()
         self.max_steps = max_steps
-        self.register_buffer("successor", torch.tensor(successor), persistent=False)
+        # NumPy reads a long list several times as fast.
+        self.register_buffer("successor", torch.from_numpy(np.array(successor, np.int64)), persistent=False)
         self.register_buffer("steps_to_finish", torch.tensor(steps_to_finish), persistent=False)
+        self.register_buffer("steps_after", self.steps_to_finish.int()[self.successor], persistent=False)
 
     def allowed(self, state: Int[Tensor, "*rows"], step: int | Tensor) -> Bool[Tensor, "*rows tokens"]:
         """Which tokens may stand at `step`, counted from 0."""
-        return self.steps_to_finish[self.successor[state]] < self.max_steps - step
+        after = self.steps_after.index_select(0, state.flatten()).view(*state.shape, self.successor.shape[1])
+        return after < self.max_steps - step
 
     def states(self, programs: Int[Tensor, "rows steps"]) -> Int[Tensor, "rows steps"]:
         """The state before each step."""

@@ -3,11 +3,13 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+import numpy as np
 import pyro
 import torch
 from jaxtyping import Int, Num
 from pyro.distributions import Delta
 from torch import Tensor
+from torch.nn.functional import pad
 
 from cbns.executors.domain import END, Domain
 from cbns.executors.operations import Call, Partial, Rule
@@ -102,10 +104,12 @@ class _Schedule:
         names = domain.operations
         group = step * len(names) + operation[row, step]
         self.calls: list[dict[str, Call]] = [{} for _ in range(steps)]
-        for number, members in enumerate(_grouped(group, longest * len(names))):
-            if len(members):
-                at, name = divmod(number, len(names))
-                self.calls[at][names[name]] = Call(row[members], argument[row[members], at], at + 1)
+        order, sizes = group.argsort(stable=True), torch.bincount(group).tolist()
+        present = {number: size for number, size in enumerate(sizes) if size}
+        columns = (column[order].split([*present.values()]) for column in (row, argument[row, step]))
+        for number, rows, arguments in zip(present, *columns, strict=False):
+            at, name = divmod(number, len(names))
+            self.calls[at][names[name]] = Call(rows, arguments, at + 1)
         self.finishing = _grouped(last[:, 0].masked_fill(self.invalid_at > 0, steps), steps + 1)
 
     def place(self, call: Call) -> Int[Tensor, "calls"]:
@@ -121,19 +125,24 @@ def _ill_typed(
     height: Int[Tensor, "rows steps"], depth: int, arity: Tensor, first: Tensor, last: Tensor, output: Tensor
 ) -> Tensor:
     """Where a step's inputs are missing or of the wrong type."""
-    stack = height.new_full((len(height), depth + 1), _NO_TYPE)
-    wrong = []
-    for step, level in enumerate((height - 1).clamp(min=0).split(1, -1)):
-        first_given = stack.gather(1, level)[:, 0]
-        last_given = output[:, step - 1] if step else torch.full_like(first_given, _NO_TYPE)
-        mismatch = (first_given != first[:, step]) | (last_given != last[:, step]) | (height[:, step] < 1)
-        wrong.append(mismatch & (arity[:, step] > 0))
-        stack = stack.scatter(1, level, output[:, step, None])
-    return torch.stack(wrong, -1)
+    steps = torch.arange(height.shape[1], device=height.device)
+    level = (height - 1).clamp(min=0)
+    # For each level of the stack, the last step so far that wrote to it, counted from 1.
+    on_level = level[:, None] == torch.arange(depth + 1, device=height.device)[:, None]
+    writer = pad((on_level * (steps + 1)).cummax(-1).values[..., :-1], (1, 0)).gather(1, level[:, None])[:, 0]
+    written = pad(output, (1, 0), value=_NO_TYPE)
+    mismatch = (written.gather(1, writer) != first) | (written[:, :-1] != last) | (height < 1)
+    return mismatch & (arity > 0)
 
 
 def _token_table(domain: Domain, device: torch.device) -> Int[Tensor, "7 tokens"]:
     """By token id: operation, argument, arity, first and last input type, output type, is an answer."""
+    if (table := vars(domain).get("_token_table")) is None:  # as a cached property, since a domain is frozen
+        table = vars(domain)["_token_table"] = np.array(_token_rows(domain), np.int64).T
+    return torch.tensor(table, device=device)
+
+
+def _token_rows(domain: Domain) -> list[list[int]]:
     names = dict.fromkeys(name for token in domain.tokens for name in (*token.inputs, token.output))
     types = {name: number for number, name in enumerate(names, _NO_TYPE + 1)}
     arguments = {
@@ -156,7 +165,7 @@ def _token_table(domain: Domain, device: torch.device) -> Int[Tensor, "7 tokens"
                 token.is_answer,
             ]
         )
-    return torch.tensor(table, device=device).T
+    return table
 
 
 def execute(
