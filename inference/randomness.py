@@ -70,11 +70,16 @@ def stratified(seed: int, shape: tuple[int, ...]) -> Float[np.ndarray, "draws ..
     return rng.permuted(strata, axis=0, out=strata)
 
 
+def category_chances(distribution: Categorical) -> Float[Tensor, "... categories"]:
+    """Its `probs`. The logits are normalised already, and a softmax over a few categories is slow."""
+    return distribution.probs if "probs" in vars(distribution) else distribution.logits.exp()
+
+
 def _quantile(distribution: Any, uniform: Tensor) -> Tensor:
     if isinstance(distribution, Independent):
         return _quantile(distribution.base_dist, uniform)
     if isinstance(distribution, Bernoulli):
         return (uniform < distribution.probs).float()
     if isinstance(distribution, Categorical):
-        return pick_category(distribution.probs, uniform)
+        return pick_category(category_chances(distribution), uniform)
     return distribution.icdf(uniform)

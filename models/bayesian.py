@@ -11,6 +11,7 @@ from jaxtyping import Float
 from pyro import poutine
 from pyro.poutine.messenger import Messenger
 from torch import Tensor, nn
+from torch.nn.functional import linear
 
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.vocabulary import Vocabulary
@@ -79,8 +80,10 @@ class RandomHead(nn.Module):
             assert logits.shape == (100, 5, 2)
             ```
         """
-        hidden = torch.einsum("dhi,ni->dnh", weight.reshape(-1, *self.weight_shape), features.flatten(0, -2))
-        return self._finish(hidden).view(*weight.shape[:-3], *features.shape[:-1], -1)
+        hidden = linear(features.flatten(0, -2), weight.flatten(0, -2))
+        # The draws go first only at the end, as a view, so that nothing is copied to turn it around.
+        outputs = self._finish(hidden.view(-1, self.weight_shape[0])).unflatten(0, (len(hidden), -1))
+        return outputs.transpose(0, 1).view(*weight.shape[:-3], *features.shape[:-1], -1)
 
     def paired(
         self, features: Float[Tensor, "... rows inputs"], weight: Float[Tensor, "... hidden inputs"]
@@ -89,7 +92,7 @@ class RandomHead(nn.Module):
         return self._finish(features @ weight.mT)
 
     def _finish(self, hidden: Tensor) -> Tensor:
-        return self.output(hidden.add_(self.bias).relu_())
+        return self.output(hidden.add_(self.bias.to(hidden.dtype)).relu_())
 
 
 class Model(nn.Module):

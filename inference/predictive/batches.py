@@ -58,7 +58,9 @@ class QuestionBatch:
             if gold_scenes:
                 self.scenes[name] = _gold_scene(split, name)
             else:
-                self.pictures[name] = split.picture(name)
+                pixels, size = split.picture(name)
+                # Laid out once, for both the batch and the fingerprint. NumPy is the quicker at it.
+                self.pictures[name] = Picture(torch.from_numpy(np.ascontiguousarray(pixels.numpy())), size)
         except InputError as error:
             self.faults[name] = str(error)
 

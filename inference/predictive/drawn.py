@@ -11,6 +11,7 @@ from torch import Tensor
 from cbns.executors.domain import Domain
 from cbns.inference.predictive.checking import Checked
 from cbns.inference.predictive.traces import PosteriorTrace
+from cbns.inference.randomness import category_chances
 from cbns.models.perception.scenes import UNKNOWN_KIND
 
 _LOOSE_THE = 0.05  # how likely a speaker is to say "the" where several fit, against where one does
@@ -102,9 +103,11 @@ def unknown_slots(trace: PosteriorTrace) -> Bool[Tensor, "images slots"] | None:
 
 def clearest_objects(domain: Domain, trace: PosteriorTrace) -> list[float]:
     """By image, the best chance of any slot that it holds a known object with its likeliest values."""
-    exists, unknown, *attributes = (
-        trace.sites[name]["fn"].base_dist.probs.mean(0)
-        for name in ("scene.exists", UNKNOWN_KIND, *(f"scene.{name}" for name in domain.attributes))
+    exists, unknown = (
+        trace.sites[name]["fn"].base_dist.probs.mean(0) for name in ("scene.exists", UNKNOWN_KIND)
+    )
+    attributes = (
+        category_chances(trace.sites[f"scene.{name}"]["fn"].base_dist).mean(0) for name in domain.attributes
     )
     return torch.stack([exists, 1 - unknown, *(one.amax(-1) for one in attributes)]).prod(0).amax(-1).tolist()
 

@@ -65,7 +65,7 @@ class NoveltyDetector(NamedTuple):
 
 
 def _cells(images: UInt8[Tensor, "images 3 height width"]) -> Cells:
-    return avg_pool2d(images.float(), _CELL, ceil_mode=True).contiguous()
+    return torch.cat([avg_pool2d(one.float(), _CELL, ceil_mode=True) for one in images.split(1)]).contiguous()
 
 
 def _limits(cells: Cells, ground: Float[Tensor, "3 rows columns"]) -> Float[Tensor, "measures"]:

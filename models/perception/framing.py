@@ -5,6 +5,7 @@ padded copy does. Its frame is its width and height in the scene's pixels, and t
 """
 
 from collections.abc import Callable
+from functools import partial
 
 import pyro
 import pyro.distributions as dist
@@ -24,6 +25,7 @@ from cbns.models.perception.trunks import small_trunk
 THUMBNAIL = 128  # pixels each way
 _REACH, _SCALES, _KNOTS = 0.9, 37, 19  # of a side's logarithm; the candidates, and the network's scores
 _PRECISION, _NEAR_ENOUGH = 0.03, 0.15  # in that logarithm: of a candidate, and what perception can bear
+_IMAGES_AT_ONCE = 4  # as floats, since fresh memory for all of them takes longer than the work
 _SHIFT_SCALE = 0.05  # of the scene's sides
 
 
@@ -41,7 +43,8 @@ class Framing(nn.Module):
         self, images: UInt8[Tensor, "images 3 height width"], sizes: Float[Tensor, "images 2"]
     ) -> tuple[Float[Tensor, "images candidates 2"], Float[Tensor, "images candidates"], Tensor]:
         """Candidates for the logarithm of each side over the scene's, with their logits, and the shift."""
-        small = interpolate(images.float(), (THUMBNAIL, THUMBNAIL), mode="bilinear", antialias=True)
+        shrunk = partial(interpolate, size=(THUMBNAIL, THUMBNAIL), mode="bilinear", antialias=True)
+        small = torch.cat([shrunk(some.float()) for some in images.split(_IMAGES_AT_ONCE)])
         knots, whole, shift = self.output(self.summary(with_outlines(small.to(torch.uint8)))).split(
             [2 * _KNOTS, 1, 2], -1
         )

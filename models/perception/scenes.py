@@ -116,8 +116,18 @@ class SceneNetwork(nn.Module):
 
         Those are followed by the log odds of an unknown kind, if it has `strangers`.
         """
-        presence, *embeddings, place = self.head(slots.features, weight).split(self.outputs, -1)
+        presence, *embeddings, place = self._outputs(slots.features, weight).split(self.outputs, -1)
         return presence[..., 0] + slots.log_odds, embeddings, place
+
+    def _outputs(
+        self, features: Float[Tensor, "images slots features"], weight: Float[Tensor, "*draws hidden inputs"]
+    ) -> Float[Tensor, "... images slots outputs"]:
+        """Most slots were not looked at, and have only zeros. Under many draws, one is read for them all."""
+        if weight.dim() == 2 or torch.is_grad_enabled():
+            return self.head(features, weight)
+        used = features.any(-1).flatten()
+        outputs = self.head(pad(features.flatten(0, 1)[used], (0, 0, 1, 0)), weight).contiguous()
+        return outputs.index_select(-2, used.cumsum(0) * used).unflatten(-2, features.shape[:2])
 
     def _read_one_view(
         self, slots: Slots, weight: Float[Tensor, "*draws hidden inputs"]

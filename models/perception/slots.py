@@ -1,5 +1,6 @@
 """Turns images into slots, each of which may hold an object: a grid's cells, or a detector's proposals."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import pyro
@@ -62,12 +63,18 @@ class Detector(nn.Module):
             self.output.bias[0] = -4.0  # few cells hold a centre
 
     def forward(self, images: Float[Tensor, "images 4 height width"]) -> Heatmap:
-        fine, coarse = self.trunk(interpolate(images, scale_factor=0.5, mode="bilinear"))
+        fine, coarse = self.trunk(_halved(images))
         rows, columns = fine.shape[-2:]
         output = self.output(self.fuse(fine + self.enlarge(coarse)[..., :rows, :columns]))
         down, across = (torch.arange(size, device=images.device) for size in (rows, columns))
         cells = (torch.cartesian_prod(down, across).flip(-1) + 0.5) * CELL
         return Heatmap(output[:, 0], cells, cells + CELL * output[:, 1:].flatten(2).mT)
+
+
+def _halved(images: Float[Tensor, "images 4 height width"]) -> Float[Tensor, "images 4 _ _"]:
+    """What bilinear interpolation gives, in half its time."""
+    across = images[..., :-1:2] + images[..., 1::2]
+    return (across[..., :-1:2, :] + across[..., 1::2, :]).mul_(0.25)
 
 
 FEATURES = 128
@@ -129,6 +136,7 @@ def foveated(
 EMPTY = -30.0  # the log odds of a slot that is not looked at
 _FAINTEST_PEAK = -5.0
 _SAME_OBJECT = 8.0  # a peak this many pixels from a labelled centre has found it
+_PIXELS_AT_ONCE = 700_000
 _FALSE_PEAKS = 2  # shown with each labelled image
 _JITTER = 1.5  # pixels, about the detector's own error
 VIEWS = ((1.0, 1.0), (-1.0, 1.0), (0.92, 0.92), (-1.08, 1.08))  # how a glimpse is stretched across and down
@@ -190,6 +198,15 @@ class DetectedSlots(nn.Module):
         self.glimpses = GlimpseNetwork(resnet_trunk() if resnet else shape_trunk(), 64)
 
     def forward(self, batch: Batch, views: bool = True) -> Slots:
+        """A CPU is quicker with a few images at a time, whose feature maps stay in its cache."""
+        assert batch.images is not None
+        if self.training or batch.objects is not None or batch.images.device.type != "cpu":
+            return self._found(batch, views)
+        groups = batch.images.split(max(_PIXELS_AT_ONCE // batch.images[0, 0].numel(), 1))
+        found = zip(*(self._found(replace(batch, images=some), views) for some in groups), strict=True)
+        return Slots(*(None if column[0] is None else torch.cat(column) for column in found))  # type: ignore[arg-type]
+
+    def _found(self, batch: Batch, views: bool) -> Slots:
         assert batch.images is not None
         images = with_outlines(batch.images)
         heatmap, labels = self.detector(images[: batch.searched]), batch.objects
