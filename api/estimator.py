@@ -18,7 +18,7 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from cbns.domains.data.batch import Batch
-from cbns.domains.data.images import GivenImages, ImageSource
+from cbns.domains.data.images import GivenImages, ImageSource, read_image
 from cbns.domains.data.splits import Question, Split
 from cbns.domains.data.text import question_words, split_words
 from cbns.domains.data.vocabulary import Vocabulary
@@ -43,6 +43,7 @@ from cbns.inference.layer_names import Layers
 from cbns.inference.predictive.calibration import CalibrationRecord
 from cbns.inference.predictive.correctness import Rule
 from cbns.inference.predictive.earlier_confidence import EarlierRule
+from cbns.inference.predictive.last_asked import LastAsked
 from cbns.inference.predictive.posterior import PosteriorPredictive
 from cbns.inference.predictive.prediction import Prediction
 from cbns.inference.predictive.programs import BEAM_WIDTH, with_programs
@@ -171,7 +172,7 @@ class Estimator:
         self._choices.require_trainable()
         self.config = make_config(self.config_class, shared | self._choices.stored(kl_weight), settings)
         self._networks = Components()  # none until there is a vocabulary
-        self._state, self._source = FitState(), "the model"
+        self._state, self._source, self._last_asked = FitState(), "the model", LastAsked()
 
     # What a method supplies.
 
@@ -510,7 +511,8 @@ class Estimator:
             result.to_frame()
             ```
         """
-        predictions = list(self.stream(split, draws=draws, seed=seed, gold_scenes=gold_scenes, jobs=jobs))
+        predictive = self._ready_for(split, draws, seed, gold_scenes)
+        predictions = list(self._stream(predictive, split, gold_scenes, jobs))
         training, names = self._state.training, ("parser_steps", "perception_steps", "joint_steps")
         steps = {
             name.replace("_", " "): getattr(training.options, name) or "default"
@@ -529,7 +531,7 @@ class Estimator:
             state=self._state,
             snapshot=self._snapshot(),
         )
-        sizes = self._predictive(draws, seed).weight_sizes(gold_scenes)
+        sizes = predictive.weight_sizes(gold_scenes)
         return Result(self.domain, predictions, [question.answer for question in split], sizes, origin)
 
     def stream(
@@ -549,7 +551,12 @@ class Estimator:
             doubtful = sum(prediction.abstain for prediction in model.stream(data["val"]))
             ```
         """
-        predictions = self._ready_for(split, draws, seed, gold_scenes).predict(split, gold_scenes)
+        return self._stream(self._ready_for(split, draws, seed, gold_scenes), split, gold_scenes, jobs)
+
+    def _stream(
+        self, predictive: PosteriorPredictive, split: Split, gold_scenes: bool, jobs: int
+    ) -> Iterator[Prediction]:
+        predictions, draws, seed = predictive.predict(split, gold_scenes), predictive.draws, predictive.seed
         if require_jobs(jobs) and am_i_wrapped():  # a handler reaches no other process, and no later time
             predictions = iter(list(predictions))
         elif jobs != 1:
@@ -559,7 +566,7 @@ class Estimator:
         return map(self._recalibration(draws, gold_scenes), predictions)
 
     def ask(self, image: ImageSource, question: str, *, draws: int = 100, seed: int = 0) -> Prediction:
-        """Answer one question about one image.
+        """Answer one question about one image. A further question about the same image takes less time.
 
         Args:
             image: A file, a Pillow image, an RGB array, or a tensor with its channels first.
@@ -572,7 +579,10 @@ class Estimator:
             cbns.CBNS.pretrained().ask("docs/scene.png", "How many cubes are there?").confidence
             ```
         """
-        return _answered(*self.stream(self._asked(image, question), draws=draws, seed=seed))
+        asked = self._asked(image, question, self._last_asked.picture)
+        predictive = self._ready_for(asked, draws, seed, gold_scenes=False)
+        predictive = self._last_asked.predictive(predictive, self._networks, self._state, self.config)
+        return _answered(*self._stream(predictive, asked, gold_scenes=False, jobs=1))
 
     def explain(self, image: ImageSource, question: str, *, draws: int = 100, seed: int = 0) -> "Figure":
         """The answer that `ask` gives, with each step drawn over the image.
@@ -782,16 +792,17 @@ class Estimator:
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
-        vars(twin).update(vars(self))
+        vars(twin).update(vars(self), _last_asked=LastAsked())
         return twin
 
     def __getstate__(self) -> dict[str, Any]:
         """For joblib's workers. The networks travel as their weights."""
         weights = {name: tensor.cpu() for name, tensor in self._networks.state_dict().items()}
-        return vars(self) | {"_networks": weights and (self._networks["model"].vocabulary, weights)}
+        networks = weights and (self._networks["model"].vocabulary, weights)
+        return vars(self) | {"_networks": networks, "_last_asked": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state, _networks=Components())
+        vars(self).update(state, _networks=Components(), _last_asked=LastAsked())
         if state["_networks"]:
             self._rebuild(*state["_networks"])
 
@@ -1021,10 +1032,10 @@ class Estimator:
             _log.warning(f"The confidences are not recalibrated: {misfit}.")
         return lambda prediction: prediction
 
-    def _asked(self, image: ImageSource, question: str) -> Split:
+    def _asked(self, image: ImageSource, question: str, reader: Callable = read_image) -> Split:
         question_words(question)
         name = os.fspath(image) if isinstance(image, str | os.PathLike) else "image"
-        return Split(self.domain, name, [Question(0, question, name)], GivenImages({name: image}))
+        return Split(self.domain, name, [Question(0, question, name)], GivenImages({name: image}, reader))
 
     def _result_of(self, image: ImageSource, question: str, draws: int, seed: int) -> Result:
         result = self.predict(self._asked(image, question), draws=draws, seed=seed)

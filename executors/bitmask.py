@@ -245,10 +245,15 @@ class DrawnRuns:
 
     @classmethod
     def of(
-        cls, domain: Domain, drawn: Int[Tensor, "draws questions steps"], scene: Scene, image_of: Tensor
+        cls,
+        domain: Domain,
+        drawn: Int[Tensor, "draws questions steps"],
+        scene: Scene | PackedScenes,
+        image_of: Tensor,
     ) -> "DrawnRuns":
         """`scene` has as many draws as the programs, or one that they share."""
-        (draws, questions), scenes = drawn.shape[:2], PackedScenes.of(domain, scene)
+        draws, questions = drawn.shape[:2]
+        scenes = scene if isinstance(scene, PackedScenes) else PackedScenes.of(domain, scene)
         images, rows = image_of.repeat(draws), drawn.flatten(0, 1)
         first, program_of = distinct_rows(torch.cat([images[:, None], rows], -1))
         draw = torch.arange(draws, device=drawn.device).repeat_interleave(questions)

@@ -49,10 +49,13 @@ class CBNSModel(ProgramModel):
         self.framing: Framing | None = None
         self.screen: Screen | None = None  # of a pretrained detector's proposals
 
-    def forward(self, batch: Batch, executor: Executor = execute) -> SequenceDistribution | None:
+    def forward(
+        self, batch: Batch, executor: Executor = execute, scene: Scene | None = None
+    ) -> SequenceDistribution | None:
         """p(w) p(program | question, w) p(v) p(scene | image, v) p(answer | program, scene).
 
-        It gives p(program | question, w), on which the parser's further losses build.
+        It gives p(program | question, w), on which the parser's further losses build. A `scene` that
+        an earlier call drew of the same images is not drawn again.
         """
         parses, program = None, batch.programs
         if batch.words is not None:
@@ -63,9 +66,9 @@ class CBNSModel(ProgramModel):
         if parses and batch.questions:
             with questions, poutine.mask(mask=True if batch.labelled is None else batch.labelled):
                 program = pyro.sample("program", parses, obs=batch.programs)
-        if batch.scenes:
+        if batch.scenes and scene is None:
             scene = self._scene(batch)
-        if program is not None and batch.scenes:
+        if program is not None and scene is not None:
             with questions:
                 observe_answer(executor(self.domain, program, scene, batch.image_of), batch.answers)
         return parses

@@ -1,15 +1,17 @@
 """Images as uint8 RGB tensors of the size that a domain's perception sees."""
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import cached_property
+from io import BytesIO
 from pathlib import Path
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 from jaxtyping import Float, UInt8
-from PIL import Image, ImageOps, ImageStat
+from PIL import ExifTags, Image, ImageOps, ImageStat
 from torch import Tensor
 from torch.nn.functional import pad
 
@@ -17,6 +19,7 @@ from cbns.domains.data.names import match_names, name_finder
 from cbns.executors.errors import InputError
 
 MAX_PIXELS = 80_000_000
+_MOST_KEPT = 200_000_000  # bytes
 
 Size = tuple[int, int]  # width, height
 ImageSource = str | os.PathLike[str] | Image.Image | np.ndarray | Tensor
@@ -41,12 +44,52 @@ class Images(Protocol):
 
 def read_image(source: ImageSource, size: Size | None = None) -> Picture:
     """From any file that Pillow reads, a Pillow image, an RGB array, or a channels-first tensor."""
+    with _refusing(source):
+        if isinstance(source, str | os.PathLike):
+            return _from_file(source, size)
+        return _picture(source if isinstance(source, Image.Image) else _from_array(_as_array(source)), size)
+
+
+class LastPicture:
+    """As `read_image`, but it decodes nothing if it is given the same content as the last time."""
+
+    def __init__(self) -> None:
+        self._last: tuple[tuple, Picture] | None = None
+
+    def __call__(self, source: ImageSource, size: Size) -> Picture:
+        with _refusing(source):
+            if (content := _content(source)) is None:
+                return read_image(source, size)
+            if not self._last or self._last[0] != (size, content):
+                # From the bytes that were compared, as the file may have changed since.
+                picture = _from_file(BytesIO(content), size) if isinstance(content, bytes) else None
+                self._last = (size, content), picture or read_image(source, size)
+        return self._last[1]
+
+
+def _content(source: ImageSource) -> bytes | tuple | None:
+    """A copy of all that decides its picture, unless it is too large to keep or can be read only once."""
+    if isinstance(source, str | os.PathLike):
+        file = Path(source)
+        return file.read_bytes() if file.is_file() and file.stat().st_size <= _MOST_KEPT else None
+    if not isinstance(source, Image.Image):
+        array = _as_array(source)
+        stored = array.transpose(np.argsort(array.strides)[::-1])  # as it lies in memory, which is quicker
+        layout = array.dtype, array.shape, array.strides
+        return (layout, stored.tobytes()) if array.nbytes <= _MOST_KEPT else None
+    if 4 * source.width * source.height > _MOST_KEPT:
+        return None
+    pixels, colours = source.tobytes(), (source.getpalette(None), source.info.get("transparency"))
+    return source.mode, source.size, pixels, colours, _orientation(source)
+
+
+@contextmanager
+def _refusing(source: ImageSource) -> Iterator[None]:
     name = source if isinstance(source, str | os.PathLike) else "the image"
     try:
-        if isinstance(source, str | os.PathLike):
-            with Image.open(source) as image:
-                return _picture(image, size)
-        return _picture(source if isinstance(source, Image.Image) else _from_array(source), size)
+        yield
+    except InputError:
+        raise
     except Image.UnidentifiedImageError:
         raise InputError(f"{name}: not an image") from None
     except Image.DecompressionBombError:
@@ -59,10 +102,19 @@ def as_pillow(pixels: UInt8[Tensor, "3 height width"]) -> Image.Image:
     return Image.fromarray(pixels.permute(1, 2, 0).numpy())
 
 
-def _from_array(source: np.ndarray | Tensor) -> Image.Image:
+def _from_file(file: str | os.PathLike[str] | BytesIO, size: Size | None) -> Picture:
+    with Image.open(file) as image:
+        return _picture(image, size)
+
+
+def _as_array(source: np.ndarray | Tensor) -> np.ndarray:
     if isinstance(source, Tensor):
         source = source.detach().cpu().movedim(0, -1).squeeze(-1).numpy()
-    return Image.fromarray(as_bytes(np.asarray(source)))
+    return np.asarray(source)
+
+
+def _from_array(pixels: np.ndarray) -> Image.Image:
+    return Image.fromarray(as_bytes(pixels))
 
 
 def as_bytes(pixels: np.ndarray) -> UInt8[np.ndarray, "..."]:
@@ -78,7 +130,9 @@ def as_bytes(pixels: np.ndarray) -> UInt8[np.ndarray, "..."]:
 def _picture(image: Image.Image, size: Size | None) -> Picture:
     if image.width * image.height > MAX_PIXELS:
         raise Image.DecompressionBombError
-    image = ImageOps.exif_transpose(image)
+    image.load()  # a PNG's orientation may come after its pixels
+    if _orientation(image) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I;16"):  # Pillow would clip these at 255
         image = Image.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     image = image if image.mode in ("RGB", "RGBA") else image.convert("RGBA")
@@ -86,8 +140,13 @@ def _picture(image: Image.Image, size: Size | None) -> Picture:
     if image.mode == "RGBA" and image.getchannel("A").getextrema()[0] != 255:
         # What is transparent is background, whose colour is the commonest.
         rgb = Image.composite(rgb, Image.new("RGB", rgb.size, tuple(ImageStat.Stat(rgb).median)), image)
-    rgb = rgb.resize(size or image.size, Image.Resampling.BICUBIC)
+    if size and size != image.size:
+        rgb = rgb.resize(size, Image.Resampling.BICUBIC)
     return Picture(torch.from_numpy(np.array(rgb)).permute(2, 0, 1), image.size)
+
+
+def _orientation(image: Image.Image) -> object:
+    return image.getexif().get(ExifTags.Base.Orientation, 1)
 
 
 def file_names(folder: Path) -> list[str]:
@@ -124,8 +183,10 @@ class ImageFolder:
 
 
 class GivenImages:
-    def __init__(self, sources: Mapping[str, ImageSource]) -> None:
-        self.sources = sources
+    def __init__(
+        self, sources: Mapping[str, ImageSource], reader: Callable[[ImageSource, Size], Picture] = read_image
+    ) -> None:
+        self.sources, self.reader = sources, reader
 
     def __contains__(self, name: str) -> bool:
         return name in self.sources
@@ -133,7 +194,7 @@ class GivenImages:
     def read(self, name: str, size: Size) -> Picture:
         if name not in self.sources:
             raise InputError(f"{name}: the image is missing")
-        return read_image(self.sources[name], size)
+        return self.reader(self.sources[name], size)
 
     def only(self, names: Iterable[str]) -> Images:
         return GivenImages({name: self.sources[name] for name in names if name in self})

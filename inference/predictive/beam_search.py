@@ -8,7 +8,7 @@ from torch import Tensor
 
 from cbns.executors.domain import END
 from cbns.executors.grammar import DEAD, DONE, START
-from cbns.models.parsers.sequences import Reading
+from cbns.models.parsers.guessing import Written, token_log_probs
 from cbns.models.parsers.transducer import SequenceNetwork
 
 
@@ -58,11 +58,13 @@ def beam_search(
 
 
 def under_each_draw(
-    network: SequenceNetwork, weights: Float[Tensor, "draws hidden inputs"], reading: Reading
+    network: SequenceNetwork,
+    weights: Float[Tensor, "draws hidden inputs"],
+    written: Written,
+    rows: int,
+    dtype: torch.dtype = torch.float64,
 ) -> Float[Tensor, "draws rows"]:
-    """In float64, as a float32 softmax is exactly 1 long before the draws agree."""
-    running = reading.running
-    logits = network.head(reading.features[running], weights[:, None]).double()
-    log_probs = logits.masked_fill_(~reading.allowed[running], -torch.inf).log_softmax(-1)
-    chosen = log_probs.take_along_dim(reading.tokens[running][None, :, None], -1)[..., 0]
-    return chosen.new_zeros(len(weights), *running.shape).masked_scatter_(running, chosen).sum(-1)
+    """By default in float64, as a float32 softmax is exactly 1 long before the draws agree."""
+    each = token_log_probs(network, written, weights, dtype).double()
+    by_step = each.new_zeros(rows, network.grammar.max_steps, len(weights))
+    return by_step.index_put_((written.row, written.step), each).sum(1).T

@@ -34,8 +34,8 @@ from cbns.inference.predictive.paper_scores import (
     ScoredScenes,
     decide,
     likeliest_scenes,
+    program_scores,
     ranked_beams,
-    rescored,
 )
 from cbns.inference.predictive.prediction import PaperScores, Prediction
 from cbns.inference.predictive.programs import (
@@ -50,7 +50,7 @@ from cbns.inference.predictive.programs import (
 )
 from cbns.inference.predictive.reasons import Reasons, typical_draws
 from cbns.inference.predictive.traces import PosteriorTrace
-from cbns.models.bayesian import weight_site
+from cbns.models.bayesian import IMAGES, weight_site
 from cbns.models.cbns import CBNSModel
 from cbns.models.perception.scenes import UNKNOWN_KIND
 from cbns.models.program_model import PARSER, PERCEPTION
@@ -123,14 +123,22 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
 
     def _trace(self, asked: QuestionBatch, batch: Batch, chunk: Chunk, **options: Any) -> PosteriorTrace:
         """With the bit-mask executor in the model, and what that executor did."""
-        runs = []
+        runs, kept = [], self._of_chunk(batch, chunk)
+        scenes, sites = kept.get("scenes", (None, {}))
 
         def on_bit_masks(domain: Domain, programs: Tensor, scene: Scene, image_of: Tensor) -> Execution:
-            runs.append(DrawnRuns.of(domain, programs.expand(chunk.size, len(image_of), -1), scene, image_of))
+            programs = programs.expand(chunk.size, len(image_of), -1)
+            runs.append(DrawnRuns.of(domain, programs, scenes or scene, image_of))
             return runs[0].execution(domain)
 
-        trace = super()._trace(asked, batch, chunk, executor=on_bit_masks)
-        return replace(trace, runs=runs[0])
+        trace = super()._trace(asked, batch, chunk, executor=on_bit_masks, scene=scenes and scenes.scene)
+        of_images = {
+            name: site
+            for name, site in trace.sites.items()
+            if any(frame.name == IMAGES for frame in site["cond_indep_stack"])
+        }
+        kept.setdefault("scenes", (runs[0].scenes, of_images))
+        return replace(trace, sites={**trace.sites, **sites}, runs=runs[0])
 
     def whole_batch(self, split: Split, observe: bool, gold_scenes: bool, programs: bool) -> Batch:
         if not observe:
@@ -164,7 +172,9 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         of_answer = vote.weights * (drawn.guesses.cpu().numpy() == vote.best)
         of_answer /= of_answer.sum(0).clip(min=np.finfo(float).tiny)
         ambiguous = (of_answer * drawn.ambiguous.cpu().numpy()).sum(0)
-        strange, any_unknown = self._strange(batch, shown.first_scenes, first), drawn.any_unknown()
+        if "strange" not in (kept := self._of_chunk(batch, self.rounds[0][0])):
+            kept["strange"] = self._strange(batch, shown.first_scenes, first)
+        strange, any_unknown = kept["strange"], drawn.any_unknown()
         frames = getattr(first.batch.features, "frames", None)
         predictions = []
         for row, (question, image) in enumerate(zip(questions, batch.image_of.tolist(), strict=True)):
@@ -229,6 +239,7 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         eligible = (wanted | ~wanted.any(0)).split([chunk.size for chunk in chunks])
         shown_in = torch.stack([some.float().mean(0) for some in eligible]).argmax(0).tolist()
         first, reasons, scenes = trace_of(chunks[0]), dict[int, Reasons](), dict[int, ScoredScenes]()
+        parses = [trace_of(chunk).sites["program"]["fn"] for chunk in self.rounds[0]]
         parsers = self.paper_draws(PARSER)
         if first.conditioned.keys() & set(map(weight_site, self.guide.layers_of(PARSER))):
             parsers = [self._as_traced(chunk, trace_of(chunk), PARSER) for chunk in self.rounds[0]]
@@ -237,7 +248,9 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
             centres = self._slot_centres(asked, batch, trace)
             typical = typical_draws(domain, trace.runs, eligible[number], centres, unknown_slots(trace))
             reasons |= {row: typical[row] for row, chosen in enumerate(shown_in) if chosen == number}
-            scenes[number] = self.scored_scenes(batch, chunks[number], trace)
+            if "scored" not in (kept := self._of_chunk(batch, chunks[number])):
+                kept["scored"] = self.scored_scenes(batch, chunks[number], trace)
+            scenes[number] = kept["scored"]
 
         # The paper's decision has no site for a program or a scene, so it would ignore a handler's.
         if not self.model.parts.voting and set(first.conditioned) <= set(map(weight_site, self.model.priors)):
@@ -249,12 +262,11 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
                 if not vote.fails[row] or why.failed:
                     reasons[row], shown_in[row] = why, 0
         in_order = [reasons[row] for row in range(len(shown_in))]
-        programs = rescored(
-            parsers, batch.words, domain.encode(why.program for why in in_order).to(self.device)
-        )
+        shown = domain.encode(why.program for why in in_order).to(self.device)
+        programs = program_scores(parsers, batch.words, shown, parses)
         slots = {number: scene.scores.tolist() for number, scene in scenes.items()}
         rows = zip(programs, shown_in, batch.image_of.tolist(), strict=True)
-        return vote, Shown(in_order, [(one.confidence, slots[n][image]) for one, n, image in rows], scenes[0])
+        return vote, Shown(in_order, [(one, slots[n][image]) for one, n, image in rows], scenes[0])
 
     def _finished(
         self, prediction: Prediction, vote: Vote, row: int, asked: QuestionBatch, trace: PosteriorTrace

@@ -17,9 +17,9 @@ from torch.nn.functional import pad
 from cbns.domains.data.vocabulary import UNKNOWN
 from cbns.executors.domain import END
 from cbns.executors.interpreter import distinct_rows
+from cbns.models.parsers.guessing import by_length
 from cbns.models.parsers.reconstructors import Reconstructor, as_target
 
-_ROWS_AT_ONCE = 512
 _BY_CHANCE = 1.0  # nats, by which the two probabilities of a word often differ when nothing is amiss
 _MOST_UNEXPLAINED, _NAMED = 4.0, 0.4  # nats for an answer, and a named word's share of the worst word's
 
@@ -72,11 +72,13 @@ def _by_word(
     checker: Reconstructor, words: Int[Tensor, "rows words"], programs: Int[Tensor, "rows steps"]
 ) -> Float[Tensor, "rows places"]:
     """An unknown word has its own doubt, and counts for nothing here."""
-    found = []
-    for some_words, some_programs in zip(
-        words.split(_ROWS_AT_ONCE), programs.split(_ROWS_AT_ONCE), strict=True
-    ):
-        questions = checker(some_programs)
-        log_probs = questions.by_step(questions.read(as_target(some_words)))
-        found.append(pad(log_probs, (0, words.shape[-1] + 1 - log_probs.shape[-1])))
-    return torch.cat(found).masked_fill(pad(words == UNKNOWN, (0, 1)), 0)
+    found = checker.weight.new_zeros(len(words), words.shape[-1] + 1)
+    for rows, some in by_length(words):
+        written = checker(programs[rows]).read(as_target(some)).written()
+        logits = checker.head.paired(written.features, checker.weight).masked_fill_(
+            ~written.allowed, -torch.inf
+        )
+        found[rows[written.row], written.step] = logits.log_softmax(-1).gather(1, written.token[:, None])[
+            :, 0
+        ]
+    return found.masked_fill(pad(words == UNKNOWN, (0, 1)), 0)

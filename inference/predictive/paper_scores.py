@@ -142,7 +142,7 @@ def rescored(
     each, disagreement = [], []
     for model, weights in parsers:
         reading = SequenceDistribution(model.parser, words, weights[0]).read(programs)
-        each.append(under_each_draw(model.parser, weights, reading))
+        each.append(under_each_draw(model.parser, weights, reading.written(), len(words)))
         disagreement.append(reading.agreement_loss().double())
     log_probs, parts = torch.cat(each), model.parts
     columns = (
@@ -153,6 +153,26 @@ def rescored(
     )
     rows = zip(programs.cpu(), torch.stack(columns, -1).tolist(), strict=True)
     return [Candidate(model.domain.decode(ids), *scores) for ids, scores in rows]
+
+
+@torch.no_grad()
+def program_scores(
+    parsers: Sequence[Member],
+    words: Int[Tensor, "rows words"],
+    programs: Int[Tensor, "rows steps"],
+    drawn_from: Sequence[object],
+) -> list[float]:
+    """Eq. 10 alone, for which float32 will do.
+
+    A distribution that the programs were `drawn_from` has read most of them already.
+    """
+    known = {one.network: one for one in drawn_from if isinstance(one, SequenceDistribution)}
+    each = []
+    for model, weights in parsers:
+        parses = known.get(model.parser) or SequenceDistribution(model.parser, words, weights[0])
+        written = parses.of(words).written(programs)
+        each.append(under_each_draw(model.parser, weights, written, len(words), torch.float32))
+    return steadiness(torch.cat(each), model.parts.program_confidence).tolist()
 
 
 def _beams(parsers: Sequence[Member], questions: Sequence[Words]) -> Iterator[list[Candidate]]:

@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from jaxtyping import Bool, Float, Int
 from pyro import poutine
-from torch import Tensor, nn
+from pyro.poutine.runtime import am_i_wrapped
+from torch import Tensor
 
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import UNLABELLED, Question, Split
@@ -50,9 +51,7 @@ class Member(NamedTuple):
 
 @dataclass(frozen=True)
 class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
-    _features: dict[tuple[int, nn.Module], tuple[Tensor, Any]] = field(
-        default_factory=dict, init=False, repr=False
-    )
+    _last_images: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)
 
     @torch.no_grad()
     def parse(self, questions: Sequence[Words], width: int = BEAM_WIDTH) -> list[list[tuple[Program, float]]]:
@@ -108,13 +107,27 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
         if batch.images is None:
             return batch
         if not all(map(self.model.follows_features, self.guide.layers_of(PERCEPTION))):
-            return replace(batch, features=self.model_of(chunk, values).features(batch))
-        key = id(batch.images), self.guides[chunk.component].model.perception
-        if key not in self._features:
-            if any(images is not batch.images for images, _ in self._features.values()):
-                self._features.clear()
-            self._features[key] = batch.images, self.guides[chunk.component].model.features(batch)
-        return replace(batch, features=self._features[key][1])
+            kept, key, model = self._of_chunk(batch, chunk), "features", self.model_of(chunk, values)
+        else:
+            model = self.guides[chunk.component].model
+            kept, key = self._of_images(batch), model.perception
+        if key not in kept:
+            kept[key] = model.features(batch)
+        return replace(batch, features=kept[key])
+
+    def _of_images(self, batch: Batch) -> dict[Hashable, Any]:
+        """A place for what is made of the images alone. It is emptied when a batch has other images."""
+        seen = batch.images, batch.sizes
+        if not all(map(_same, seen, self._last_images.get("seen", (None, None)))):
+            self._last_images.clear()
+        self._last_images["seen"] = seen
+        return self._last_images
+
+    def _of_chunk(self, batch: Batch, chunk: Chunk) -> dict[Hashable, Any]:
+        """Likewise, for what a chunk's draws make of them. Nothing is kept that a handler may change."""
+        if batch.images is None or chunk.round or am_i_wrapped():
+            return {}
+        return self._of_images(batch).setdefault(chunk, {})
 
     def attention(self, asked: Split, program: str) -> list[Float[np.ndarray, "rows columns"] | None]:
         """On one question's image, each step's map, if the model attends to anything."""
@@ -152,6 +165,10 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
         return seen * (sizes / torch.tensor(self.model.domain.layout.image_size))[:, None]
 
 
+def _same(one: Tensor | None, other: Tensor | None) -> bool:
+    return one is other or (one is not None and other is not None and torch.equal(one, other))
+
+
 def shared_beam(
     parsers: Sequence[Member], words: Int[Tensor, "questions words"], width: int
 ) -> tuple[Int[Tensor, "questions width steps"], Float[Tensor, "questions width"]]:
@@ -178,7 +195,7 @@ def beam_log_probs(
 ) -> Float[Tensor, "draws questions width"]:
     """Of each candidate under each draw."""
     parses = SequenceDistribution(model.parser, words[present.nonzero()[:, 0]], weights[0])
-    each = under_each_draw(model.parser, weights, parses.read(programs[present]))
+    each = under_each_draw(model.parser, weights, parses.written(programs[present]), len(parses.words))
     return each.new_full((len(each), *present.shape), -torch.inf).masked_scatter_(present, each)
 
 

@@ -16,7 +16,11 @@ from torch.nn.functional import pad
 from cbns.executors.domain import END
 from cbns.executors.grammar import DONE, START
 from cbns.executors.interpreter import distinct_rows
+from cbns.models.parsers.guessing import Written, by_length, chance_of_others, guessed, trimmed
 from cbns.models.parsers.transducer import SequenceNetwork
+
+_GUESSING_DRAWS = 16  # whose mean is near enough to that of all
+_MOST_DOUBTS = 4  # in one draw of a sequence; with more, it is quicker to write it anew
 
 
 class Reading(NamedTuple):
@@ -33,6 +37,10 @@ class Reading(NamedTuple):
     def running(self) -> Bool[Tensor, "rows steps"]:
         """Up to the step that writes END."""
         return pad(self.tokens[:, :-1] != END, (1, 0), value=True)
+
+    def written(self) -> Written:
+        row, step = self.running.nonzero(as_tuple=True)
+        return Written(row, step, *(part[row, step] for part in (self.tokens, self.features, self.allowed)))
 
     def agreement_loss(self) -> Float[Tensor, "rows"]:
         """Eq. 5 of Bao et al. (2023): the squared distance between the two networks' last states."""
@@ -68,12 +76,15 @@ class SequenceDistribution(OverSequences):
         """Without `dropout`, the network has none even while it trains."""
         self.network, self.words, self.weight, self.dropout = network, words, weight, dropout
         self._readings: list[tuple[Tensor, Reading]] = []  # shared with the copies that plates make
+        self._guesses: list[tuple[Tensor, Written]] = []  # those of `icdf`, with their words and tokens
         batch_shape = torch.Size(broadcast_shape((*weight.shape[:-3], 1), words.shape[:-1]))
         super().__init__(batch_shape, torch.Size([network.grammar.max_steps]), validate_args=False)
 
     def of(self, words: Int[Tensor, "... questions words"], dropout: bool = True) -> "SequenceDistribution":
         """For other questions, under the same weights."""
-        return SequenceDistribution(self.network, words, self.weight, dropout and self.dropout)
+        other = SequenceDistribution(self.network, words, self.weight, dropout and self.dropout)
+        other._guesses = self._guesses
+        return other
 
     def log_prob(self, value: Int[Tensor, "... #questions steps"]) -> Float[Tensor, "... #questions"]:
         with self._mode():
@@ -112,6 +123,24 @@ class SequenceDistribution(OverSequences):
         states = features[..., : summary.shape[-1]]
         return Reading(shape, programs, self.network.dropout(features), allowed, summary, states)
 
+    @torch.no_grad()
+    def written(self, value: Int[Tensor, "questions steps"]) -> Written:
+        """The steps that its probability depends on. The network does not run again for a guess of `icdf`."""
+        asked, found = torch.cat([self.words, value], -1), list[Written]()
+        unread = torch.arange(len(value), device=value.device)
+        for rows, guess in self._guesses:
+            if rows.shape[1] == asked.shape[1]:
+                first, kind = distinct_rows(torch.cat([rows, asked]))
+                same = first[kind[len(rows) :]]
+                row, place = (same[:, None] == guess.row).nonzero(as_tuple=True)
+                found.append(guess.at(place)._replace(row=row))
+                unread = unread[same >= len(rows)]
+        for some, words in by_length(self.words[unread]) if len(unread) else ():
+            read = SequenceDistribution(self.network, words, self.network.head.weight_template())
+            part = read.read(value[unread[some]]).written()
+            found.append(part._replace(row=unread[some][part.row]))
+        return Written.joined(found)
+
     def score(self, reading: Reading) -> Float[Tensor, "... questions"]:
         return self.by_step(reading).sum(-1).view(reading.shape)
 
@@ -126,11 +155,60 @@ class SequenceDistribution(OverSequences):
 
     def sample(self, sample_shape: tuple[int, ...] = ()) -> Int[Tensor, "... questions steps"]:
         with self._mode():
-            return self.icdf(torch.rand(self.shape(torch.Size(sample_shape)), device=self.words.device))
+            return self.in_turn(torch.rand(self.shape(torch.Size(sample_shape)), device=self.words.device))
 
     @torch.no_grad()
     def icdf(self, value: Float[Tensor, "... questions steps"]) -> Int[Tensor, "... questions steps"]:
-        """Ancestral sampling from uniform noise.
+        """What `in_turn` gives, but sooner where most draws agree.
+
+        One sequence is guessed for each question. Only the draws that depart from it go token by token.
+        """
+        by_draw = value.dim() == 3 and self.words.shape[:-1] == value.shape[1:2] and len(value) > 1
+        if not by_draw or self.network.noisy or value.device.type != "cpu":
+            return self.in_turn(value)
+        weights = self.weight.reshape(-1, *self.weight.shape[-2:])
+        guess = guessed(self.network, self.words, weights[:_GUESSING_DRAWS].mean(0))
+        tokens = guess.sequences(*value.shape[1:])
+        guess = guess.choices()
+        self._guesses[:] = [(torch.cat([self.words, tokens], -1), guess)]
+        programs, departing = tokens.repeat(len(value), 1, 1), self._departing(guess, weights, value)
+        if departing.any():
+            draw, question = departing.any(1).nonzero(), departing.any(0).nonzero()[:, 0]
+            words, wanted = trimmed(self.words[question]), departing[draw, question]
+            others = SequenceDistribution(self.network, words, _of_draws(weights, draw[:, 0])[:, None])
+            programs[departing] = others.in_turn(value[draw, question], wanted)[wanted]
+        return programs
+
+    def _departing(
+        self,
+        guess: Written,
+        weights: Float[Tensor, "#draws hidden inputs"],
+        value: Float[Tensor, "draws questions steps"],
+    ) -> Bool[Tensor, "draws questions"]:
+        """Those that may write something else than the guess.
+
+        A draw writes the guessed token if its noise is farther from 0 and from 1 than all the other tokens
+        are likely. Where a bound leaves that in doubt, the token is drawn.
+        """
+
+        def count(marked: Tensor) -> Tensor:
+            return torch.zeros(value.shape[:2], dtype=torch.long).index_add_(1, guess.row, marked.long())
+
+        noise = value[:, guess.row, guess.step]
+        doubted = ~(noise.minimum(1 - noise) > chance_of_others(self.network, guess, weights).T)
+        departing = count(doubted) > _MOST_DOUBTS
+        doubted &= ~departing[:, guess.row]
+        if len(draw := doubted.any(1).nonzero()[:, 0]):
+            place, weight = _first(doubted[draw]), _of_draws(weights, draw).expand(len(draw), -1, -1)
+            token = self._next(guess.features, guess.allowed, place, weight, noise[draw[:, None], place])
+            doubted[draw[:, None], place] = token != guess.token[place]
+        return departing | (count(doubted) > 0)
+
+    @torch.no_grad()
+    def in_turn(
+        self, value: Float[Tensor, "... questions steps"], wanted: Bool[Tensor, "... questions"] | None = None
+    ) -> Int[Tensor, "... questions steps"]:
+        """Ancestral sampling from uniform noise. The sequences that are not `wanted` may be left out.
 
         On a CPU, draws that agree so far share one run of the decoder, and each draw drops the questions that
         it has finished. A GPU is quicker to run every row than to wait for a count of them.
@@ -146,6 +224,9 @@ class SequenceDistribution(OverSequences):
         live, state = torch.arange(noise.shape[1], device=noise.device).expand_as(prefix), state[question]
         previous, stack = torch.full_like(question, END), torch.full_like(question, START)
         read = memory.rows(question)
+        if wanted is not None and thrifty:
+            live = _first(wanted.reshape(prefix.shape))
+            prefix = prefix.gather(1, live)
         for step in range(grammar.max_steps):
             features, state = self.network.decode(read, state, previous[:, None], stack[:, None])
             uniform = noise[..., step].gather(1, live)
@@ -155,9 +236,9 @@ class SequenceDistribution(OverSequences):
                 previous, stack = token.flatten(), grammar.successor[stack, token.flatten()]
                 continue
             ended = grammar.successor[stack[prefix], token] == DONE
-            if not (width := int((~ended).sum(1).max())):
+            if ended.all():
                 break
-            kept, tokens = ended.byte().argsort(dim=1, stable=True)[:, :width], grammar.successor.shape[1]
+            kept, tokens = _first(~ended), grammar.successor.shape[1]
             longer, prefix = (prefix * tokens + token).gather(1, kept).unique(return_inverse=True)
             live, parent, previous = live.gather(1, kept), longer // tokens, longer % tokens
             read, state, stack = read.rows(parent), state[parent], grammar.successor[stack[parent], previous]
@@ -191,6 +272,18 @@ class SequenceDistribution(OverSequences):
     def _weights(self, batch_shape: torch.Size) -> Float[Tensor, "draws hidden inputs"]:
         shape = self.weight.shape[-2:]
         return self.weight.expand(*batch_shape[:-1], 1, *shape).reshape(-1, *shape)
+
+
+def _of_draws(
+    weights: Float[Tensor, "draws hidden inputs"], chosen: Int[Tensor, "chosen"]
+) -> Float[Tensor, "#chosen hidden inputs"]:
+    """One weight may serve all the draws."""
+    return weights if len(weights) in (1, len(chosen)) else weights.index_select(0, chosen)
+
+
+def _first(marked: Bool[Tensor, "draws places"]) -> Int[Tensor, "draws most"]:
+    """The places of each row's marks. A row with fewer than the most is filled up with other places."""
+    return (~marked).byte().argsort(dim=1, stable=True)[:, : int(marked.sum(1).max())]
 
 
 def pick_category(

@@ -1,0 +1,123 @@
+"""Most draws write the same sequence. It is guessed once, and then tried under all the draws in one pass."""
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from cbns.domains.data.vocabulary import PAD
+from cbns.executors.domain import END
+from cbns.executors.grammar import DONE, START
+from cbns.models.parsers.transducer import SequenceNetwork
+
+_ALIKE = 100  # questions in a group: fewer have less padding, and more have less overhead
+_RUNS_AT_ONCE = 10_000  # of the head, whose results then stay in the CPU's cache
+# What rounding may do to the gap between two logits: in nats, and as a share of the largest logit.
+_LEAST_ERROR, _ERROR_SHARE = 0.25, 2**-7
+_ROUNDING, _UNDERFLOW = 1e-5, 1e-30  # of a sum of probabilities, and of one of exponentials
+_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+_QUICK_BFLOAT16 = bool(_CPU.get("avx512_bf16") or _CPU.get("amx_bf16"))
+
+
+class Written(NamedTuple):
+    """The steps of some sequences up to their ends, in any order, as the random layer meets them."""
+
+    row: Int[Tensor, "places"]
+    step: Int[Tensor, "places"]
+    token: Int[Tensor, "places"]
+    features: Float[Tensor, "places features"]
+    allowed: Bool[Tensor, "places tokens"]
+
+    @classmethod
+    def joined(cls, parts: Sequence[tuple[Tensor, ...]]) -> "Written":
+        return cls(*(parts[0] if len(parts) == 1 else map(torch.cat, zip(*parts, strict=True))))
+
+    def at(self, places: Int[Tensor, "chosen"]) -> "Written":
+        return Written(*(field.index_select(0, places) for field in self))
+
+    def choices(self) -> "Written":
+        """Without the steps that the grammar forces, which have the probability 1."""
+        free = self.allowed.scatter(1, self.token[:, None], False).any(-1)
+        return self.at((free | (self.step == 0)).nonzero()[:, 0])  # so that some step is left
+
+    def sequences(self, rows: int, steps: int) -> Int[Tensor, "rows steps"]:
+        return self.token.new_full((rows, steps), END).index_put_((self.row, self.step), self.token)
+
+
+def by_length(
+    words: Int[Tensor, "rows words"],
+) -> Iterator[tuple[Int[Tensor, "some"], Int[Tensor, "some _"]]]:
+    """Groups of rows, and their words without the padding that only longer rows need."""
+    for rows in (words != PAD).sum(-1).argsort(stable=True).tensor_split(-(-len(words) // _ALIKE)):
+        yield rows, trimmed(words[rows])
+
+
+def trimmed(words: Int[Tensor, "rows words"]) -> Int[Tensor, "rows _"]:
+    return words[:, : int((words != PAD).any(0).cumsum(0).argmax()) + 1]
+
+
+def guessed(
+    network: SequenceNetwork, words: Int[Tensor, "rows words"], weight: Float[Tensor, "hidden inputs"]
+) -> Written:
+    """The likeliest token at each step."""
+    grammar, found = network.grammar, []
+    for rows, some in by_length(words):
+        memory, state = network.encode(some)
+        token, stack = torch.full_like(rows, END), torch.full_like(rows, START)
+        for step in range(grammar.max_steps):
+            features, state = network.decode(memory, state, token[:, None], stack[:, None])
+            features, allowed = features[:, 0], grammar.allowed(stack, step)
+            token = network.head.paired(features, weight).masked_fill_(~allowed, -torch.inf).argmax(-1)
+            found.append((rows, torch.full_like(rows, step), token, features, allowed))
+            stack = grammar.successor[stack, token]
+            if not len(kept := (stack != DONE).nonzero()[:, 0]):
+                break
+            if len(kept) < len(rows):
+                memory = memory.rows(kept)
+                rows, token, stack, state = (
+                    part.index_select(0, kept) for part in (rows, token, stack, state)
+                )
+    return Written.joined(found)
+
+
+def token_log_probs(
+    network: SequenceNetwork,
+    written: Written,
+    weights: Float[Tensor, "draws hidden inputs"],
+    dtype: torch.dtype = torch.float32,
+) -> Float[Tensor, "places draws"]:
+    """Of each token, given those before it."""
+    barred, token = torch.where(written.allowed, 0, -torch.inf)[:, None], written.token[:, None, None]
+    found = [
+        logits.add_(barred).log_softmax(-1, dtype).gather(-1, token.expand(-1, logits.shape[1], 1))
+        for logits in _logits(network, written, weights)
+    ]
+    return torch.cat(found, 1)[..., 0]
+
+
+def chance_of_others(
+    network: SequenceNetwork, written: Written, weights: Float[Tensor, "draws hidden inputs"]
+) -> Float[Tensor, "places draws"]:
+    """An upper bound on the probability of any token but the one that was written.
+
+    As it has room for rounding errors, it can be found in bfloat16 where that is quicker.
+    """
+    token, found = written.token[:, None], []
+    barred = torch.where(written.allowed.scatter(1, token, False), 0, -torch.inf).bfloat16()[:, None]
+    with torch.autocast("cpu", torch.bfloat16, enabled=_QUICK_BFLOAT16):
+        for logits in _logits(network, written, weights):
+            error = _LEAST_ERROR + _ERROR_SHARE * torch.stack(logits.aminmax()).abs().max().float()
+            own = logits.gather(-1, token[:, None].expand(-1, logits.shape[1], 1))[..., 0].float()
+            others = logits.add_(barred).exp_().sum(-1).float().clamp_(min=_UNDERFLOW)
+            found.append(others.log_() - own + error)
+    return torch.cat(found, 1).exp_() + _ROUNDING
+
+
+def _logits(
+    network: SequenceNetwork, written: Written, weights: Float[Tensor, "draws hidden inputs"]
+) -> Iterator[Tensor]:
+    """(places, draws, tokens), for a few of the draws at a time."""
+    for some in weights[:, None].split(max(_RUNS_AT_ONCE // max(len(written.token), 1), 1)):
+        yield network.head(written.features, some).transpose(0, 1)

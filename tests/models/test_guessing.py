@@ -1,0 +1,80 @@
+import pytest
+import torch
+
+import cbns
+from cbns.domains.data.vocabulary import Vocabulary
+from cbns.inference.predictive.beam_search import under_each_draw
+from cbns.models.parsers import guessing
+from cbns.models.parsers.parser import AttentionParser
+from cbns.models.parsers.sequences import SequenceDistribution
+
+
+@pytest.fixture(scope="module")
+def shipped():
+    """The parser, some questions, and draws of its weight. Words in a wrong order make it unsure."""
+    guide = cbns.CBNS.pretrained(device="cpu")._guides()[0]
+    questions = [question.words for question in cbns.generate("clevr", images=2)["train"][:12]]
+    words = guide.model.vocabulary.encode([*questions, questions[0], questions[1][::-1], questions[2][1::2]])
+    torch.manual_seed(0)
+    return guide.model.parser, words, guide.sample("parser", 60)[:, None]
+
+
+@pytest.fixture(params=[False, True], ids=["float32", "bfloat16"])
+def _precision(request, monkeypatch):
+    monkeypatch.setattr(guessing, "_QUICK_BFLOAT16", request.param)
+
+
+def both_ways(parses, draws):
+    """The noise is often near 0 or 1, where a draw departs from even a very likely token."""
+    noise = torch.rand(draws, len(parses.words), *parses.event_shape)
+    near = 10 ** (-5 * torch.rand(noise.shape))
+    noise = torch.where(torch.rand(noise.shape) < 0.1, torch.where(noise < 0.5, near, 1 - near), noise)
+    return parses.icdf(noise), parses.in_turn(noise)
+
+
+@pytest.mark.usefixtures("_precision")
+@pytest.mark.parametrize("weights", [60, 1])
+def test_the_draws_are_those_that_are_made_token_by_token(shipped, weights):
+    parser, words, weight = shipped
+    quick, plain = both_ways(SequenceDistribution(parser, words, weight[:weights]), 60)
+    assert torch.equal(quick, plain)
+    assert 0.01 < (plain != plain.mode(0).values).any(-1).float().mean() < 0.5
+
+
+@pytest.mark.usefixtures("_precision")
+@pytest.mark.parametrize("scale", [3, 1000])
+def test_a_few_wild_draws_are_not_taken_for_the_others(shipped, scale):
+    parser, words, weight = shipped
+    weight = weight.clone()
+    weight[[37, 58]] += scale * weight.std() * torch.randn_like(weight[:2])
+    assert torch.equal(*both_ways(SequenceDistribution(parser, words, weight), 60))
+
+
+@pytest.mark.parametrize("typed", [True, False])
+@pytest.mark.parametrize("scale", [1, 300])
+def test_an_untrained_parser_draws_alike_up_to_the_longest_program(typed, scale):
+    vocabulary = Vocabulary(["is", "red", "above"])
+    parser = AttentionParser(cbns.SHAPES, vocabulary, typed=typed).eval()
+    words = vocabulary.encode([("is", "red", "above", "red"), ("red",)])
+    weight = scale * (parser.head.initial_weight() + 0.003 * torch.randn(40, 1, *parser.head.weight_shape))
+    assert torch.equal(*both_ways(SequenceDistribution(parser, words, weight), 40))
+
+
+@pytest.mark.usefixtures("_precision")
+@torch.no_grad()
+def test_the_bound_holds_the_chance_of_the_other_tokens(shipped):
+    parser, words, weight = shipped
+    written = guessing.guessed(parser, words, weight[0, 0])
+    exact = -guessing.token_log_probs(parser, written, weight[:, 0], torch.float64).expm1()
+    bound = guessing.chance_of_others(parser, written, weight[:, 0])
+    assert (exact <= bound).all() and bound.median() < 0.05
+
+
+@torch.no_grad()
+def test_a_kept_guess_scores_as_a_new_reading_does(shipped):
+    parser, words, weight = shipped
+    parses = SequenceDistribution(parser, words, weight)
+    programs = parses.icdf(torch.rand(60, len(words), *parses.event_shape))[0].clone()
+    programs[3] = programs[4]  # which is not its guess
+    kept = under_each_draw(parser, weight[:, 0], parses.written(programs), len(words))
+    torch.testing.assert_close(kept.float(), parses.log_prob(programs), atol=1e-3, rtol=1e-4)
