@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -117,6 +118,19 @@ def in_batches(split: Split, gold_scenes: bool, size: int) -> Iterator[QuestionB
             usable += image not in asked.faults
     if asked.questions:
         yield asked
+
+
+def read_ahead(batches: Iterator[QuestionBatch]) -> Iterator[QuestionBatch]:
+    """Where torch may use more than one thread, one decodes the next batch's images during this batch."""
+    if torch.get_num_threads() == 1:
+        yield from batches
+        return
+    with ThreadPoolExecutor(1) as reader:
+        asked = next(batches, None)
+        while asked:
+            coming = reader.submit(next, batches, None)
+            yield asked
+            asked = coming.result()
 
 
 def usable_rows(split: Split, gold_scenes: bool) -> list[int]:

@@ -34,6 +34,7 @@ from cbns.inference.predictive.batches import (
     in_batches,
     most_images,
     progress_bar,
+    read_ahead,
     shards,
 )
 from cbns.inference.predictive.chunks import DRAWS_AT_ONCE, Chunk, in_rounds
@@ -123,7 +124,7 @@ class PosteriorPredictive(Generic[AnyModel]):
         ready = dict[int, Prediction]()
         turn = 0
         waiting = iter(order)
-        for asked in in_batches(shard[order], gold_scenes, self._batch_size(1)):
+        for asked in read_ahead(in_batches(shard[order], gold_scenes, self._batch_size(1))):
             ready |= {next(waiting): prediction for prediction in self._predictions(asked)}
             advance(len(asked.questions))
             while turn in ready:
