@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from cbns.executors.domain import END, Domain
 from cbns.executors.errors import InputError
+from cbns.executors.tables import once_for_a_domain
 
 DEAD, DONE, START = 0, 1, 2
 _MOST_STACKS = 5000  # the built-in operations stay far below
@@ -28,7 +29,7 @@ class Automaton(nn.Module):
         # NumPy reads a long list several times as fast.
         self.register_buffer("successor", torch.from_numpy(np.array(successor, np.int64)), persistent=False)
         self.register_buffer("steps_to_finish", torch.tensor(steps_to_finish), persistent=False)
-        self.register_buffer("steps_after", self.steps_to_finish.int()[self.successor], persistent=False)
+        self.register_buffer("steps_after", self.steps_to_finish.short()[self.successor], persistent=False)
 
     def allowed(self, state: Int[Tensor, "*rows"], step: int | Tensor) -> Bool[Tensor, "*rows tokens"]:
         """Which tokens may stand at `step`, counted from 0."""
@@ -67,27 +68,7 @@ class Grammar(Automaton):
     """Allows a token only if the program can still end in one answer within `max_steps`."""
 
     def __init__(self, domain: Domain) -> None:
-        distance = _completable_stacks(domain)
-        if () not in distance:
-            raise InputError(f"the operations of {domain.name!r} make no program within max_steps")
-        stacks = sorted(distance, key=lambda stack: (len(stack), stack))
-        state = {stack: number for number, stack in enumerate(stacks, START)}
-        successor = [[DEAD] * (1 + len(domain.tokens)) for _ in range(START + len(stacks))]
-        successor[DONE][END] = DONE
-        signatures = [(token.inputs, token.output) for token in domain.tokens]
-        distinct = set(signatures)
-        for stack in stacks:
-            after = {
-                (inputs, output): state.get((*stack[:kept], output), DEAD)
-                for inputs, output in distinct
-                if (kept := len(stack) - len(inputs)) >= 0 and stack[kept:] == inputs
-            }
-            successor[state[stack]] = [
-                DEAD if distance[stack] else DONE,
-                *(after.get(s, DEAD) for s in signatures),
-            ]
-        steps_to_finish = [domain.max_steps + 1, 0, *(distance[stack] for stack in stacks)]
-        super().__init__(successor, steps_to_finish, domain.max_steps)
+        super().__init__(*_tables(domain), domain.max_steps)
 
     def simulate(self, count: int) -> Int[Tensor, "programs steps"]:
         """Programs in which each token is drawn evenly from those that may come next."""
@@ -106,6 +87,31 @@ class AnyOrder(Automaton):
         going_on = [START + 1] * (tokens - 1)
         successor = [[DEAD] * tokens, [DONE] + [DEAD] * (tokens - 1), [DEAD, *going_on], [DONE, *going_on]]
         super().__init__(successor, [max_steps + 1, 0, 0, 0], max_steps)
+
+
+@once_for_a_domain
+def _tables(domain: Domain) -> tuple[list[list[int]], list[int]]:
+    """A grammar's `successor` and `steps_to_finish`."""
+    distance = _completable_stacks(domain)
+    if () not in distance:
+        raise InputError(f"the operations of {domain.name!r} make no program within max_steps")
+    stacks = sorted(distance, key=lambda stack: (len(stack), stack))
+    state = {stack: number for number, stack in enumerate(stacks, START)}
+    successor = [[DEAD] * (1 + len(domain.tokens)) for _ in range(START + len(stacks))]
+    successor[DONE][END] = DONE
+    signatures = [(token.inputs, token.output) for token in domain.tokens]
+    distinct = set(signatures)
+    for stack in stacks:
+        after = {
+            (inputs, output): state.get((*stack[:kept], output), DEAD)
+            for inputs, output in distinct
+            if (kept := len(stack) - len(inputs)) >= 0 and stack[kept:] == inputs
+        }
+        successor[state[stack]] = [
+            DEAD if distance[stack] else DONE,
+            *(after.get(s, DEAD) for s in signatures),
+        ]
+    return successor, [domain.max_steps + 1, 0, *(distance[stack] for stack in stacks)]
 
 
 def _completable_stacks(domain: Domain) -> dict[tuple[str, ...], int]:

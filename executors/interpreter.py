@@ -14,6 +14,7 @@ from torch.nn.functional import pad
 from cbns.executors.domain import END, Domain
 from cbns.executors.operations import Call, Partial, Rule
 from cbns.executors.scenes import Scene
+from cbns.executors.tables import once_for_a_domain
 from cbns.executors.wide import WideOperations
 
 _NO_TYPE = 0
@@ -90,7 +91,8 @@ class _Schedule:
         length = running.sum(-1)
         self.longest = longest = max(int(length.max()), 1)
         programs, running = (programs * running)[:, :longest], running[:, :longest]
-        operation, argument, arity, *types, is_answer = _token_table(domain, programs.device)[:, programs]
+        table = torch.tensor(_token_table(domain), device=programs.device)
+        operation, argument, arity, *types, is_answer = table[:, programs]
 
         self.height = ((1 - arity) * running).cumsum(-1)
         self.depth = max(int(self.height.max()), 1)
@@ -135,14 +137,9 @@ def _ill_typed(
     return mismatch & (arity > 0)
 
 
-def _token_table(domain: Domain, device: torch.device) -> Int[Tensor, "7 tokens"]:
+@once_for_a_domain
+def _token_table(domain: Domain) -> Int[np.ndarray, "7 tokens"]:
     """By token id: operation, argument, arity, first and last input type, output type, is an answer."""
-    if (table := vars(domain).get("_token_table")) is None:  # as a cached property, since a domain is frozen
-        table = vars(domain)["_token_table"] = np.array(_token_rows(domain), np.int64).T
-    return torch.tensor(table, device=device)
-
-
-def _token_rows(domain: Domain) -> list[list[int]]:
     names = dict.fromkeys(name for token in domain.tokens for name in (*token.inputs, token.output))
     types = {name: number for number, name in enumerate(names, _NO_TYPE + 1)}
     arguments = {
@@ -165,7 +162,7 @@ def _token_rows(domain: Domain) -> list[list[int]]:
                 token.is_answer,
             ]
         )
-    return table
+    return np.array(table, np.int64).T
 
 
 def execute(
