@@ -26,7 +26,7 @@ from cbns.executors.programs import Program
 from cbns.models.bayesian import Model
 
 SHARD = 1200  # questions
-_BATCH_PIXELS, _WHOLE_BATCH_PIXELS = 2_500_000, 40_000_000
+BATCH_PIXELS, _WHOLE_BATCH_PIXELS = 2_500_000, 40_000_000
 _BATCH_ROWS = 1024  # with those that cannot be answered
 
 
@@ -100,13 +100,15 @@ def progress_bar(title: str, split: Split) -> tqdm:
     return tqdm(total=len(split), desc=title, unit="question", delay=2, mininterval=1)
 
 
-def in_batches(split: Split, gold_scenes: bool, size: int) -> Iterator[QuestionBatch]:
+def in_batches(
+    split: Split, gold_scenes: bool, size: int, pixels: int = BATCH_PIXELS
+) -> Iterator[QuestionBatch]:
     """Each has at most `size` usable questions. Neighbours about one image stay together, if they fit."""
     width, height = split.domain.layout.image_size
     asked, usable = QuestionBatch(), 0
     for image, group in groupby(split, lambda question: question.image):
         questions = list(group)
-        no_room = image not in asked.pictures and len(asked.pictures) * width * height > _BATCH_PIXELS
+        no_room = image not in asked.pictures and len(asked.pictures) * width * height > pixels
         if no_room or (usable and usable + len(questions) > size >= len(questions)):
             yield asked
             asked, usable = QuestionBatch(), 0

@@ -53,6 +53,7 @@ from cbns.inference.predictive.traces import PosteriorTrace
 from cbns.models.bayesian import IMAGES, weight_site
 from cbns.models.cbns import CBNSModel
 from cbns.models.perception.scenes import UNKNOWN_KIND
+from cbns.models.perception.slots import DetectedSlots
 from cbns.models.program_model import PARSER, PERCEPTION
 
 PAPER_DRAWS = 16  # the paper's M
@@ -110,6 +111,15 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         model, given = self._as_traced(chunk, trace, PERCEPTION)
         conditioned = weight_site(PERCEPTION) in trace.conditioned
         return likeliest_scenes(model, given if conditioned else weights, trace.batch.features)
+
+    @property
+    def batch_limits(self) -> tuple[int, int]:
+        """Each batch has a fixed cost, and the built-in detector takes only a few of its images at a time."""
+        questions, pixels = super().batch_limits
+        small = isinstance(getattr(self.model.perception, "slots", None), DetectedSlots)
+        return (
+            (2 * questions, 5 * pixels // 2) if small and self.device.type == "cpu" else (questions, pixels)
+        )
 
     @cached_property
     def _components(self) -> list["CBNSPredictive"]:
@@ -263,7 +273,7 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
                     reasons[row], shown_in[row] = why, 0
         in_order = [reasons[row] for row in range(len(shown_in))]
         shown = domain.encode(why.program for why in in_order).to(self.device)
-        programs = program_scores(parsers, batch.words, shown, parses)
+        programs = program_scores(parsers, batch.words, shown, parses, _DIGITS)
         slots = {number: scene.scores.tolist() for number, scene in scenes.items()}
         rows = zip(programs, shown_in, batch.image_of.tolist(), strict=True)
         return vote, Shown(in_order, [(one, slots[n][image]) for one, n, image in rows], scenes[0])

@@ -59,8 +59,10 @@ def checked(
     rows = torch.cat([each.expand(len(programs), -1)[..., None], programs], -1).flatten(0, 1)
     first, reading_of = distinct_rows(rows)
     question = rows[first, 0]
-    given = _by_word(checker, words[question], rows[first, 1:])
-    alone = _by_word(checker, words, torch.full_like(programs[0, :, :1], END))[question]
+    both = _by_word(
+        checker, torch.cat([words[question], words]), pad(rows[first, 1:], (0, 0, 0, len(words)), value=END)
+    )
+    given, alone = both[: len(first)], both[len(first) :][question]
     return Checked(
         (alone - given - _BY_CHANCE).clamp(min=0).cpu().numpy(),
         -given.amin(-1).cpu().numpy(),
@@ -73,8 +75,8 @@ def _by_word(
 ) -> Float[Tensor, "rows places"]:
     """An unknown word has its own doubt, and counts for nothing here."""
     found = checker.weight.new_zeros(len(words), words.shape[-1] + 1)
-    for rows, some in by_length(words):
-        written = checker(programs[rows]).read(as_target(some)).written()
+    for rows, some in by_length(words, apart=programs[:, 0] == END):
+        written = checker(programs[rows]).unpadded(as_target(some))
         logits = checker.head.paired(written.features, checker.weight).masked_fill_(
             ~written.allowed, -torch.inf
         )

@@ -1,6 +1,7 @@
 """Tells an image from another world, about which the posterior knows nothing and may yet be sure."""
 
 from collections.abc import Iterable
+from functools import reduce
 from typing import NamedTuple
 
 import torch
@@ -65,7 +66,11 @@ class NoveltyDetector(NamedTuple):
 
 
 def _cells(images: UInt8[Tensor, "images 3 height width"]) -> Cells:
-    return torch.cat([avg_pool2d(one.float(), _CELL, ceil_mode=True) for one in images.split(1)]).contiguous()
+    if images.shape[-2] % _CELL or images.shape[-1] % _CELL:
+        return avg_pool2d(images.float(), _CELL, ceil_mode=True).contiguous()
+    # The same, several times as fast.
+    rows = reduce(torch.add, (images[..., start::_CELL, :].short() for start in range(_CELL)))
+    return reduce(torch.add, (rows[..., start::_CELL] for start in range(_CELL))).contiguous() / _CELL**2
 
 
 def _limits(cells: Cells, ground: Float[Tensor, "3 rows columns"]) -> Float[Tensor, "measures"]:

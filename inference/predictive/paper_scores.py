@@ -27,6 +27,7 @@ from cbns.inference.predictive.prediction import Step
 from cbns.inference.predictive.programs import Member
 from cbns.inference.predictive.reasons import Reasons, typical_draws
 from cbns.models.cbns import CBNSModel
+from cbns.models.parsers.guessing import chance_of_others
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.perception.scenes import given_scene
 
@@ -161,18 +162,28 @@ def program_scores(
     words: Int[Tensor, "rows words"],
     programs: Int[Tensor, "rows steps"],
     drawn_from: Sequence[object],
+    digits: int,
 ) -> list[float]:
-    """Eq. 10 alone, for which float32 will do.
+    """Eq. 10 alone, to so many digits. A distribution that they were `drawn_from` has read most programs.
 
-    A distribution that the programs were `drawn_from` has read most of them already.
+    A probability varies by less than the mean square of what it lacks of 1. A bound on that is quick to
+    find, and shows of most programs that their score rounds to 1.
     """
     known = {one.network: one for one in drawn_from if isinstance(one, SequenceDistribution)}
-    each = []
+    exponent, read, lacking = parsers[0].model.parts.program_confidence, [], []
     for model, weights in parsers:
         parses = known.get(model.parser) or SequenceDistribution(model.parser, words, weights[0])
-        written = parses.of(words).written(programs)
-        each.append(under_each_draw(model.parser, weights, written, len(words), torch.float32))
-    return steadiness(torch.cat(each), model.parts.program_confidence).tolist()
+        read.append(written := parses.of(words).written(programs))
+        bound = chance_of_others(model.parser, written, weights)
+        lacking.append(bound.new_zeros(len(words), len(weights)).index_add_(0, written.row, bound))
+    unsure = ~(max(exponent, 1) * torch.cat(lacking, 1).square().mean(1) < 0.4 * 10**-digits)
+    if not unsure.any():
+        return [1.0] * len(words)
+    each = []
+    for (model, weights), written in zip(parsers, read, strict=True):
+        needed = written.at(unsure[written.row].nonzero()[:, 0])
+        each.append(under_each_draw(model.parser, weights, needed, len(words), torch.float32))
+    return steadiness(torch.cat(each), exponent).tolist()
 
 
 def _beams(parsers: Sequence[Member], questions: Sequence[Words]) -> Iterator[list[Candidate]]:

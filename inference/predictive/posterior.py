@@ -29,6 +29,7 @@ from cbns.guides.mixture import COMPONENT, ParameterNames, draw_component
 from cbns.guides.model_guides import RandomLayers
 from cbns.guides.side_by_side import Layout, Sites, side_by_side
 from cbns.inference.predictive.batches import (
+    BATCH_PIXELS,
     QuestionBatch,
     answer_batch,
     in_batches,
@@ -124,7 +125,8 @@ class PosteriorPredictive(Generic[AnyModel]):
         ready = dict[int, Prediction]()
         turn = 0
         waiting = iter(order)
-        for asked in read_ahead(in_batches(shard[order], gold_scenes, self._batch_size(1))):
+        size, pixels = self.batch_limits
+        for asked in read_ahead(in_batches(shard[order], gold_scenes, size, pixels)):
             ready |= {next(waiting): prediction for prediction in self._predictions(asked)}
             advance(len(asked.questions))
             while turn in ready:
@@ -294,6 +296,11 @@ class PosteriorPredictive(Generic[AnyModel]):
     @property
     def runs_at_once(self) -> int:
         return _RUNS_AT_ONCE
+
+    @property
+    def batch_limits(self) -> tuple[int, int]:
+        """The most questions and pixels that `predict` takes at once."""
+        return self._batch_size(1), BATCH_PIXELS
 
     def _predictions(self, asked: QuestionBatch) -> list[Prediction]:
         answered = iter(self.summarize(asked, self._batch(asked)) if asked.usable else ())

@@ -51,10 +51,14 @@ class Written(NamedTuple):
 
 
 def by_length(
-    words: Int[Tensor, "rows words"],
+    words: Int[Tensor, "rows words"], apart: Bool[Tensor, "rows"] | None = None
 ) -> Iterator[tuple[Int[Tensor, "some"], Int[Tensor, "some _"]]]:
-    """Groups of rows, and their words without the padding that only longer rows need."""
-    for rows in (words != PAD).sum(-1).argsort(stable=True).tensor_split(-(-len(words) // _ALIKE)):
+    """Groups of rows, and their words without the padding that only longer rows need.
+
+    The rows that are marked as `apart` come last.
+    """
+    order = (words != PAD).sum(-1) + (0 if apart is None else apart * words.shape[1])
+    for rows in order.argsort(stable=True).tensor_split(-(-len(words) // _ALIKE)):
         yield rows, trimmed(words[rows])
 
 
@@ -90,7 +94,7 @@ def token_log_probs(
     network: SequenceNetwork,
     written: Written,
     weights: Float[Tensor, "draws hidden inputs"],
-    dtype: torch.dtype = torch.float32,
+    dtype: torch.dtype,
 ) -> Float[Tensor, "places draws"]:
     """Of each token, given those before it."""
     barred, token = torch.where(written.allowed, 0, -torch.inf)[:, None], written.token[:, None, None]

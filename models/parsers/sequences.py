@@ -105,6 +105,25 @@ class SequenceDistribution(OverSequences):
 
     def read(self, value: Int[Tensor, "... questions steps"]) -> Reading:
         """All of `log_prob` that does not depend on the random weight."""
+        shape, programs, features, stack, summary = self._decoded(value)
+        steps = torch.arange(programs.shape[1], device=programs.device)
+        allowed, states = (
+            self.network.grammar.allowed(stack, steps[:, None]),
+            features[..., : summary.shape[-1]],
+        )
+        return Reading(shape, programs, self.network.dropout(features), allowed, summary, states)
+
+    def unpadded(self, value: Int[Tensor, "questions steps"]) -> Written:
+        """As `read`, of the steps up to each END."""
+        _, programs, features, stack, _ = self._decoded(value)
+        row, step = pad(programs[:, :-1] != END, (1, 0), value=True).nonzero(as_tuple=True)
+        allowed = self.network.grammar.allowed(stack[row, step], step[:, None])
+        return Written(row, step, programs[row, step], self.network.dropout(features[row, step]), allowed)
+
+    def _decoded(
+        self, value: Int[Tensor, "... questions steps"]
+    ) -> tuple[torch.Size, Tensor, Tensor, Tensor, Tensor]:
+        """The batch shape, and by row: tokens, features, the grammar's states and the encoder's summary."""
         shape = torch.Size(broadcast_shape(value.shape[:-1], self.batch_shape))
         steps = value.shape[-1]
         if value.device.type == "cpu":  # a GPU would wait longer for this than for the spare steps
@@ -118,10 +137,7 @@ class SequenceDistribution(OverSequences):
         features = self.network.decode(
             memory.rows(source[first]), state[source[first]], previous, stack[first]
         )[0][same]
-        allowed = self.network.grammar.allowed(stack, torch.arange(steps, device=programs.device)[:, None])
-        summary = memory.summary[source]
-        states = features[..., : summary.shape[-1]]
-        return Reading(shape, programs, self.network.dropout(features), allowed, summary, states)
+        return shape, programs, features, stack, memory.summary[source]
 
     @torch.no_grad()
     def written(self, value: Int[Tensor, "questions steps"]) -> Written:
@@ -137,7 +153,7 @@ class SequenceDistribution(OverSequences):
                 unread = unread[same >= len(rows)]
         for some, words in by_length(self.words[unread]) if len(unread) else ():
             read = SequenceDistribution(self.network, words, self.network.head.weight_template())
-            part = read.read(value[unread[some]]).written()
+            part = read.unpadded(value[unread[some]])
             found.append(part._replace(row=unread[some][part.row]))
         return Written.joined(found)
 

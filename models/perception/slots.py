@@ -12,7 +12,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits, grid_sample, i
 from cbns.domains.data.batch import Batch, Objects
 from cbns.domains.data.images import with_outlines
 from cbns.executors.domain import Free, Grid
-from cbns.models.perception.trunks import Trunk, convolution, resnet_trunk, shape_trunk, small_trunk
+from cbns.models.perception.trunks import Trunk, convolution, folded, resnet_trunk, shape_trunk, small_trunk
 
 CELL = 8  # pixels from one cell of the heatmap to the next
 _SPREAD = 5.0  # of a centre's bump, in pixels
@@ -203,7 +203,8 @@ class DetectedSlots(nn.Module):
         if self.training or batch.objects is not None or batch.images.device.type != "cpu":
             return self._found(batch, views)
         groups = batch.images.split(max(_PIXELS_AT_ONCE // batch.images[0, 0].numel(), 1))
-        found = zip(*(self._found(replace(batch, images=some), views) for some in groups), strict=True)
+        network = folded(self) if groups[1:] and not torch.is_grad_enabled() else self
+        found = zip(*(network._found(replace(batch, images=some), views) for some in groups), strict=True)
         return Slots(*(None if column[0] is None else torch.cat(column) for column in found))  # type: ignore[arg-type]
 
     def _found(self, batch: Batch, views: bool) -> Slots:

@@ -1,10 +1,14 @@
 """Convolutional trunks: small ones to train from scratch, and the first half of a ResNet-18."""
 
 from contextlib import AbstractContextManager, nullcontext
+from itertools import pairwise
 
 import torch
 from jaxtyping import Float
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_weights
+
+from cbns.models.parameters import Network, sharing_copy
 
 _IMAGENET_MEAN, _IMAGENET_SD = 0.449, 0.226
 
@@ -18,7 +22,7 @@ class Trunk(nn.Module):
 
     def forward(self, pixels: Float[Tensor, "images 4 height width"]) -> tuple[Tensor, Tensor]:
         """Takes red, green, blue and `outlines`, from 0 to 255. A ResNet reads only the first three."""
-        standard = (pixels[:, : self.inputs] / 255 - _IMAGENET_MEAN) / _IMAGENET_SD
+        standard = (pixels[:, : self.inputs] / 255).sub_(_IMAGENET_MEAN).div_(_IMAGENET_SD)
         with self._precision(pixels):
             fine = self.fine(standard.contiguous(memory_format=torch.channels_last))
             return fine.float(), self.coarse(fine).float()
@@ -58,6 +62,25 @@ def convolution(inputs: int, outputs: int, stride: int = 1) -> nn.Sequential:
     return nn.Sequential(
         nn.Conv2d(inputs, outputs, 3, stride, 1, bias=False), nn.BatchNorm2d(outputs), nn.ReLU(inplace=True)
     )
+
+
+def folded(network: Network) -> Network:
+    """A copy for evaluation, in which each convolution does the work of the batch norm that follows it."""
+    twin = sharing_copy(network)
+    layers = {name: None if layer is None else folded(layer) for name, layer in network._modules.items()}
+    for (_, layer), (following, norm) in pairwise(
+        [*layers.items()] if type(network) is nn.Sequential else ()
+    ):
+        if (
+            type(layer) is nn.Conv2d
+            and type(norm) is nn.BatchNorm2d
+            and not (layer.training or norm.training)
+        ):
+            statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            weight, bias = fuse_conv_bn_weights(layer.weight, layer.bias, *statistics)
+            vars(layer)["_parameters"], layers[following] = {"weight": weight, "bias": bias}, nn.Identity()
+    vars(twin)["_modules"] = layers
+    return twin
 
 
 class _Residual(nn.Module):

@@ -2,11 +2,16 @@ import pytest
 import torch
 
 import cbns
+from cbns.domains.boxes.photos import PHOTOS
+from cbns.domains.data.naming import NamingVocabulary
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.inference.predictive.beam_search import under_each_draw
+from cbns.inference.predictive.paper_scores import program_scores, rescored
 from cbns.models.parsers import guessing
 from cbns.models.parsers.parser import AttentionParser
+from cbns.models.parsers.pointing import PointingParser
 from cbns.models.parsers.sequences import SequenceDistribution
+from cbns.models.parsers.transducer import Sizes
 
 
 @pytest.fixture(scope="module")
@@ -62,6 +67,15 @@ def test_an_untrained_parser_draws_alike_up_to_the_longest_program(typed, scale)
 
 
 @pytest.mark.usefixtures("_precision")
+def test_a_pointing_parser_draws_alike():
+    vocabulary = NamingVocabulary(PHOTOS, Vocabulary(["how", "many", "is", "there"]))
+    parser = PointingParser(PHOTOS, vocabulary, Sizes(16, 16, 32, 16)).eval()
+    words = vocabulary.encode([("how", "many", "dogs"), ("is", "there", "toothbrush", "cat"), ("is",)])
+    weight = 300 * (parser.head.initial_weight() + 0.003 * torch.randn(40, 1, *parser.head.weight_shape))
+    assert torch.equal(*both_ways(SequenceDistribution(parser, words, weight), 40))
+
+
+@pytest.mark.usefixtures("_precision")
 @torch.no_grad()
 def test_the_bound_holds_the_chance_of_the_other_tokens(shipped):
     parser, words, weight = shipped
@@ -79,3 +93,13 @@ def test_a_kept_guess_scores_as_a_new_reading_does(shipped):
     programs[3] = programs[4]  # which is not its guess
     kept = under_each_draw(parser, weight[:, 0], parses.written(programs), len(words))
     torch.testing.assert_close(kept.float(), parses.log_prob(programs), atol=1e-3, rtol=1e-4)
+
+
+@pytest.mark.usefixtures("_precision")
+def test_the_paper_score_of_a_program_is_right_to_its_digits(shipped):
+    parser, words, weight = shipped
+    parsers = cbns.CBNS.pretrained(device="cpu")._predictive().paper_draws("parser")
+    programs = SequenceDistribution(parser, words, weight[0]).sample()
+    exact = [one.confidence for one in rescored(parsers, words, programs)]
+    assert program_scores(parsers, words, programs, (), 5) == pytest.approx(exact, abs=5e-6)
+    assert min(exact) < 0.999 and max(exact) > 0.999999
