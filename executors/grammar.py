@@ -3,12 +3,14 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from jaxtyping import Bool, Int
 from torch import Tensor, nn
 
 from cbns.executors.domain import END, Domain
 from cbns.executors.errors import InputError
+from cbns.executors.tables import once_for_a_domain
 
 DEAD, DONE, START = 0, 1, 2
 _MOST_STACKS = 5000  # the built-in operations stay far below
@@ -19,16 +21,20 @@ class Automaton(nn.Module):
 
     successor: Int[Tensor, "states tokens"]
     steps_to_finish: Int[Tensor, "states"]
+    steps_after: Int[Tensor, "states tokens"]  # those of each successor
 
     def __init__(self, successor: list[list[int]], steps_to_finish: list[int], max_steps: int) -> None:
         super().__init__()
         self.max_steps = max_steps
-        self.register_buffer("successor", torch.tensor(successor), persistent=False)
+        # NumPy reads a long list several times as fast.
+        self.register_buffer("successor", torch.from_numpy(np.array(successor, np.int64)), persistent=False)
         self.register_buffer("steps_to_finish", torch.tensor(steps_to_finish), persistent=False)
+        self.register_buffer("steps_after", self.steps_to_finish.short()[self.successor], persistent=False)
 
     def allowed(self, state: Int[Tensor, "*rows"], step: int | Tensor) -> Bool[Tensor, "*rows tokens"]:
         """Which tokens may stand at `step`, counted from 0."""
-        return self.steps_to_finish[self.successor[state]] < self.max_steps - step
+        after = self.steps_after.index_select(0, state.flatten()).view(*state.shape, self.successor.shape[1])
+        return after < self.max_steps - step
 
     def states(self, programs: Int[Tensor, "rows steps"]) -> Int[Tensor, "rows steps"]:
         """The state before each step."""
@@ -62,27 +68,7 @@ class Grammar(Automaton):
     """Allows a token only if the program can still end in one answer within `max_steps`."""
 
     def __init__(self, domain: Domain) -> None:
-        distance = _completable_stacks(domain)
-        if () not in distance:
-            raise InputError(f"the operations of {domain.name!r} make no program within max_steps")
-        stacks = sorted(distance, key=lambda stack: (len(stack), stack))
-        state = {stack: number for number, stack in enumerate(stacks, START)}
-        successor = [[DEAD] * (1 + len(domain.tokens)) for _ in range(START + len(stacks))]
-        successor[DONE][END] = DONE
-        signatures = [(token.inputs, token.output) for token in domain.tokens]
-        distinct = set(signatures)
-        for stack in stacks:
-            after = {
-                (inputs, output): state.get((*stack[:kept], output), DEAD)
-                for inputs, output in distinct
-                if (kept := len(stack) - len(inputs)) >= 0 and stack[kept:] == inputs
-            }
-            successor[state[stack]] = [
-                DEAD if distance[stack] else DONE,
-                *(after.get(s, DEAD) for s in signatures),
-            ]
-        steps_to_finish = [domain.max_steps + 1, 0, *(distance[stack] for stack in stacks)]
-        super().__init__(successor, steps_to_finish, domain.max_steps)
+        super().__init__(*_tables(domain), domain.max_steps)
 
     def simulate(self, count: int) -> Int[Tensor, "programs steps"]:
         """Programs in which each token is drawn evenly from those that may come next."""
@@ -101,6 +87,31 @@ class AnyOrder(Automaton):
         going_on = [START + 1] * (tokens - 1)
         successor = [[DEAD] * tokens, [DONE] + [DEAD] * (tokens - 1), [DEAD, *going_on], [DONE, *going_on]]
         super().__init__(successor, [max_steps + 1, 0, 0, 0], max_steps)
+
+
+@once_for_a_domain
+def _tables(domain: Domain) -> tuple[list[list[int]], list[int]]:
+    """A grammar's `successor` and `steps_to_finish`."""
+    distance = _completable_stacks(domain)
+    if () not in distance:
+        raise InputError(f"the operations of {domain.name!r} make no program within max_steps")
+    stacks = sorted(distance, key=lambda stack: (len(stack), stack))
+    state = {stack: number for number, stack in enumerate(stacks, START)}
+    successor = [[DEAD] * (1 + len(domain.tokens)) for _ in range(START + len(stacks))]
+    successor[DONE][END] = DONE
+    signatures = [(token.inputs, token.output) for token in domain.tokens]
+    distinct = set(signatures)
+    for stack in stacks:
+        after = {
+            (inputs, output): state.get((*stack[:kept], output), DEAD)
+            for inputs, output in distinct
+            if (kept := len(stack) - len(inputs)) >= 0 and stack[kept:] == inputs
+        }
+        successor[state[stack]] = [
+            DEAD if distance[stack] else DONE,
+            *(after.get(s, DEAD) for s in signatures),
+        ]
+    return successor, [domain.max_steps + 1, 0, *(distance[stack] for stack in stacks)]
 
 
 def _completable_stacks(domain: Domain) -> dict[tuple[str, ...], int]:

@@ -3,6 +3,7 @@
 import hashlib
 import math
 from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -25,7 +26,7 @@ from cbns.executors.programs import Program
 from cbns.models.bayesian import Model
 
 SHARD = 1200  # questions
-_BATCH_PIXELS, _WHOLE_BATCH_PIXELS = 2_500_000, 40_000_000
+BATCH_PIXELS, _WHOLE_BATCH_PIXELS = 2_500_000, 40_000_000
 _BATCH_ROWS = 1024  # with those that cannot be answered
 
 
@@ -58,7 +59,9 @@ class QuestionBatch:
             if gold_scenes:
                 self.scenes[name] = _gold_scene(split, name)
             else:
-                self.pictures[name] = split.picture(name)
+                pixels, size = split.picture(name)
+                # Laid out once, for both the batch and the fingerprint. NumPy is the quicker at it.
+                self.pictures[name] = Picture(torch.from_numpy(np.ascontiguousarray(pixels.numpy())), size)
         except InputError as error:
             self.faults[name] = str(error)
 
@@ -97,13 +100,15 @@ def progress_bar(title: str, split: Split) -> tqdm:
     return tqdm(total=len(split), desc=title, unit="question", delay=2, mininterval=1)
 
 
-def in_batches(split: Split, gold_scenes: bool, size: int) -> Iterator[QuestionBatch]:
+def in_batches(
+    split: Split, gold_scenes: bool, size: int, pixels: int = BATCH_PIXELS
+) -> Iterator[QuestionBatch]:
     """Each has at most `size` usable questions. Neighbours about one image stay together, if they fit."""
     width, height = split.domain.layout.image_size
     asked, usable = QuestionBatch(), 0
     for image, group in groupby(split, lambda question: question.image):
         questions = list(group)
-        no_room = image not in asked.pictures and len(asked.pictures) * width * height > _BATCH_PIXELS
+        no_room = image not in asked.pictures and len(asked.pictures) * width * height > pixels
         if no_room or (usable and usable + len(questions) > size >= len(questions)):
             yield asked
             asked, usable = QuestionBatch(), 0
@@ -115,6 +120,19 @@ def in_batches(split: Split, gold_scenes: bool, size: int) -> Iterator[QuestionB
             usable += image not in asked.faults
     if asked.questions:
         yield asked
+
+
+def read_ahead(batches: Iterator[QuestionBatch]) -> Iterator[QuestionBatch]:
+    """Where torch may use more than one thread, one decodes the next batch's images during this batch."""
+    if torch.get_num_threads() == 1:
+        yield from batches
+        return
+    with ThreadPoolExecutor(1) as reader:
+        asked = next(batches, None)
+        while asked:
+            coming = reader.submit(next, batches, None)
+            yield asked
+            asked = coming.result()
 
 
 def usable_rows(split: Split, gold_scenes: bool) -> list[int]:
