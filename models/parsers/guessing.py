@@ -1,6 +1,5 @@
 """Most draws write the same sequence. It is guessed once, and then tried under all the draws in one pass."""
 
-import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -18,9 +17,6 @@ _RUNS_AT_ONCE = 10_000  # of the head, whose results then stay in the CPU's cach
 # What rounding may do to the gap between two logits: in nats, and as a share of the largest logit.
 _LEAST_ERROR, _ERROR_SHARE = 0.25, 2**-7
 _ROUNDING, _UNDERFLOW = 1e-5, 1e-30  # of a sum of probabilities, and of one of exponentials
-# With these, the shipped parser's bound misses under 1e-8 of a token's probability, less than rounding.
-_PILOTS, _DEVIATIONS, _SURE = 12, 5.0, 0.05
-_FAR = 1.1  # times the median distance; draws of many Gaussian weights are within a few hundredths of it
 _CPU = getattr(torch.cpu, "get_capabilities", dict)()
 _QUICK_BFLOAT16 = bool(_CPU.get("avx512_bf16") or _CPU.get("amx_bf16"))
 
@@ -110,28 +106,8 @@ def chance_of_others(
 ) -> Float[Tensor, "places draws"]:
     """An upper bound on the probability of any token but the one that was written.
 
-    At most places the token is sure under every draw, and a few draws are enough to show it. There, the bound
-    lies many of their standard deviations above their mean. It is computed for each draw at the other places,
-    and at all places for a draw that is farther from the mean weight than most.
+    As it has room for rounding errors, it can be found in bfloat16 where that is quicker.
     """
-    if len(weights) < 2 * _PILOTS or len(weights) * len(written.token) <= _RUNS_AT_ONCE:
-        return _log_odds(network, written, weights).exp_() + _ROUNDING
-    pilots = weights[:: len(weights) // _PILOTS]
-    spread, mean = torch.std_mean(_log_odds(network, written, pilots), 1)
-    usual = mean + _DEVIATIONS * spread.clamp(min=spread.nanmedian())
-    bound, middle = usual[:, None].repeat(1, len(weights)), pilots.mean(0)
-    if len(close := (~(usual < math.log(_SURE))).nonzero()[:, 0]):
-        bound[close] = _log_odds(network, written.at(close), weights)
-    distance = torch.stack([torch.dist(weight, middle) for weight in weights])
-    if len(far := (~(distance <= _FAR * distance.median())).nonzero()[:, 0]):
-        bound[:, far] = _log_odds(network, written, weights[far])
-    return bound.exp_() + _ROUNDING
-
-
-def _log_odds(
-    network: SequenceNetwork, written: Written, weights: Float[Tensor, "draws hidden inputs"]
-) -> Float[Tensor, "places draws"]:
-    """Of the other tokens, with room for rounding errors, so that bfloat16 will do where it is quicker."""
     token, found = written.token[:, None], []
     barred = torch.where(written.allowed.scatter(1, token, False), 0, -torch.inf).bfloat16()[:, None]
     with torch.autocast("cpu", torch.bfloat16, enabled=_QUICK_BFLOAT16):
@@ -140,7 +116,7 @@ def _log_odds(
             own = logits.gather(-1, token[:, None].expand(-1, logits.shape[1], 1))[..., 0].float()
             others = logits.add_(barred).exp_().sum(-1).float().clamp_(min=_UNDERFLOW)
             found.append(others.log_() - own + error)
-    return torch.cat(found, 1)
+    return torch.cat(found, 1).exp_() + _ROUNDING
 
 
 def _logits(

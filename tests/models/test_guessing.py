@@ -27,7 +27,6 @@ def shipped():
 @pytest.fixture(params=[False, True], ids=["float32", "bfloat16"])
 def _precision(request, monkeypatch):
     monkeypatch.setattr(guessing, "_QUICK_BFLOAT16", request.param)
-    monkeypatch.setattr(guessing, "_RUNS_AT_ONCE", 2000)  # so that these few questions count as many
 
 
 def both_ways(parses, draws):
@@ -82,7 +81,7 @@ def test_the_bound_holds_the_chance_of_the_other_tokens(shipped):
     written = guessing.guessed(parser, words, weight[0, 0])
     exact = -guessing.token_log_probs(parser, written, weight[:, 0], torch.float64).expm1()
     bound = guessing.chance_of_others(parser, written, weight[:, 0])
-    assert (exact - bound).clamp(min=0).mean() < 1e-7 and bound.median() < 0.05
+    assert (exact <= bound).all() and bound.median() < 0.05
 
 
 @torch.no_grad()
