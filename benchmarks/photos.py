@@ -16,6 +16,9 @@ import torch
 from inflection import pluralize
 from judging import COLUMNS, Judged, cell, table
 from PIL import Image
+from scipy.special import logit
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import GroupKFold, cross_val_predict
 from train_photo_model import STEPS, OnEveryImage, splits, together
 
 import cbns
@@ -96,7 +99,7 @@ def figures(photos: Path) -> None:
 @click.option("--points", is_flag=True, help="Also fit point weights, and set them against the posterior.")
 @click.option("--steps", default=STEPS["perception_steps"])
 def folds(photos: Path, folds: int, points: bool, steps: int) -> None:
-    """Cross-validation on `train`. Each fold has the shipped parser, which has seen no image and no answer."""
+    """Cross-validation on `train`. Each fold has the means of the shipped parser, which has seen no answer."""
     train = together(splits(photos, "train"))
     images = {name: number % folds for number, name in enumerate(sorted({one.image for one in train}))}
     fold_of = np.array([images[one.image] for one in train])
@@ -144,12 +147,12 @@ def rivals(photos: Path, kept: Path) -> None:
     ours, smol, rows = model.predict(val), smol_vlm(val, kept), []
     for name in (PLAIN, COUNTS, POPE):
         asked, chosen = val[groups[name]], [smol[row] for row in np.flatnonzero(groups[name])]
+        stated = Judged.of(asked, (one["answer"] for one in chosen), (one["confidence"] for one in chosen))
         sides = {
             "ours": judged(val, ours, groups[name]),
-            "SmolVLM": Judged.of(
-                asked, (one["answer"] for one in chosen), (one["confidence"] for one in chosen)
-            ),
-            "the detector": thresholded(model, train[kinds(train)[name]], asked),
+            "SmolVLM": stated,
+            "SmolVLM, calibrated": calibrated(stated),
+            **thresholded(model, train[kinds(train)[name]], asked),
         }
         for side, found in sides.items():
             errors = [(one.confidence - one.correct) ** 2 for one in (found, sides["ours"])]
@@ -161,32 +164,52 @@ def rivals(photos: Path, kept: Path) -> None:
     )
 
 
-def thresholded(model: cbns.CBNS, train: Split, asked: Split) -> Judged:
-    """The threshold is the best on `train`, and the confidence is the accuracy there of answers like its own.
+def calibrated(stated: Judged) -> Judged:
+    """By Platt's line, fitted to the other images' answers in `val` itself."""
+    log_odds, folds = logit(stated.confidence.clip(1e-4, 1 - 1e-4))[:, None], GroupKFold(5)
+    chances = cross_val_predict(
+        LogisticRegression(), log_odds, stated.correct, groups=stated.images, cv=folds, method="predict_proba"
+    )
+    return stated._replace(confidence=chances[:, 1])
 
-    For a question that names no class, it gives the commonest answer.
+
+def thresholded(model: cbns.CBNS, train: Split, asked: Split) -> dict[str, Judged]:
+    """With the threshold that is best on `train`. For a question that names no class, the commonest answer.
+
+    Its confidence is its accuracy on `train`, or a logistic regression there on its answer and its margin.
     """
     proposer, thresholds = model._guides()[0].model.screen.proposer, np.arange(0.05, 1, 0.01)
     commonest = max(answers := [one.answer for one in train], key=answers.count)
 
-    def at_each(split: Split, question: Question) -> list[str]:
+    def scores(split: Split, question: Question) -> np.ndarray | None:
         if not (named := re.match(rf"(how many|is there an?) {_CLASS}\b", " ".join(question.words))):
-            return [commonest] * len(thresholds)
+            return None
         log_odds = proposer(*split.picture(question.image)).log_odds
-        chances = torch.nn.functional.pad(log_odds, (0, 1)).softmax(-1)[:, _CLASS_OF[named[2]]].numpy()
-        counts = (chances[:, None] > thresholds).sum(0)
-        return [
-            str(count) if named[1] == "how many" else ("no", "yes")[count > 0] for count in counts.tolist()
-        ]
+        chances = torch.nn.functional.pad(log_odds, (0, 1)).softmax(-1)[:, _CLASS_OF[named[2]]]
+        return (chances.amax(0, True) if question.family == "pope" else chances).numpy().clip(1e-4, 1 - 1e-4)
 
-    given = np.array([at_each(train, question) for question in train])
-    right = given == np.array(answers)[:, None]
-    best = right.mean(0).argmax()
-    found = [at_each(asked, question)[best] for question in asked]
-    alike = (given[:, best] == answer for answer in found)
-    return Judged.of(
-        asked, found, ((right[rows, best].sum() + right[:, best].mean()) / (rows.sum() + 1) for rows in alike)
+    def answer(chances: np.ndarray | None, threshold: float) -> str:
+        count = 0 if chances is None else int((chances > threshold).sum())
+        return commonest if chances is None else ("no", "yes")[count] if len(chances) == 1 else str(count)
+
+    def signs(chances: np.ndarray | None) -> list[float]:
+        if chances is None:
+            return [1, 0, 0]
+        return [0, np.log1p((chances > best).sum()), np.abs(logit(chances) - logit(best)).min()]
+
+    known, new = ([scores(split, question) for question in split] for split in (train, asked))
+    right = np.array(
+        [[answer(one, t) == true for t in thresholds] for one, true in zip(known, answers, strict=True)]
     )
+    best, right = thresholds[right.mean(0).argmax()], right[:, right.mean(0).argmax()]
+    by_margin = (
+        LogisticRegression().fit(list(map(signs, known)), right).predict_proba(list(map(signs, new)))[:, 1]
+    )
+    found = [answer(one, best) for one in new]
+    return {
+        f"the detector at {best:.2f}": Judged.of(asked, found, [right.mean()] * len(found)),
+        "the detector, calibrated": Judged.of(asked, found, by_margin),
+    }
 
 
 @torch.no_grad()

@@ -71,6 +71,7 @@ class Marked(NamedTuple):
 
 Skipped = defaultdict[str, list[str]]  # the examples of each cause
 Part = Callable[[Skipped], Iterable[Marked]]  # of a split
+_SIGNS = re.compile(r"[+#*%<>=]|^-|-$")  # which are no separators, and yet no part of a word
 
 
 class Classes:
@@ -81,6 +82,12 @@ class Classes:
         self.numbers = {
             name: firsts.setdefault(as_name(name) or name, (len(firsts), name.strip()))[0] for name in written
         }
+        for name in self.numbers:
+            first = firsts[as_name(name) or name][1]
+            if _SIGNS.findall(name.strip()) != _SIGNS.findall(first):
+                raise InputError(
+                    f"{source}: a question cannot tell the classes {first!r} and {name!r} apart; rename one"
+                )
         self.names = tuple(name for _, name in firsts.values())
         if not self.names or not all(self.names):
             raise InputError(f"{source}: {'a class has no name' if self.names else 'no class is named'}")

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.resources import files
+from itertools import combinations
 
 from inflection import singularize, underscore
 
@@ -16,7 +17,7 @@ CLASS, COLOR, NOTICE = "class", "color", "notice"
 _RELATIONS = {"left": (-1.0, 0.0), "right": (1.0, 0.0), "above": (0.0, 1.0), "below": (0.0, -1.0)}
 _OPERATIONS = (
     *("scene", "filter", "among", "unique", "relate", "past_any", "half", "outermost", "nearest", "union"),
-    *("except", "count", "kinds", "exist", "query", "equal", "number", "difference", "equal_integer"),
+    *("except", "count", "kinds", "exist", "query", "equal", "number", "minus", "equal_integer"),
     *("less_than", "greater_than", "at_least", "at_most", "not", "and", "or", "unexpressed"),
 )
 _SWATCHES = {
@@ -75,7 +76,7 @@ PHOTOS = _domain(
     "photos",
     {CLASS: [*_VALUES.values()], COLOR: [*_SWATCHES], NOTICE: ["noticed", "overlooked"]},
     # COCO marks about a dozen of a class and the rest as a crowd, so its detectors find hardly more.
-    Boxes(most_counted=12),
+    Boxes(most_counted=11),
     groups={name: members.split() for name, members in _GROUPS.items()},
     synonyms={v: [name] * (name != v) + _THINGS[name][0] for name, v in _VALUES.items()} | _GROUP_NAMES,
     narrower={value: _THINGS[name][1] for name, value in _VALUES.items()},
@@ -85,7 +86,7 @@ PHOTOS = _domain(
 
 
 def domain_of(classes: Sequence[str], groups: Mapping[str, Sequence[str]]) -> Domain:
-    """From names as they are written. A word that several share, as "pawn" in "white pawn", is a group."""
+    """From names as they are written. Words that several share, as "pawn" in "white pawn", are a group."""
     if set(map(as_name, classes)) == _THINGS.keys():
         return PHOTOS
     if not classes:
@@ -94,8 +95,9 @@ def domain_of(classes: Sequence[str], groups: Mapping[str, Sequence[str]]) -> Do
     synonyms = {value: _called(name) for name, value in value_of.items()}
     sharing = defaultdict(set)
     for name, value in value_of.items():
-        for word in as_name(underscore(name)).split("_"):
-            sharing[singularize(word)].add(value)
+        words = split_words(underscore(name))
+        for start, stop in combinations(range(len(words) + 1), 2):
+            sharing[singularize("_".join(words[start:stop]))].add(value)
     sharing |= {as_name(group): {value_of[name] for name in members} for group, members in groups.items()}
     taken = {singularize(as_name(name)) for names in synonyms.values() for name in names}
     wider = {

@@ -169,6 +169,10 @@ def _scenes(
         attributes[:, 0] = classes[classes != UNLABELLED]
         centres = (boxes[:, :2] + boxes[:, 2:]) / 2 * size
         scenes[name] = SceneLabels(
-            attributes, centres, free_relations(domain, centres * torch.tensor([1, -1])), boxes=boxes
+            attributes,
+            centres,
+            free_relations(domain, centres * torch.tensor([1, -1])),
+            boxes=boxes,
+            crowds=frozenset(number_of[list(image.crowds)].tolist()),
         )
     return scenes

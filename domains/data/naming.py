@@ -11,7 +11,7 @@ from torch import Tensor
 from cbns.domains.data.answers import spellings
 from cbns.domains.data.spelling import meant
 from cbns.domains.data.text import Words, split_words
-from cbns.domains.data.vocabulary import UNKNOWN, Vocabulary
+from cbns.domains.data.vocabulary import FILLERS, UNKNOWN, Vocabulary
 from cbns.executors.domain import Domain
 
 _SHORT = 3  # letters, in a name that is one slip from too many other words
@@ -55,11 +55,15 @@ def mentions(domain: Domain) -> dict[Words, Mention]:
         found.setdefault(split_words(name), mention)
     for name, mention in named:
         for form in _forms(split_words(name)):
-            found.setdefault(form, mention)
-    for name, number in spellings(tuple(domain.numbers)).items():
-        if token := tokens.get(("number", number)):
-            found.setdefault(split_words(name), Mention(token, Sort.NUMBER))
-    return found
+            if " ".join(form) not in (*FILLERS, "as"):  # which would be the plurals of letters
+                found.setdefault(form, mention)
+    return _numbers(domain) | found
+
+
+def _numbers(domain: Domain) -> dict[Words, Mention]:
+    tokens = {token.argument: token.text for token in domain.tokens if token.operation == "number"}
+    spelled = spellings(tuple(map(str, tokens))).items()
+    return {split_words(name): Mention(tokens[number], Sort.NUMBER) for name, number in spelled}
 
 
 def _forms(name: Words) -> Iterator[Words]:
@@ -78,7 +82,8 @@ class NamingVocabulary(Vocabulary):
     def __init__(self, domain: Domain, plain: Vocabulary) -> None:
         super().__init__(plain.words, plain.unlearned, plain.stand_ins)
         self.first_mention, self._phrases = super().__len__(), mentions(domain)
-        self.mentions = sorted(set(self._phrases.values()))
+        self._numbers = _numbers(domain)
+        self.mentions = sorted({*self._phrases.values(), *self._numbers.values()})
         self._ids |= {str(one): number for number, one in enumerate(self.mentions, self.first_mention)}
         self._longest = max([*map(len, self._phrases), *_INITIALS])
         self._names = {word for phrase in self._phrases for word in phrase}
@@ -101,11 +106,19 @@ class NamingVocabulary(Vocabulary):
         """With one word for each mention. The longest name prevails, so a hot dog is no dog."""
         words, found = tuple(map(self._as_meant, question)), list[str]()
         while words:
-            spans = ((n, self._mention(words[:n])) for n in range(min(self._longest, len(words)), 0, -1))
-            length, mention = next((span for span in spans if span[1]), (1, None))
+            length, mention = self._first(words)
+            # A class may be called A or 2, but not in "a B" and "2 3s".
+            qualifies = words[:length] == ("a",) or words[:length] in self._numbers
+            if mention and qualifies and self._first(words[length:])[1]:
+                mention = self._numbers.get(words[:length])
             found.append(str(mention or words[0]))
             words = words[length:]
         return tuple(found)
+
+    def _first(self, words: Words) -> tuple[int, Mention | None]:
+        """The mention with which these begin, and its length."""
+        spans = ((n, self._mention(words[:n])) for n in range(min(self._longest, len(words)), 0, -1))
+        return next((span for span in spans if span[1]), (1, None))
 
     def _mention(self, words: Words) -> Mention | None:
         if words in self._phrases or len(words) not in _INITIALS:

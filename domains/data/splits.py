@@ -77,6 +77,7 @@ class SceneLabels:
     relations: Bool[Tensor, "relations objects objects"] | None
     in_own_pixels: bool = False  # whether `centres` are known to be for the image at its own size
     boxes: Float[Tensor, "objects 4"] | None = None  # left, top, right and bottom, as shares of the sides
+    crowds: frozenset[int] = frozenset()  # the classes of which the boxes leave out an unknown number
 
     @property
     def has_attributes(self) -> bool:

@@ -13,7 +13,7 @@ from cbns.domains.data.text import Words
 PAD, UNKNOWN = 0, 1
 
 # Words that change no answer. One that the parser never saw is skipped, where any other makes it abstain.
-_FILLERS = frozenset(
+FILLERS = frozenset(
     """a an the is are was be do does did can could would will you i we me us please tell say see seen shown
     show there here this that these those it its they them their which of in on at any some image picture
     photo scene visible present exactly just also really total altogether kindly thanks hey hi ok okay so
@@ -83,7 +83,7 @@ class Vocabulary:
     def as_spelled(self, word: str) -> list[int]:
         if word in self._ids:
             return [self._ids[word]]
-        if word in _FILLERS:
+        if word in FILLERS:
             return []
         if word in _CONTRACTIONS:
             return [number for part in _CONTRACTIONS[word] for number in self.as_spelled(part)]

@@ -86,16 +86,20 @@ class BoxPredictive(CBNSPredictive):
         """A count that is cut short would otherwise look like any other."""
         domain, exists = self.model.domain, trace["scene.exists"][:, image].mean(0)
         room, most = proposal_slots(domain), cast(Boxes, domain.layout).most_counted
-        counts = [
-            int(step.result)
-            for step in prediction.steps
-            if step.operation == "count" and step.result != "invalid"
-        ]  # type: ignore[arg-type]
-        if not counts or trace.batch.images is None:
+        if trace.batch.images is None or not any(
+            step.operation == "count" for step in domain.program(prediction.program)
+        ):
             return
+        # Before any later filter, which would hide that the detector had found all that it can.
+        of_a_kind = [
+            len(step.result)
+            for step in prediction.steps
+            if isinstance(step.result, tuple)
+            and domain.token(step.operation).argument in (*domain.classes, *domain.groups)
+        ]
         if max(exists[:room].mean(), exists[room:].mean()) > _FULL:
-            yield f"the image may have more than the limit of {room} objects, so a count may be too low"
-        elif most and max(counts) > most:
+            yield f"the image may have more than the limit of {int(_FULL * room)} objects, so a count may be too low"
+        elif most and max(of_a_kind, default=0) > most:
             yield f"the model counts up to {most} of a kind, and there may be many more"
 
     def _boxes(

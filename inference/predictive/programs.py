@@ -110,7 +110,7 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
             kept, key, model = self._of_chunk(batch, chunk), "features", self.model_of(chunk, values)
         else:
             model = self.guides[chunk.component].model
-            kept, key = self._of_images(batch), model.perception
+            kept, key = self._of_images(batch), getattr(model, "screen", None) or model.perception
         if key not in kept:
             kept[key] = model.features(batch)
         return replace(batch, features=kept[key])

@@ -85,7 +85,7 @@ class BoxData(CBNSData):
             assert scene.boxes is not None
             with screen.cross_validated():
                 slots = screen.of_image(self.proposals(screen, name))
-            self._slots[name] = screen.labelled(slots, scene.attributes, scene.boxes)
+            self._slots[name] = screen.labelled(slots, scene.attributes, scene.boxes, scene.crowds)
         return self._slots[name]
 
     def asked(self, predictive: BoxPredictive) -> dict[str, list[tuple[Int[Tensor, "steps"], int]]]:
@@ -143,9 +143,7 @@ def screen_stage(screen: Screen, data: BoxData) -> Stage:
     names = list(data.scenes)
 
     def labelled(name: str) -> tuple[Proposals, Tensor]:
-        found, scene = data.proposals(screen, name), data.scenes[name]
-        assert scene.boxes is not None
-        return found, proposal_labels(found, scene.attributes[:, 0], scene.boxes)
+        return (found := data.proposals(screen, name)), proposal_labels(found, data.scenes[name])
 
     def batch(rng: np.random.Generator) -> Batch:
         some = [labelled(names[row]) for row in random_rows(rng, len(names), _SCREENED)]

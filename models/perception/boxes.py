@@ -78,7 +78,10 @@ class BoxNetwork(nn.Module):
         return presence[..., 0], attributes, place * self.size.repeat(2)
 
     def forward(self, batch: Batch, weight: Float[Tensor, "*draws hidden inputs"]) -> Scene:
-        """What has labels is observed. The rest is summed out if answers are observed, and else drawn."""
+        """Labels are observed. With them or with answers the scene is then summed out, and otherwise drawn.
+
+        So an answer is not conditioned on the labels, which people do not follow.
+        """
         slots: BoxSlots = batch.features
         presence, logits, place = self.read(slots, weight)
         centre = dist.Laplace(*place.chunk(2, -1))
@@ -99,12 +102,7 @@ class BoxNetwork(nn.Module):
         if slots.attributes is None:
             relations = expected_free_relations(self.domain, _up(centre.mean), centre.stddev)
             return Scene(exists, attributes, relations, centre.mean, None, prominence)
-        exists, centres = self._observe(slots, presence, logits, centre)
-        given = one_hot_attributes(self.domain, [*slots.attributes.unbind(-1)])
-        unlabelled = (slots.attributes == UNLABELLED).repeat_interleave(
-            exists.new_tensor([part.shape[-1] for part in logits]).long(), -1, output_size=given.shape[-1]
-        )
-        attributes = torch.where(unlabelled, attributes, given)
+        centres = self._observe(slots, presence, logits, centre)
         return Scene(exists, attributes, free_relations(self.domain, _up(centres)), centres, None, prominence)
 
     def likeliest_places(self, slots: BoxSlots, place: Tensor, attributes: Tensor) -> tuple[Tensor, Tensor]:
@@ -113,10 +111,12 @@ class BoxNetwork(nn.Module):
 
     def _observe(
         self, slots: BoxSlots, presence: Tensor, logits: list[Tensor], centre: dist.Laplace
-    ) -> tuple[Tensor, Tensor]:
+    ) -> Float[Tensor, "images slots 2"]:
         assert slots.attributes is not None and slots.centres is not None
         exists = slots.attributes[..., 0] != UNLABELLED
-        pyro.sample("scene.exists", dist.Bernoulli(logits=presence).to_event(1), obs=exists.float())
+        pyro.sample(
+            "scene.exists", dist.Bernoulli(logits=presence).mask(slots.known).to_event(1), obs=exists.float()
+        )
         for name, part, label in zip(
             self.domain.attributes, logits, slots.attributes.unbind(-1), strict=True
         ):
@@ -124,9 +124,7 @@ class BoxNetwork(nn.Module):
             pyro.sample(f"scene.{name}", values.to_event(1), obs=label.clamp(min=0))
         placed = pad(exists[:, : self.proposals], (0, self.missed))
         centres = pad(slots.centres, (0, 0, 0, self.missed), value=0.5) * self.size
-        return exists.float(), pyro.sample(
-            "scene.centre", centre.mask(placed[..., None]).to_event(2), obs=centres
-        )
+        return pyro.sample("scene.centre", centre.mask(placed[..., None]).to_event(2), obs=centres)
 
 
 def _up(pixels: Float[Tensor, "... 2"]) -> Float[Tensor, "... 2"]:

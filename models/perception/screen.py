@@ -4,7 +4,7 @@ A detector that does not know the classes gets a linear classifier of its featur
 each without some of the images, so that the random layer can learn from scores as fallible as a new image's.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.nn.functional import pad
 
 from cbns.domains.data.batch import Batch
-from cbns.domains.data.splits import UNLABELLED
+from cbns.domains.data.splits import UNLABELLED, SceneLabels
 from cbns.executors.domain import Domain
 from cbns.models.parameters import module
 from cbns.models.perception.detectors import within
@@ -48,6 +48,7 @@ class BoxSlots(NamedTuple):
     boxes: Float[Tensor, "images proposals 4"]
     attributes: Int[Tensor, "images slots attributes"] | None = None  # labels; UNLABELLED in an empty slot
     centres: Float[Tensor, "images proposals 2"] | None = None  # of the labelled boxes
+    known: Bool[Tensor, "images slots"] | None = None  # whether the labels say if it holds an object
 
     @classmethod
     def joined(cls, slots: Sequence["BoxSlots"]) -> "BoxSlots":
@@ -161,6 +162,7 @@ class Screen(nn.Module):
         slots: BoxSlots,
         attributes: Int[Tensor, "objects attributes"],
         boxes: Float[Tensor, "objects 4"],
+        crowds: Collection[int] = (),
     ) -> BoxSlots:
         """Of one image. A labelled object takes the slot that most likely shows it, or else is a missed one."""
         from scipy.optimize import linear_sum_assignment  # slow to import
@@ -183,7 +185,9 @@ class Screen(nn.Module):
         ]
         labels[slot], labels[room : room + len(missed)] = attributes[label], missed
         centres = middles(slots.boxes[0]).index_put((slot,), middles(boxes[label]))
-        return slots._replace(attributes=labels[None], centres=centres[None])
+        in_crowd = torch.isin(slots.classes[0].argmax(-1), labels.new_tensor([*crowds]))
+        known = pad(~in_crowd, (0, len(labels) - room), value=not crowds)
+        return slots._replace(attributes=labels[None], centres=centres[None], known=known[None])
 
     def _colours(self, thumbnail: Tensor, boxes: Float[Tensor, "boxes 4"]) -> tuple[Tensor, Tensor]:
         """Each value's share of the pixels in each box, and in one twice as wide and as high."""
@@ -200,13 +204,16 @@ class Screen(nn.Module):
         return inside[..., 0], around[..., 0]
 
 
-def proposal_labels(
-    found: Proposals, classes: Int[Tensor, "objects"], boxes: Float[Tensor, "objects 4"]
-) -> Int[Tensor, "proposals"]:
-    """0 for no object, and else 1 more than the class. Each object labels at least its best proposal."""
-    overlap = pad(_overlaps(found.boxes, boxes)[1], (1, 0))
+def proposal_labels(found: Proposals, scene: SceneLabels) -> Int[Tensor, "proposals"]:
+    """0 for no object, and else 1 more than the class. Each object labels at least its best proposal.
+
+    Beside a crowd, a proposal that fits no box is unlabelled.
+    """
+    assert scene.boxes is not None
+    overlap = pad(_overlaps(found.boxes, scene.boxes)[1], (1, 0))
     enough = overlap.amax(0).clamp(_LOOSELY, _FOUND)
-    return pad(classes + 1, (1, 0))[(overlap * (overlap >= enough)).argmax(-1)]
+    labels = pad(scene.attributes[:, 0] + 1, (1, 0), value=UNLABELLED if scene.crowds else 0)
+    return labels[(overlap * (overlap >= enough)).argmax(-1)]
 
 
 def middles(boxes: Float[Tensor, "... 4"]) -> Float[Tensor, "... 2"]:

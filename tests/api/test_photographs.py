@@ -87,7 +87,7 @@ def test_what_no_program_can_answer_is_an_abstention(model, question):
 def test_more_objects_than_the_limit_is_no_silently_low_count(model, monkeypatch):
     monkeypatch.setattr(CellDetector, "cells", 11)
     found = model.ask(picture(["Box"] * 121, (99, 99), 11)[0], "How many boxes are there?")
-    assert found.abstain and "limit of 84" in found.reason
+    assert found.abstain and "limit of 67" in found.reason
 
 
 def test_neither_a_second_question_nor_a_refit_runs_the_detector_again(model, berries):
@@ -166,6 +166,9 @@ def test_an_option_that_does_not_go_with_boxes_is_refused(make, cause):
         ),
         ("Are there more than 20 sheep?", "greater_than(scene.[sheep].noticed.count, number[20])"),
         ("How many women are there?", "scene.[person].noticed.unexpressed.count"),
+        ("Is the dog not black?", "scene.unexpressed.exist"),
+        ("How many dog bowls are there?", "scene.unexpressed.count"),
+        ("Is there a woman on the left?", "scene.[person].half[left].unexpressed.exist"),
         ("Is the dog asleep?", "scene.unexpressed.exist"),
     ],
 )

@@ -40,6 +40,14 @@ def test_a_class_is_found_however_it_is_written(text, token):
     assert named(OWN, f"How many {text}?") == [token]
 
 
+def test_classes_that_are_letters_or_digits_leave_the_questions_own_words_alone():
+    domain = domain_of(["A", "B", "I", "2", "3", "red blood cell", "white blood cell"], {})
+    assert named(domain, "Is there a B?") == ["filter_class[b]"]
+    assert named(domain, "Is there an A?") == ["filter_class[a]"]
+    assert named(domain, "Are there 2 3s?") == ["number[2]", "filter_class[class_3]"]
+    assert named(domain, "How many blood cells?") == ["among[blood_cell]"]
+
+
 def test_the_longest_name_prevails_and_a_real_word_is_no_slip():
     assert named(cbns.PHOTOS, "hot dogs, teddy bears and mice") == [
         f"filter_class[{name}]" for name in ("hot_dog", "teddy_bear", "mouse")
@@ -80,6 +88,12 @@ def test_questions_are_written_from_the_boxes_of_each_layout(write, tmp_path):
         ("How many objects are there?", "3"),
     ]
     assert {answer for _, answer in answers[9:]} == {"0", "no"}
+
+
+def test_classes_that_differ_only_in_a_sign_are_not_merged_in_silence(tmp_path):
+    objects = [(name, (0, 0, 9, 9)) for name in ("A+", "A-")]
+    with pytest.raises(cbns.InputError, match="cannot tell the classes"):
+        cbns.load(write_coco(tmp_path, {"train": [(Image.new("RGB", (20, 20)), objects)]}))
 
 
 def test_a_crowd_is_present_but_is_not_counted(tmp_path):

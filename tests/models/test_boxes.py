@@ -53,6 +53,11 @@ def test_a_label_takes_its_best_proposal_or_else_the_slot_of_a_missed_object():
     assert torch.equal(slots.boxes[0, :2], BOXES[[0, 2]]), "the duplicate has no slot"
 
 
+def test_a_crowd_leaves_its_class_and_the_missed_objects_unlabelled():
+    slots = screen().labelled(screen().of_image(proposals()), torch.tensor([[0]]), BOXES[:1], crowds={1})
+    assert slots.known[0, [0, 1, 84]].tolist() == [True, False, False]
+
+
 def test_an_image_teaches_every_fold_but_the_one_that_scores_it_in_training():
 
     network, found = screen(features=3), proposals(lot=FOLDS + 2)
