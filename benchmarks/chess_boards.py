@@ -1,4 +1,4 @@
-"""Draws a detection set in YOLO's layout: chess positions seen at a slant, with twelve classes that COCO lacks."""
+"""Draws a detection set in YOLO's layout: chess positions at a slant, with twelve classes that COCO lacks."""
 
 from pathlib import Path
 

@@ -37,7 +37,10 @@ _CLASS_OF = {
     form: number for number, name in enumerate(_NAMES) for form in (name, pluralize(name), f"{name}s")
 }
 _CLASS = f"({'|'.join(sorted(_CLASS_OF, key=len, reverse=True))})"
-_IDLE = "are is there here in the this picture photo photograph image scene shot shown visible pictured present can be seen do you see total"
+_IDLE = (
+    "are is there here in the this picture photo photograph image scene shot "
+    "shown visible pictured present can be seen do you see total"
+)
 # By their words alone, so that no model has a say in which questions count.
 _PLAIN = re.compile(rf"how many {_CLASS}( ({_IDLE.replace(' ', '|')}))*")
 _COLOUR = re.compile(rf"what colou?r (is|are) (the|this) {_CLASS}")
@@ -99,7 +102,7 @@ def figures(photos: Path) -> None:
 @click.option("--points", is_flag=True, help="Also fit point weights, and set them against the posterior.")
 @click.option("--steps", default=STEPS["perception_steps"])
 def folds(photos: Path, folds: int, points: bool, steps: int) -> None:
-    """Cross-validation on `train`. Each fold has the means of the shipped parser, which has seen no answer."""
+    """Cross-validation on `train`. Each fold has the shipped parser's means, which have seen no answer."""
     train = together(splits(photos, "train"))
     images = {name: number % folds for number, name in enumerate(sorted({one.image for one in train}))}
     fold_of = np.array([images[one.image] for one in train])
@@ -214,7 +217,7 @@ def thresholded(model: cbns.CBNS, train: Split, asked: Split) -> dict[str, Judge
 
 @torch.no_grad()
 def smol_vlm(split: Split, kept: Path) -> list[dict]:
-    """It sees one tile, and is told the form of the answer. Its confidence is among the answers of that form."""
+    """It sees one tile, and is told the form of the answer. Its confidence is among those of that form."""
     from transformers import AutoModelForImageTextToText, AutoProcessor
 
     kept.parent.mkdir(parents=True, exist_ok=True)
@@ -300,7 +303,7 @@ def speed(photos: Path, images: int) -> None:
                 first.append(measure.seconds(partial(model.ask, file, "How many people are there?")))
                 later += [measure.seconds(partial(model.ask, file, question)) for question in further]
             click.echo(
-                f"{name}: the first question {measure.spread(first)} s, a further one {measure.spread(later)} s"
+                f"{name}: the first question {measure.spread(first)} s, a later one {measure.spread(later)} s"
             )
 
 

@@ -39,8 +39,8 @@ def load(
 ) -> Dataset:
     """Open a folder of data in CLEVR's or SHAPES' layout, one with a table of questions, or photographs.
 
-    Photographs come with boxes in COCO's, Pascal VOC's or YOLO's layout, or with questions in VQA's format. If
-    they have only boxes, questions are written from those.
+    Photographs come with boxes in COCO's, Pascal VOC's or YOLO's layout, or with questions in VQA's format.
+    If they have only boxes, questions are written from those.
 
     Args:
         path: The folder.
@@ -93,7 +93,7 @@ def load_for(
     if table and not layout.is_published(root):
         if (domain := domain or usual) is None:
             raise InputError(
-                f"{root}: {table.name} needs a domain; add {DOMAIN_FILE}, use --domain FILE, or give a model's"
+                f"{root}: {table.name} needs a domain; add {DOMAIN_FILE}, --domain FILE or a model's"
             )
         twins = (table_file(root, QUESTIONS, [suffix]) for suffix in QUESTION_FORMATS)
         _warn_of_unread(

@@ -101,7 +101,7 @@ class Free(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="free"):
 class Boxes(Free, frozen=True, tag="boxes"):
     """A free layout for photographs of any shape, in which a pretrained detector proposes the objects.
 
-    The domain's first attribute is an object's class. A relation is a direction of (right, up) in the picture.
+    The domain's first attribute is an object's class. A relation is a direction of (right, up).
 
     Args:
         slots: The most objects that a scene can hold, up to 100. A sixth are for those that the detector

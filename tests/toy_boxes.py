@@ -26,7 +26,7 @@ def pictures(count, seed):
 
 
 class CellDetector(torch.nn.Module):
-    features, cells, calls = 3, CELLS, []  # noqa: RUF012
+    features, cells, calls = 3, CELLS, []
 
     def __init__(self, *arguments):
         super().__init__()

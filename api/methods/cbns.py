@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from typing import TYPE_CHECKING, Any, ClassVar, Self, cast
 
 import torch
 from msgspec import structs
@@ -137,7 +137,7 @@ class CBNS(Estimator):
         usual, self._parts_given = self._presets[preset], bool(parts)
         if on_boxes := isinstance(domain.layout, Boxes):
             usual = boxes.usual_parts(self.name, preset, backbone)
-            guide = guide or (boxes.GUIDE if self.random_by_default else None)
+            guide = guide or cast(GuideChoice, boxes.GUIDE if self.random_by_default else None)
         chosen = usual.changed(parts)
         detector = boxes.detector_for(domain, chosen, detector, perception)
         if parser is not None and (chosen.reconstructor or chosen.agreement):
@@ -174,8 +174,8 @@ class CBNS(Estimator):
         """A shipped model.
 
         Args:
-            name: `"clevr"`, for CLEVR's images and those of `generate("clevr")`, or `"photos"`, for photographs
-                of everyday things. That one needs the extra `photos`, and downloads its detector at first.
+            name: `"clevr"`, for CLEVR's images and those of `generate("clevr")`, or `"photos"`, for
+                photographs. That one needs the extra `photos`, and downloads its detector at first.
             device: By default the GPU, if there is one.
 
         Example:
@@ -282,7 +282,7 @@ class CBNS(Estimator):
         if not self._state.is_done(PARSER, number):
             yield parser_stage(model, guide, data, self.config.preset)
         if isinstance(data, BoxData):
-            yield box_stage(guide, predictive(), data)
+            yield box_stage(guide, cast(BoxPredictive, predictive()), data)
             return
         seeing = [CURRICULUM] * (self.parts.curriculum and not data.scenes) + [PERCEPTION]
         for name in seeing if data.supervision.perception else ():

@@ -1,4 +1,4 @@
-"""A folder of photographs as a data set: with the questions that it has, or with some written from its boxes."""
+"""A folder of photographs as a data set, with its own questions or with some written from its boxes."""
 
 import logging
 import random

@@ -1,4 +1,4 @@
-"""Questions in VQA's published format (Antol et al. 2015): one file of questions, and one of their answers."""
+"""Questions in VQA's published format (Antol et al. 2015): a file of questions, and one of answers."""
 
 import logging
 import re

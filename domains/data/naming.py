@@ -102,6 +102,10 @@ class NamingVocabulary(Vocabulary):
     def decode(self, ids: Iterable[int]) -> Words:
         return super().decode(UNKNOWN if number >= self.first_mention else number for number in ids)
 
+    def mentioned(self, question: Words) -> list[Mention]:
+        ids = (self._ids.get(word, UNKNOWN) - self.first_mention for word in self.named(question))
+        return [self.mentions[number] for number in ids if number >= 0]
+
     def named(self, question: Words) -> Words:
         """With one word for each mention. The longest name prevails, so a hot dog is no dog."""
         words, found = tuple(map(self._as_meant, question)), list[str]()

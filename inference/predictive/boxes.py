@@ -12,13 +12,14 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from cbns.domains.data.batch import Batch
+from cbns.domains.data.naming import NamingVocabulary
 from cbns.domains.data.splits import Question, Split
 from cbns.executors.domain import Boxes
 from cbns.inference.predictive.batches import QuestionBatch
 from cbns.inference.predictive.cbns import CBNSPredictive, Vote
 from cbns.inference.predictive.drawn import Drawn, steps_of
 from cbns.inference.predictive.prediction import Prediction
-from cbns.inference.predictive.speaker import Reading, Speaker, Tally
+from cbns.inference.predictive.speaker import Heard, Reading, Speaker
 from cbns.inference.predictive.traces import PosteriorTrace
 from cbns.models.perception.screen import middles, proposal_slots
 
@@ -34,22 +35,26 @@ class BoxPredictive(CBNSPredictive):
 
     def fitted_speaker(self, split: Split) -> Speaker:
         """Every question must have an image and an answer."""
-        tallies = []
-        for asked, batch in self.batches(split, False, 1, "hearing answers"):
+        domain = self.model.domain
+        heard = [Heard(torch.zeros(0, len(Reading), len(domain.answers)), torch.zeros(0, dtype=torch.long))]
+        for asked, batch in self.batches(split, False, 1, "hearing answers") if split else ():
             drawn = self._drawn(self.traces(asked, batch))
-            tallies.append(self._tally_of(drawn, drawn.votes(self.model.domain, None)[2], asked.usable))
-        nothing = torch.zeros(0, len(Reading), len(self.model.domain.answers))
-        return Speaker.fit(self.model.domain, torch.cat([nothing, *tallies]), [str(q.answer) for q in split])
+            heard.append(self._heard(drawn, drawn.votes(domain, None)[2], asked.usable))
+        return Speaker.fit(
+            domain, Heard(*map(torch.cat, zip(*heard, strict=True))), [str(q.answer) for q in split]
+        )
 
     def _vote(self, drawn: Drawn, batch: Batch, questions: Sequence[Question]) -> Vote:
         vote, domain = super()._vote(drawn, batch, questions), self.model.domain
-        tally = self._tally_of(drawn, vote.weights, questions)
-        said = (self.speaker or Speaker.fit(domain, tally[:0], [])).answers(domain, tally)
+        heard = self._heard(drawn, vote.weights, questions)
+        said = (self.speaker or Speaker.fit(domain, Heard(*(one[:0] for one in heard)), [])).answers(
+            domain, heard
+        )
         return vote._replace(best=said.argmax(-1), said=said)
 
-    def _tally_of(
+    def _heard(
         self, drawn: Drawn, weights: Float[np.ndarray, "draws questions"], questions: Sequence[Question]
-    ) -> Tally:
+    ) -> Heard:
         domain = self.model.domain
         related = [token.operation for token in domain.tokens if token.argument in domain.relations]
         lost = steps_of(domain, drawn.programs, ["unexpressed"]).cpu()
@@ -62,7 +67,16 @@ class BoxPredictive(CBNSPredictive):
         }
         readings = torch.stack([reading * sign for reading, sign in signs.items()]).amax(0)
         shares = one_hot(readings, len(Reading)) * torch.from_numpy(weights / self.draws).float()[..., None]
-        return shares.permute(1, 2, 0) @ one_hot(drawn.guesses.cpu().T, len(domain.answers)).float()
+        tally = shares.permute(1, 2, 0) @ one_hot(drawn.guesses.cpu().T, len(domain.answers)).float()
+        return Heard(tally, torch.tensor([self._subject(question) for question in questions]))
+
+    def _subject(self, question: Question) -> int:
+        domain, named = (
+            self.model.domain,
+            cast(NamingVocabulary, self.model.vocabulary).mentioned(question.words),
+        )
+        value = domain.token(named[0].token).argument if len(named) == 1 else None
+        return 1 + domain.classes.index(value) if value in domain.classes else 0
 
     def _finished(
         self, prediction: Prediction, vote: Vote, row: int, asked: QuestionBatch, trace: PosteriorTrace
@@ -98,7 +112,7 @@ class BoxPredictive(CBNSPredictive):
             and domain.token(step.operation).argument in (*domain.classes, *domain.groups)
         ]
         if max(exists[:room].mean(), exists[room:].mean()) > _FULL:
-            yield f"the image may have more than the limit of {int(_FULL * room)} objects, so a count may be too low"
+            yield f"the image has about the limit of {int(_FULL * room)} objects, and there may be many more"
         elif most and max(of_a_kind, default=0) > most:
             yield f"the model counts up to {most} of a kind, and there may be many more"
 
@@ -121,7 +135,7 @@ class BoxPredictive(CBNSPredictive):
 
 
 def count_interval(chances: Float[np.ndarray, "counts"]) -> tuple[int, int]:
-    """The shortest that holds `INTERVAL` of the probability and the likeliest count. Of several, the likeliest."""
+    """The shortest that holds `INTERVAL` and the likeliest count. Of several, the likeliest."""
     below = np.r_[0, np.cumsum(chances / chances.sum())]
     low, high = np.indices((len(chances),) * 2)
     held = below[high + 1] - below[low]

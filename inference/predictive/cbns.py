@@ -60,7 +60,10 @@ PAPER_DRAWS = 16  # the paper's M
 _MOST_DISSENT = 0.1  # of the draws, for an answer that does not depend on an unknown object
 _CLEAR_OBJECT = 2 / 3  # photographs have none so clear, and even a very blurred scene has one
 _UNKNOWN_OBJECT = "the answer depends on an object of no known kind"
-_NO_KNOWN_OBJECT = "the image is unlike the model's own: no object in it is clearly of a known kind (for a photograph, use --model photos)"
+_NO_KNOWN_OBJECT = (
+    "the image is unlike the model's own: no object in it is clearly of a known kind "
+    "(for a photograph, use --model photos)"
+)
 _DIGITS = 5  # any more would show the rounding errors that depend on a question's batch
 
 

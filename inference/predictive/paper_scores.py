@@ -6,7 +6,7 @@ in float64 from log probabilities, with the draws on the first axis, and all are
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -29,7 +29,7 @@ from cbns.inference.predictive.reasons import Reasons, typical_draws
 from cbns.models.cbns import CBNSModel
 from cbns.models.parsers.guessing import chance_of_others
 from cbns.models.parsers.sequences import SequenceDistribution
-from cbns.models.perception.scenes import given_scene
+from cbns.models.perception.scenes import SceneNetwork, given_scene
 
 EVEN_SHARE = 0.5
 _READERS = ("filter", "query", "alike", "odd", "all_same", "commonest", "kinds")  # of their input's objects
@@ -235,15 +235,11 @@ def perceived_scenes(
     images: UsableImages,
     names: Sequence[str],
 ) -> Objects:
-    width, height = model.domain.layout.image_size
+    (width, height), look = model.domain.layout.image_size, cast(SceneNetwork, model.perception).slots
     size, found = min(max(_PIXELS_AT_ONCE // (width * height), 1), 256), []
     for start in tqdm(range(0, len(names), size), "perceiving", unit="batch", delay=2):
         batch = Batch(images=torch.stack([images.pixels(name) for name in names[start : start + size]]))
-        found.append(
-            likeliest_scenes(
-                model, weights, model.perception.slots(batch.to(weights.device), views=False)
-            ).objects
-        )
+        found.append(likeliest_scenes(model, weights, look(batch.to(weights.device), views=False)).objects)
     return Objects(*map(torch.cat, zip(*found, strict=True)))
 
 

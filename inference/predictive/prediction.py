@@ -89,8 +89,8 @@ class Prediction(msgspec.Struct, frozen=True, kw_only=True, eq=False):
         paper_score: The CBNS paper's Eq. 14, which is no probability.
         paper_scores: What `paper_score` is made of.
         interval: For a count among `Boxes`, the least and the most of a 90% interval.
-        boxes: Among `Boxes`, the (left, top, right, bottom) of each of `objects`, in the image's pixels. It is
-            None for an object that the detector is thought to have missed.
+        boxes: Among `Boxes`, the (left, top, right, bottom) of each of `objects`, in the image's pixels. It
+            is None for an object that the detector is thought to have missed.
 
     Example:
         ```python

@@ -17,7 +17,7 @@ _RUNS_AT_ONCE = 10_000  # of the head, whose results then stay in the CPU's cach
 # What rounding may do to the gap between two logits: in nats, and as a share of the largest logit.
 _LEAST_ERROR, _ERROR_SHARE = 0.25, 2**-7
 _ROUNDING, _UNDERFLOW = 1e-5, 1e-30  # of a sum of probabilities, and of one of exponentials
-_CPU = getattr(torch.cpu, "get_capabilities", dict)()
+_CPU: dict = getattr(torch.cpu, "get_capabilities", dict)()
 _QUICK_BFLOAT16 = bool(_CPU.get("avx512_bf16") or _CPU.get("amx_bf16"))
 
 

@@ -120,7 +120,7 @@ class Transducer(SequenceNetwork):
     in the question, and yet a given program is scored without a Python loop over its steps."""
 
     def __init__(self, words: int, grammar: Automaton, sizes: Sizes, choices: int | None = None) -> None:
-        """Reads ids below `words`, and writes what `grammar` allows. By default its `choices` are the tokens."""
+        """Reads ids below `words`, and writes what `grammar` allows. Its `choices` are usually the tokens."""
         super().__init__()
         self.grammar = grammar
         embedding, encoder, decoder, head, layers, dropout = sizes

@@ -1,4 +1,4 @@
-"""p(scene | image, weight) for photographs: which proposals are objects, what they are, and what was missed."""
+"""p(scene | image, weight) among boxes: which proposals are objects, what they are, and what was missed."""
 
 import math
 

@@ -53,8 +53,9 @@ class ClosedDetector(nn.Module):
 
 
 class OpenDetector(nn.Module):
-    """OWL-ViT, which finds boxes of anything and scores them by the classes' names, with DINOv2's features."""
+    """OWL-ViT finds boxes of anything, and scores them by the classes' names. DINOv2 describes them."""
 
+    queries: Float[Tensor, "classes embedding"]
     features = 768 + _BANDS * 384
 
     @torch.no_grad()

@@ -66,7 +66,7 @@ class Proposer:
 
     def key(self, pixels: UInt8[Tensor, "3 height width"], size: Size) -> str:
         digest = hashlib.sha256(self._identity + repr(tuple(map(int, size))).encode())
-        digest.update(pixels.permute(1, 2, 0).contiguous().cpu().numpy())
+        digest.update(pixels.permute(1, 2, 0).contiguous().cpu().numpy().data)
         return digest.hexdigest()
 
     def kept(self, key: str) -> Proposals | None:

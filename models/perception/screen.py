@@ -97,13 +97,13 @@ class Screen(nn.Module):
 
     def forward(self, found: Proposals) -> Float[Tensor, "folds proposals classes"]:
         """The log odds of each class against no object."""
-        if self.weight is None:
+        if self.weight is None or self.trust is None:
             return found.log_odds.expand(FOLDS, -1, -1)
         scores = (found.features.float() @ self.weight.flatten(1)).unflatten(-1, (FOLDS, -1)) + self.bias
         return (scores[..., :1] + scores[..., 1:] + self.trust * found.log_odds[:, None]).transpose(0, 1)
 
     def observe(self, batch: Batch) -> None:
-        """The Pyro model of the folds' weights. The batch's `features` are each image's proposals and labels."""
+        """The Pyro model of the folds' weights. The batch's `features` are proposals with their labels."""
         screen, share = module("screen", self), (batch.total_images or batch.scenes) / batch.scenes
         assert screen.weight is not None
         pyro.factor("screen.prior", dist.Normal(0, _WEIGHT_SCALE).log_prob(screen.weight).sum() / FOLDS)
@@ -164,7 +164,7 @@ class Screen(nn.Module):
         boxes: Float[Tensor, "objects 4"],
         crowds: Collection[int] = (),
     ) -> BoxSlots:
-        """Of one image. A labelled object takes the slot that most likely shows it, or else is a missed one."""
+        """Of one image. A labelled object takes the slot that most likely shows it, or else was missed."""
         from scipy.optimize import linear_sum_assignment  # slow to import
 
         attributes, boxes, room = (
@@ -284,7 +284,7 @@ def _class_context(
 
 
 def _perceptual(rgb: Tensor) -> Float[Tensor, "colours 3"]:
-    """Lightness and two opponent colours. Shade changes a hue's strength, so that is taken against lightness."""
+    """Lightness and two opponent colours. Shade weakens a hue, so that is taken against lightness."""
     red, green, blue = (rgb / 255).unbind(-1)
     lightness = (red + green + blue) / 3
     opponents = torch.stack([red - green, (red + green) / 2 - blue], -1) / (lightness[..., None] + 0.4)

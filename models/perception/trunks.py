@@ -76,7 +76,7 @@ def folded(network: Network) -> Network:
             and type(norm) is nn.BatchNorm2d
             and not (layer.training or norm.training)
         ):
-            statistics = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
+            statistics: Any = norm.running_mean, norm.running_var, norm.eps, norm.weight, norm.bias
             weight, bias = fuse_conv_bn_weights(layer.weight, layer.bias, *statistics)
             vars(layer)["_parameters"], layers[following] = {"weight": weight, "bias": bias}, nn.Identity()
     vars(twin)["_modules"] = layers

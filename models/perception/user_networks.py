@@ -31,9 +31,9 @@ class Perception(Protocol):
     `(images, slots, 2)`, and its own log odds that each is an object, `(images, slots)`. Training shows it
     crops, so there it must take images of any size. Each labelled object is matched to a proposal.
 
-    Among `Boxes` it is a detector, which stays frozen. It gets one image at a time, in its own proportions, and
-    returns any number of proposals. Their boxes take the centres' place, as `(images, proposals, 4)`: left, top,
-    right and bottom. The log odds may have a last axis, for each class against no object.
+    Among `Boxes` it is a detector, which stays frozen. It gets one image at a time, in its own proportions,
+    and returns any number of proposals. Their boxes take the centres' place, as `(images, proposals, 4)`:
+    left, top, right and bottom. The log odds may have a last axis, for each class against no object.
 
     Example:
         ```python

@@ -16,7 +16,10 @@ OWN = domain_of(["White-Pawn", "black pawn", "RBC", "TrafficCone", "Platelets", 
 
 
 def named(domain, text):
-    return named_in(NamingVocabulary(domain, Vocabulary(["how", "many"])), question_words(text))
+    return [
+        one.token
+        for one in NamingVocabulary(domain, Vocabulary(["how", "many"])).mentioned(question_words(text))
+    ]
 
 
 @pytest.mark.parametrize(
@@ -61,12 +64,9 @@ def test_a_written_question_names_all_that_its_program_points_at(domain):
     pointed = {one.token for one in vocabulary.mentions}
     for words, program in written_pairs(domain, 300, 0):
         program.check()
-        assert pointed.intersection(token.text for token in program) <= set(named_in(vocabulary, words))
-
-
-def named_in(vocabulary, words):
-    ids = vocabulary.encode([words])[0] - vocabulary.first_mention
-    return [vocabulary.mentions[number].token for number in ids if number >= 0]
+        assert pointed.intersection(token.text for token in program) <= {
+            one.token for one in vocabulary.mentioned(words)
+        }
 
 
 @pytest.mark.parametrize("write", WRITERS.values() if isinstance(WRITERS, dict) else WRITERS)

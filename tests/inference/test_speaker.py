@@ -6,21 +6,25 @@ from hypothesis import strategies as st
 
 import cbns
 from cbns.inference.predictive.boxes import count_interval
-from cbns.inference.predictive.speaker import Reading, Speaker
+from cbns.inference.predictive.speaker import Heard, Reading, Speaker
 
 DOMAIN = cbns.Domain("pets", {"class": ["cat", "dog"]}, layout=cbns.Boxes(slots=12))
 
 
-def tally(reading, shares):
+def tally(reading, shares, subject=0):
     found = torch.zeros(1, len(Reading), len(DOMAIN.answers))
     for answer, share in shares.items():
         found[0, reading, DOMAIN.answers.index(answer)] = share
-    return found
+    return Heard(found, torch.tensor([subject]))
 
 
 def fitted(*cases):
     rows = [(one, answer) for one, said in cases for answer, times in said.items() for _ in range(times)]
-    return Speaker.fit(DOMAIN, torch.cat([one for one, _ in rows]), [answer for _, answer in rows])
+    return Speaker.fit(
+        DOMAIN,
+        Heard(*map(torch.cat, zip(*(one for one, _ in rows), strict=True))),
+        [answer for _, answer in rows],
+    )
 
 
 def chance(speaker, heard, answer):
@@ -44,6 +48,12 @@ def test_it_learns_that_people_ask_about_what_is_there():
     assert chance(speaker, tally(Reading.PLAIN, {"yes": 0.2, "no": 0.8}), "yes") == pytest.approx(
         0.5, abs=0.02
     )
+
+
+def test_a_class_that_is_nearly_always_alone_is_surely_counted_so_and_no_other_is():
+    cat, dog = (tally(Reading.PLAIN, {"1": 0.7, "2": 0.3}, subject) for subject in (1, 2))
+    speaker = fitted((cat, {"1": 198, "2": 2}), (dog, {"1": 140, "2": 60}))
+    assert chance(speaker, cat, "1") > 0.96 and chance(speaker, dog, "1") == pytest.approx(0.7, abs=0.03)
 
 
 def test_answers_that_the_domain_lacks_keep_their_share():
