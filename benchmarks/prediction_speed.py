@@ -1,6 +1,7 @@
 """What posterior prediction costs, with the shipped model. CLEVR is a folder in that layout."""
 
 import json
+import os
 import sys
 import tempfile
 from collections import defaultdict
@@ -103,6 +104,28 @@ def network(clevr: Path) -> None:
         "forward pass": lambda: [features(Batch(images=some)) for some in images.split(17)],
     }
     measure.side_by_side("10 questions an image", works, 5)
+
+
+@main.command()
+@_CLEVR
+@click.option("--questions", default=20_000)
+def jobs(clevr: Path, questions: int) -> None:
+    """A whole `cbns predict` in one process of one thread, and in two. Each image comes with 10 questions."""
+    os.environ["OMP_NUM_THREADS"], found = "1", {}
+    asked = islice(cycle(_asked(clevr, images=250, each=10)), questions)
+    with tempfile.TemporaryDirectory() as scratch:
+        rows = [{"question": question.text, "image_filename": question.image} for question in asked]
+        (file := Path(scratch, "questions.json")).write_text(json.dumps(rows))
+        predict = ("predict", clevr, "--split", "train", "--questions", file, "--device", "cpu", "--out", "-")
+
+        def run(jobs: int) -> None:
+            found[jobs] = measure.cbns(*predict, "--jobs", jobs).output
+
+        measure.side_by_side(
+            f"{questions:,} questions", {"1 job": partial(run, 1), "2 jobs": partial(run, 2)}, 1
+        )
+    assert found[1] == found[2], "the results differ"
+    click.echo("The two outputs are equal.")
 
 
 def _asked(clevr: Path, images: int, each: int) -> Split:
