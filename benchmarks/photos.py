@@ -19,7 +19,7 @@ from PIL import Image
 from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GroupKFold, cross_val_predict
-from train_photo_model import STEPS, OnEveryImage, splits, together
+from train_photo_model import STEPS, OnEveryImage, splits, together, with_existence
 
 import cbns
 from cbns.domains.data.answers import spellings
@@ -32,6 +32,7 @@ from cbns.models.perception.proposals import CACHE
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
 PLAIN, COUNTS, POPE, VQA = "plain counts of a class", 'all "how many"', "POPE", "all VQA"
+COLOUR = "the colour of a class"
 _NAMES = [names_of(cbns.PHOTOS, value)[0] for value in cbns.PHOTOS.classes]
 _CLASS_OF = {
     form: number for number, name in enumerate(_NAMES) for form in (name, pluralize(name), f"{name}s")
@@ -55,7 +56,7 @@ def kinds(split: Split) -> dict[str, np.ndarray]:
         COUNTS: np.array([text.startswith("how many") for text in texts]),
         POPE: source == "pope",
         VQA: source == "vqa",
-        "the colour of a class": np.array([bool(_COLOUR.fullmatch(text)) for text in texts]),
+        COLOUR: np.array([bool(_COLOUR.fullmatch(text)) for text in texts]),
         "VSR": source == "vsr",
     }
 
@@ -99,28 +100,36 @@ def figures(photos: Path) -> None:
 @main.command()
 @_PHOTOS
 @click.option("--folds", default=3)
-@click.option("--points", is_flag=True, help="Also fit point weights, and set them against the posterior.")
-@click.option("--steps", default=STEPS["perception_steps"])
-def folds(photos: Path, folds: int, points: bool, steps: int) -> None:
-    """Cross-validation on `train`. Each fold has the shipped parser's means, which have seen no answer."""
-    train = together(splits(photos, "train"))
+def folds(photos: Path, folds: int) -> None:
+    """Cross-validation on `train`."""
+    train, predictions = together(splits(photos, "train")), dict[int, object]()
     images = {name: number % folds for number, name in enumerate(sorted({one.image for one in train}))}
     fold_of = np.array([images[one.image] for one in train])
-    point = {"parser": cbns.guides.Mixture(2), "perception": cbns.guides.Point()}
-    guides, found = {"the posterior": None} | ({"point weights": point} if points else {}), {}
-    for name, guide in guides.items():
-        predictions: dict = {}
-        for fold in range(folds):
-            model = OnEveryImage(cbns.PHOTOS, guide=guide).fit(
-                train[fold_of != fold], parser_steps=1, perception_steps=steps
-            )
-            predictions |= zip(
-                np.flatnonzero(fold_of == fold), model.predict(train[fold_of == fold]), strict=True
-            )
-        click.echo(f"\n{name}")
-        report(train, found.setdefault(name, [predictions[row] for row in range(len(train))]))
-    if points:
-        table(["", "log score, the posterior less point weights"], _gains(train, *found.values()))
+    for fold in range(folds):
+        found = _fitted(train[fold_of != fold]).predict(train[fold_of == fold])
+        predictions |= zip(np.flatnonzero(fold_of == fold), found, strict=True)
+    report(train, [predictions[row] for row in range(len(train))])
+
+
+@main.command()
+@_PHOTOS
+def points(photos: Path) -> None:
+    """The shipped posterior against one fit of point weights in perception, with its own speaker."""
+    train, val = (together(splits(photos, name)) for name in ("train", "val"))
+    val = val[np.any([kinds(val)[name] for name in (COUNTS, POPE, COLOUR)], 0)]
+    found = [
+        model.predict(val) for model in (cbns.CBNS.pretrained("photos"), _fitted(train, cbns.guides.Point()))
+    ]
+    table(
+        ["", "the posterior, right, %", "point weights, right, %", "the posterior's gain in log score"],
+        _gains(val, *found),
+    )
+
+
+def _fitted(train: Split, perception: object = None) -> cbns.CBNS:
+    """With the means of the shipped parser, which has seen no image and no answer."""
+    guide = {"parser": cbns.guides.Mixture(2), "perception": perception or cbns.guides.Mixture(2)}
+    return OnEveryImage(cbns.PHOTOS, guide=guide).fit(with_existence(train), **STEPS | {"parser_steps": 1})
 
 
 def _gains(split: Split, ours: Sequence, theirs: Sequence) -> Iterator[list[str]]:
@@ -130,11 +139,10 @@ def _gains(split: Split, ours: Sequence, theirs: Sequence) -> Iterator[list[str]
         for side in (ours, theirs)
     ]
     known = np.array([one.answer in split.domain.answers for one in split])
-    for name, rows in kinds(split).items():
-        yield [
-            name,
-            cell(metrics.mean((scores[0] - scores[1])[rows & known], clusters[rows & known]), "+.3f"),
-        ]
+    for name in (PLAIN, COUNTS, POPE, COLOUR):
+        rows = kinds(split)[name]
+        gain = metrics.mean((scores[0] - scores[1])[rows & known], clusters[rows & known])
+        yield [name, *(judged(split, side, rows).cells()[1] for side in (ours, theirs)), cell(gain, "+.3f")]
 
 
 @main.command()

@@ -15,6 +15,7 @@ from cbns.domains.data.batch import Batch
 from cbns.domains.data.naming import NamingVocabulary
 from cbns.domains.data.splits import Question, Split
 from cbns.executors.domain import Boxes
+from cbns.executors.programs import OBJECT, SET
 from cbns.inference.predictive.batches import QuestionBatch
 from cbns.inference.predictive.cbns import CBNSPredictive, Vote
 from cbns.inference.predictive.drawn import Drawn, steps_of
@@ -33,34 +34,31 @@ _SUREST = 1 - 1e-6
 class BoxPredictive(CBNSPredictive):
     speaker: Speaker | None = None  # None until it is fitted
 
-    def fitted_speaker(self, split: Split) -> Speaker:
-        """Every question must have an image and an answer."""
-        domain = self.model.domain
-        heard = [Heard(torch.zeros(0, len(Reading), len(domain.answers)), torch.zeros(0, dtype=torch.long))]
-        for asked, batch in self.batches(split, False, 1, "hearing answers") if split else ():
+    def hear(self, split: Split) -> Iterator[Heard]:
+        """Every question must have an image."""
+        for asked, batch in self.batches(split, False, 1, "hearing answers"):
             drawn = self._drawn(self.traces(asked, batch))
-            heard.append(self._heard(drawn, drawn.votes(domain, None)[2], asked.usable))
-        return Speaker.fit(
-            domain, Heard(*map(torch.cat, zip(*heard, strict=True))), [str(q.answer) for q in split]
-        )
+            yield self._heard(drawn, drawn.votes(self.model.domain, None)[2], asked.usable)
 
     def _vote(self, drawn: Drawn, batch: Batch, questions: Sequence[Question]) -> Vote:
         vote, domain = super()._vote(drawn, batch, questions), self.model.domain
         heard = self._heard(drawn, vote.weights, questions)
-        said = (self.speaker or Speaker.fit(domain, Heard(*(one[:0] for one in heard)), [])).answers(
-            domain, heard
-        )
+        said = (self.speaker or Speaker.fit(domain, [], [])).answers(domain, heard)
         return vote._replace(best=said.argmax(-1), said=said)
 
     def _heard(
         self, drawn: Drawn, weights: Float[np.ndarray, "draws questions"], questions: Sequence[Question]
     ) -> Heard:
         domain = self.model.domain
-        related = [token.operation for token in domain.tokens if token.argument in domain.relations]
+        composing = [
+            token.operation
+            for token in domain.tokens
+            if token.argument in domain.relations or not set(token.inputs) <= {SET, OBJECT}
+        ]
         lost = steps_of(domain, drawn.programs, ["unexpressed"]).cpu()
         unread = torch.tensor([bool(self.model.vocabulary.unresolved(one.words)) for one in questions])
         signs = {
-            Reading.RELATED: steps_of(domain, drawn.programs, related).any(-1).cpu(),
+            Reading.COMPOSED: steps_of(domain, drawn.programs, composing).any(-1).cpu(),
             Reading.FAILED: drawn.failed.cpu(),
             Reading.PARTIAL: lost.any(-1) | unread,
             Reading.FOREIGN: lost[..., :2].any(-1),

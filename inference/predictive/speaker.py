@@ -23,7 +23,7 @@ from cbns.executors.domain import Domain
 
 class Reading(IntEnum):
     PLAIN = 0
-    RELATED = 1  # it uses a relation
+    COMPOSED = 1  # it uses a relation, or compares, joins or negates answers
     FAILED = 2  # the scene does not fit it
     PARTIAL = 3  # it expresses only a part of the question
     FOREIGN = 4  # or nothing of it
@@ -41,7 +41,7 @@ _FIRST_SHARES = torch.tensor(
 )
 _NEAR, _FAR = 0.4, 1.2  # Laplace scales, in square roots of the count
 _BY_TYPE, _BY_RESULT = 1.5, 0.75  # the prior scales of what the logarithms of those shares are moved by
-_RELEVANCE = 1.5  # and that of a weight's logarithm
+_RELEVANCE = 1.0  # and that of a weight's logarithm
 _IMAGINARY = 10.0  # answers, by which a blind guess is smoothed
 _BY_CLASS = 0.5  # that of a class's own moves, whose tails are heavy: most classes need none, and a few much
 
@@ -63,8 +63,10 @@ class Speaker(NamedTuple):
     ]  # if not foreign and if so; the last outcome is outside the domain
 
     @classmethod
-    def fit(cls, domain: Domain, heard: Heard, answers: Sequence[str]) -> "Speaker":
+    def fit(cls, domain: Domain, batches: Sequence[Heard], answers: Sequence[str]) -> "Speaker":
         """The mode of the posterior. With no answers, it is the prior's."""
+        nothing = torch.zeros(0, len(Reading), len(domain.answers)), torch.zeros(0, dtype=torch.long)
+        heard = Heard(*map(torch.cat, zip(nothing, *batches, strict=True)))
         types, kinds, tally = _types(domain), _kinds(domain), heard.tally
         said = torch.tensor([(*domain.answers, answer).index(answer) for answer in answers], dtype=torch.long)
         foreign = torch.stack([tally[:, : Reading.FOREIGN].sum(1), tally[:, Reading.FOREIGN]])
@@ -77,7 +79,12 @@ class Speaker(NamedTuple):
             [torch.arange(len(type_of)) == kinds[domain.answers.index(a)] for a in ("no", "0")]
         )
         ways, failed = _FIRST_SHARES.shape[1], (torch.arange(len(Reading)) == Reading.FAILED)[:, None]
-        shapes = [(len(Reading), counted.shape[1], ways), (len(Reading), len(type_of), ways), (2,), ()]
+        shapes = [
+            (len(Reading), counted.shape[1], ways),
+            (len(Reading), len(type_of), ways),
+            (len(Reading), 2),
+            (),
+        ]
         by_type, by_result, of_denials, of_failure = free = [
             torch.zeros(one, requires_grad=True) for one in shapes
         ]

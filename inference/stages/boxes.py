@@ -21,7 +21,7 @@ from cbns.guides.model_guides import RandomLayers
 from cbns.inference.config import FitOptions
 from cbns.inference.elbo import elbo_for
 from cbns.inference.predictive.boxes import BoxPredictive
-from cbns.inference.predictive.speaker import Speaker
+from cbns.inference.predictive.speaker import Heard, Speaker
 from cbns.inference.randomness import seed_of
 from cbns.inference.stages.cbns import no_guide
 from cbns.inference.stages.cbns_data import CBNSData
@@ -37,7 +37,7 @@ _SCREEN_STEPS, _PERCEPTION_STEPS = 400, 500
 _WRITTEN_FOR_A_STEP, _FEWEST_WRITTEN, _MOST_WRITTEN = 30, 6000, 200_000
 _SCREENED, IMAGES = 8, 32  # in a batch
 _FULL_RATE, _FULL_STEPS = 1e-2, 2000  # of the parser
-_MOST_HEARD = 4000  # questions, for the speaker
+_MOST_HEARD = 6000  # questions, for the speaker
 
 _log = logging.getLogger("cbns")
 
@@ -102,12 +102,16 @@ class BoxData(CBNSData):
                     self._asked.setdefault(question.image, []).append(pair)
         return self._asked
 
-    def batch(self, predictive: BoxPredictive, names: Sequence[str]) -> Batch:
-        """These images' labelled slots, with all their `asked` questions."""
-        slots = BoxSlots.joined([self.slots(predictive.model.screen, name) for name in names])  # type: ignore[arg-type]
+    def batch(self, predictive: BoxPredictive, names: Sequence[str], component: int = -1) -> Batch:
+        """These images' labelled slots, with the `asked` questions for this component, or for any."""
+        assert predictive.model.screen is not None
+        slots = BoxSlots.joined([self.slots(predictive.model.screen, name) for name in names])
         batch = Batch(images=_unread(len(names)), features=slots)
         asked = [
-            (row, *pair) for row, name in enumerate(names) for pair in self.asked(predictive).get(name, ())
+            (row, *pair)
+            for row, name in enumerate(names)
+            if self._spared(predictive, name) != component
+            for pair in self.asked(predictive).get(name, ())
         ]
         if not asked:
             return batch
@@ -120,15 +124,25 @@ class BoxData(CBNSData):
         )
 
     def speaker(self, predictive: BoxPredictive) -> Speaker:
-        """From the training images, as the screen's folds that have not seen them score them."""
+        """From the training images. Each is heard by a fold and a component that it has not taught."""
         usable = self.split[[one.answer is not None and one.image in self.images for one in self.split]]
         groups = rows_by_image(usable)
         order = np.random.default_rng(0).permutation(len(groups))
+        usable = usable[[row for one in order for row in groups[one]][:_MOST_HEARD]]
+        spared = [self._spared(predictive, question.image) for question in usable]
+        heard, answers = list[Heard](), list[str]()
         assert predictive.model.screen is not None
         with predictive.model.screen.cross_validated():
-            return predictive.fitted_speaker(
-                usable[[row for one in order for row in groups[one]][:_MOST_HEARD]]
-            )
+            for component in dict.fromkeys(spared):
+                some = usable[[one == component for one in spared]]
+                heard += (predictive if component is None else predictive.only(component)).hear(some)
+                answers += [str(question.answer) for question in some]
+        return Speaker.fit(self.domain, heard, answers)
+
+    def _spared(self, predictive: BoxPredictive, name: str) -> int | None:
+        """The component that does not learn this image's answers. They are few enough to recall."""
+        components = len({guide.model.perception for guide in predictive.guides})
+        return self.images.checksums[name] % components if components > 1 and self.asked(predictive) else None
 
     def _program_rows(self, programs: int | None, seed: int) -> list[int]:
         has_some = programs or any(question.read_program for question in self.split)
@@ -168,7 +182,9 @@ def box_stage(guide: RandomLayers, predictive: BoxPredictive, data: BoxData) -> 
     names = list(data.scenes)
 
     def batch(rng: np.random.Generator) -> Batch:
-        some = data.batch(predictive, [names[row] for row in random_rows(rng, len(names), IMAGES)])
+        some = data.batch(
+            predictive, [names[row] for row in random_rows(rng, len(names), IMAGES)], guide.component
+        )
         return replace(
             some, total_images=len(names), total_questions=some.questions * len(names) / some.scenes
         )

@@ -27,11 +27,8 @@ from cbns.models.perception.slots import EMPTY
 
 FOLDS = 5
 CONTEXT = 20  # features of a slot, before those of its colours
-_FOUND, _LOOSELY, _SAME = (
-    0.5,
-    0.3,
-    0.7,
-)  # overlaps: with a label, with one if no other fits, and of duplicates
+# Overlaps: with a label, with one that no proposal fits better, and of a detector's duplicates.
+_FOUND, _LOOSELY, _SAME = 0.5, 0.3, 0.7
 _WEIGHT_SCALE = 0.04
 _MISSED_SHARE = 6  # one slot in so many is for an object that has no proposal
 _SWATCH_SCALE, _FAINT = 0.12, 0.03  # in `_perceptual` units; the share of a box that any colour is given
@@ -136,7 +133,10 @@ class Screen(nn.Module):
         found, room = found.to(self.swatches.device), proposal_slots(self.domain)
         log_odds = self(found)[found.lot % FOLDS] if self.held_out else self(found).mean(0)
         chances, score = pad(log_odds, (1, 0)).softmax(-1)[:, 1:], log_odds.logsumexp(-1)
-        distinct = batched_nms(found.boxes, score, log_odds.argmax(-1), _SAME)
+        # The folds learn to accept every proposal that overlaps an object enough, and so make duplicates.
+        distinct = batched_nms(
+            found.boxes, score, log_odds.argmax(-1), _SAME if self.weight is None else _FOUND
+        )
         kept, spare = distinct[:room], max(room - len(distinct), 0)
         boxes, classes = found.boxes[kept], log_odds[kept].log_softmax(-1)
         inside, around = self._colours(found.thumbnail, boxes)

@@ -22,7 +22,7 @@ def fitted(*cases):
     rows = [(one, answer) for one, said in cases for answer, times in said.items() for _ in range(times)]
     return Speaker.fit(
         DOMAIN,
-        Heard(*map(torch.cat, zip(*(one for one, _ in rows), strict=True))),
+        [one for one, _ in rows],
         [answer for _, answer in rows],
     )
 
