@@ -93,7 +93,8 @@ def load_for(
     if table and not layout.is_published(root):
         if (domain := domain or usual) is None:
             raise InputError(
-                f"{root}: {table.name} needs a domain; add {DOMAIN_FILE}, --domain FILE or a model's"
+                f"{root}: {table.name} needs a domain; add {DOMAIN_FILE}, or use --domain FILE "
+                "(in Python, a model's will do, as domain=model.domain)"
             )
         twins = (table_file(root, QUESTIONS, [suffix]) for suffix in QUESTION_FORMATS)
         _warn_of_unread(

@@ -72,8 +72,10 @@ def step_result(prediction: Prediction, step: Step, placed: bool = True) -> str:
         for thing in prediction.objects
     }
     for thing, box in zip(prediction.objects, prediction.boxes or (), strict=False):
-        kind, *others = thing.attributes.values()
-        names[thing.slot] = " ".join([*others[:1], kind]) + (
+        # An attribute that the question does not ask about would show only one of many doubtful draws.
+        (_, kind), *others = thing.attributes.items()
+        asked = [value for name, value in others if f"query_{name}" in prediction.program]
+        names[thing.slot] = " ".join([*asked, kind]) + (
             _at(thing.centre if placed else None) if box else ", undetected"
         )
     if isinstance(step.result, str):

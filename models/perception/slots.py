@@ -204,7 +204,9 @@ class DetectedSlots(nn.Module):
             return self._found(batch, views)
         groups = batch.images.split(max(_PIXELS_AT_ONCE // batch.images[0, 0].numel(), 1))
         network = folded(self) if groups[1:] and not torch.is_grad_enabled() else self
-        found = zip(*(network._found(replace(batch, images=some), views) for some in groups), strict=True)
+        found = zip(
+            *(network._found(replace(batch, images=some, sizes=None), views) for some in groups), strict=True
+        )
         return Slots(*(None if column[0] is None else torch.cat(column) for column in found))  # type: ignore[arg-type]
 
     def _found(self, batch: Batch, views: bool) -> Slots:

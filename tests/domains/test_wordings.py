@@ -25,14 +25,15 @@ def test_no_notation_is_left_in_a_question(wide):
     assert [text for text, _ in wide if re.search(r"[][(){}<>|/^_$@]|  ", text)] == []
 
 
-def test_every_phrase_that_is_called_has_rules():
+@pytest.mark.parametrize("package", ["cbns.domains.clevr", "cbns.domains.boxes"])
+def test_every_phrase_that_is_called_has_rules(package):
     called = {
         name
-        for rules, _ in _grammar().values()
+        for rules, _ in _grammar(package).values()
         for rule in rules
         for name in re.findall(r"<([a-z_]+)", str(rule.wording))
     }
-    assert called <= {name.partition(".")[0] for name in _grammar()}
+    assert called <= {name.partition(".")[0] for name in _grammar(package)}
 
 
 @pytest.mark.parametrize(
