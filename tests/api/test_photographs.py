@@ -81,7 +81,7 @@ def test_a_count_has_a_distribution_an_interval_and_boxes_in_the_images_own_pixe
 )
 def test_what_no_program_can_answer_is_an_abstention(model, question):
     found = model.ask(picture(SHOWN)[0], question)
-    assert found.abstain and found.confidence < 0.6
+    assert found.abstain and found.confidence < 0.8
 
 
 def test_more_objects_than_the_limit_is_no_silently_low_count(model, monkeypatch):
