@@ -134,7 +134,9 @@ def _shape(images: Images, pixels: int, multiple: int) -> tuple[int, int]:
     return height, width
 
 
-def _standard(images: Images, shape: tuple[int, int], moments: tuple[Sequence[float], ...]) -> Images:
+def _standard(
+    images: Images, shape: tuple[int, int], moments: tuple[Sequence[float], ...]
+) -> Float[Tensor, "images 3 _ _"]:
     mean, deviation = images.new_tensor(moments)[..., None, None]
     resized = interpolate(images, shape, mode="bilinear", antialias=True)
     return ((resized - mean) / deviation).contiguous(memory_format=torch.channels_last)
