@@ -4,7 +4,8 @@ import nbformat
 import pytest
 from refresh import NOTEBOOKS, executed
 
-MANY_FITS = ("2-", "4-", "6-")  # which run with a few steps here, and whole in `make notebooks`
+# Every notebook runs with fewer steps here, and these with fewest. `make notebooks` runs them whole.
+MANY_FITS = ("2-", "4-", "6-")
 each_notebook = pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.stem)
 
 
@@ -24,10 +25,8 @@ def test_a_notebook_keeps_the_outputs_of_one_run_from_the_top(path):
 @pytest.mark.slow
 @each_notebook
 def test_a_notebook_runs_and_shows_its_results(path, tmp_path):
-    if path.name.startswith(MANY_FITS):
-        shortened = re.sub(r'(steps(=|\\": ))\d+', r"\g<1>5", path.read_text(encoding="utf-8"))
-        shortened = re.sub(
-            r"(refit\(train|rank\(train, candidates)(?!.*steps=)", r"\g<0>, steps=5", shortened
-        )
-        (path := tmp_path / path.name).write_text(shortened, encoding="utf-8")
+    steps = 5 if path.name.startswith(MANY_FITS) else 60
+    shortened = re.sub(r'(?<!max_)(steps(=|\\": ))\d+', rf"\g<1>{steps}", path.read_text(encoding="utf-8"))
+    shortened = re.sub(r"(refit\(train|rank\(train, candidates)(?!.*steps=)", r"\g<0>, steps=5", shortened)
+    (path := tmp_path / path.name).write_text(shortened, encoding="utf-8")
     assert shows_a_table(executed(path))

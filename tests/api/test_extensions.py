@@ -2,6 +2,7 @@
 
 import ast
 import copy
+import re
 import runpy
 from collections import Counter
 from dataclasses import replace
@@ -67,7 +68,9 @@ def test_an_example_is_short_and_uses_only_public_names(path):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_as_a_script(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    runpy.run_path(str(path), run_name="__main__")
+    # With fewer steps: the tests below show that each extension learns.
+    (script := tmp_path / path.name).write_text(re.sub(r'(_steps": )\d+', r"\g<1>40", path.read_text()))
+    runpy.run_path(str(script), run_name="__main__")
     assert "question-only" in capsys.readouterr().out
 
 
