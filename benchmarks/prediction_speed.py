@@ -71,29 +71,6 @@ def executor(clevr: Path) -> None:
 
 @main.command()
 @_CLEVR
-def draws(clevr: Path) -> None:
-    """A whole `cbns predict` with 100 draws and with 1, on 100 images."""
-    with tempfile.TemporaryDirectory() as scratch:
-        for each in (10, 60):
-            rows = [{"question": q.text, "image_filename": q.image} for q in _asked(clevr, 100, each)]
-            (file := Path(scratch, "questions.json")).write_text(json.dumps(rows))
-            predict = partial(
-                measure.cbns, "predict", clevr, "--split", "train", "--questions", file, "--device", "cpu"
-            )
-            works = {
-                f"{n} draws": partial(predict, "--draws", n, "--out", Path(scratch, str(n))) for n in (100, 1)
-            }
-            measure.side_by_side(f"{each} questions an image", works, 3)
-            many, one = (
-                map(json.loads, Path(scratch, name).read_text().splitlines()) for name in ("100", "1")
-            )
-            pairs = [(a["answer"], b["answer"]) for a, b in zip(many, one, strict=True) if not a["abstain"]]
-            equal = sum(a == b for a, b in pairs)
-            click.echo(f"  equal answers: {equal:,} of the {len(pairs):,} that fit their image")
-
-
-@main.command()
-@_CLEVR
 def network(clevr: Path) -> None:
     """`predict` with 100 draws against the detector and the glimpses alone, on 100 images of 10 questions."""
     asked, model = _asked(clevr, images=100, each=10), cbns.CBNS.pretrained(device="cpu")

@@ -19,7 +19,7 @@ from cbns.domains.data.batch import Batch
 from cbns.domains.data.images import GivenImages
 from cbns.domains.data.splits import Split
 from cbns.executors.domain import END
-from cbns.guides.families import NOISE_GAIN
+from cbns.guides.families import SCALE_GAIN
 from cbns.inference.config import FitOptions
 from cbns.inference.distributed import ALONE
 from cbns.inference.optimizer import Optimizer
@@ -97,7 +97,7 @@ def _parser_stage(model: cbns.CBNS, split: Split, steps: int, seed: int) -> Stag
 
 def _plain_loss(model: torch.nn.Module, guide: torch.nn.Module, batch: Batch) -> Tensor:
     network, loc = model.parser, guide.parser.loc
-    ratio = (NOISE_GAIN * guide.parser.raw_noise).sigmoid()
+    ratio = (SCALE_GAIN * guide.parser.raw_noise).sigmoid()
     weight = loc + ratio.sqrt() * magnitude(loc) * torch.randn_like(loc)
     kl = 0.63576 * torch.sigmoid(-1.87320 - 1.48695 * ratio.log()) + 0.5 * softplus(-ratio.log())
     programs = batch.programs[:, : int((batch.programs != END).sum(-1).max()) + 1]

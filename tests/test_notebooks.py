@@ -25,8 +25,8 @@ def test_a_notebook_keeps_the_outputs_of_one_run_from_the_top(path):
 @pytest.mark.slow
 @each_notebook
 def test_a_notebook_runs_and_shows_its_results(path, tmp_path):
-    steps = 5 if path.name.startswith(MANY_FITS) else 60
-    shortened = re.sub(r'(?<!max_)(steps(=|\\": ))\d+', rf"\g<1>{steps}", path.read_text(encoding="utf-8"))
+    stage, steps = ("", 5) if path.name.startswith(MANY_FITS) else ("perception_", 60)
+    shortened = re.sub(rf'({stage}steps(=|\\": ))\d+', rf"\g<1>{steps}", path.read_text(encoding="utf-8"))
     shortened = re.sub(r"(refit\(train|rank\(train, candidates)(?!.*steps=)", r"\g<0>, steps=5", shortened)
     (path := tmp_path / path.name).write_text(shortened, encoding="utf-8")
     assert shows_a_table(executed(path))
