@@ -2,6 +2,7 @@
 
 from contextlib import AbstractContextManager, nullcontext
 from itertools import pairwise
+from typing import Any
 
 import torch
 from jaxtyping import Float
