@@ -19,8 +19,8 @@ _IDEAS = {
     "the empirical prior": ("prob-nmn", {"program_prior": "empirical"}),
 }
 _TABLES = {
-    # 5, 10, 15 and 20% of the 212 distinct training questions.
-    "shapes": [Row(name, name.lower(), count) for count in (11, 21, 32, 42) for name in ("NMN", "Prob-NMN")],
+    # 5 and 10% of the 212 distinct training questions.
+    "shapes": [Row(name, name.lower(), count) for count in (11, 21) for name in ("NMN", "Prob-NMN")],
     "ideas": [Row(label, method, 21, _UNAIDED | options) for label, (method, options) in _IDEAS.items()],
     "clevr": [Row(name, name.lower(), 1000) for name in ("NMN", "Prob-NMN")],
 }

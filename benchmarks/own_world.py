@@ -60,8 +60,7 @@ def _scores(root: Path, label: str, seed: int) -> dict[str, Any]:
     row = _ROWS[label]
     train, val = cbns.load(root / row.folder)["train"], cbns.load(root / "labelled")["val"]
     start = time.process_time()
-    options = {"parts": {"answer_loss": False}} if row.method is cbns.CBNS else {}
-    model = row.method(train.domain, **options, device="cpu").fit(
+    model = row.method(train.domain, device="cpu").fit(
         train,
         programs=_PROGRAMS,
         seed=seed,

@@ -27,7 +27,7 @@ import cbns
 from cbns.domains.data.images import GivenImages
 from cbns.inference.stages.selection import PAST_THE_LIMIT
 
-_SIZES = (90, 270, 450, 630, 810)
+_SIZES = (90, 270, 630)
 _FIRST, _ADDED = 45, 45
 _SHORT = {"parser_steps": 800}  # without augmentation, the labelled pairs are known by heart by then
 _MATCHED = {"parser_steps": 880}  # for a parser that has no stage of 80 steps for the answer loss
