@@ -170,11 +170,13 @@ class Program(tuple[Token, ...]):
     @property
     def well_typed(self) -> bool:
         """Whether each step gets inputs of the types that it takes, and the program ends in one answer."""
-        try:
-            self.check()
-        except InputError:
-            return False
-        return True
+        stack: tuple[str, ...] = ()
+        for token in self:
+            kept = len(stack) - len(token.inputs)
+            if kept < 0 or stack[kept:] != token.inputs:
+                return False
+            stack = (*stack[:kept], token.output)
+        return len(stack) == 1 and self[-1].is_answer
 
     def __str__(self) -> str:
         return self.chains()[-1] if self.well_typed else " ".join(token.text for token in self)

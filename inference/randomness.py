@@ -49,6 +49,9 @@ class KeyedNoise(Messenger):
             return
         keys = self.keys[plate]
         distribution = msg["fn"] = msg["fn"].expand((self.draws, len(keys)))
+        if isinstance(distribution, Categorical) and _is_certain(distribution):  # as an exact answer is
+            msg["value"] = distribution.probs.argmax(-1)
+            return
         row_of = {key: row for row, key in enumerate(keys)}
         place_of = {key: place for place, key in enumerate(row_of)}
         noise = [
@@ -73,6 +76,11 @@ def stratified(seed: int, shape: tuple[int, ...]) -> Float[np.ndarray, "draws ..
 def category_chances(distribution: Categorical) -> Float[Tensor, "... categories"]:
     """Its `probs`. The logits are normalised already, and a softmax over a few categories is slow."""
     return distribution.probs if "probs" in vars(distribution) else distribution.logits.exp()
+
+
+def _is_certain(distribution: Categorical) -> bool:
+    probs = vars(distribution).get("probs")
+    return probs is not None and int(probs.count_nonzero()) == probs[..., 0].numel()
 
 
 def _quantile(distribution: Any, uniform: Tensor) -> Tensor:

@@ -80,6 +80,13 @@ class RandomHead(nn.Module):
             assert logits.shape == (100, 5, 2)
             ```
         """
+        if weight.dim() > 2 and not torch.is_grad_enabled():
+            # With the rows last in memory, work across a few outputs runs on whole vectors.
+            hidden = (weight.flatten(0, -2) @ features.flatten(0, -2).T).unflatten(0, (-1, len(self.bias)))
+            hidden = hidden.add_(self.bias.to(hidden.dtype)[:, None]).relu_()
+            last = self.output.weight.to(hidden.dtype).expand(len(hidden), -1, -1)
+            outputs = last.bmm(hidden).add_(self.output.bias.to(hidden.dtype)[:, None])
+            return outputs.mT.view(*weight.shape[:-3], *features.shape[:-1], -1)
         hidden = linear(features.flatten(0, -2), weight.flatten(0, -2))
         # The draws go first only at the end, as a view, so that nothing is copied to turn it around.
         outputs = self._finish(hidden.view(-1, self.weight_shape[0])).unflatten(0, (len(hidden), -1))

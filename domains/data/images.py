@@ -13,7 +13,6 @@ import torch
 from jaxtyping import Float, UInt8
 from PIL import ExifTags, Image, ImageOps, ImageStat
 from torch import Tensor
-from torch.nn.functional import pad
 
 from cbns.domains.data.names import match_names, name_finder
 from cbns.executors.errors import InputError
@@ -227,9 +226,13 @@ _HALF_OUTLINE = 14.0  # the change over two pixels that gives half the full stre
 
 def outlines(images: Float[Tensor, "images 3 height width"]) -> Float[Tensor, "images 1 height width"]:
     """The strength of edges, saturating so that a shape looks the same in any colour."""
-    red, green, blue = (_slope_squared(channel) for channel in images.split(1, 1))
-    slope = pad((red + green + blue).sqrt_(), (1, 1, 1, 1))
-    return 255 * slope / (slope + _HALF_OUTLINE)
+    squares, spare = images.new_zeros(2, len(images), 1, *images.shape[2:])
+    inner, slope = squares[..., 1:-1, 1:-1], spare[..., 1:-1, 1:-1]
+    for plane in images.split(1, 1):  # in place, as fresh memory takes longer than the sums
+        inner.addcmul_(torch.sub(plane[..., 1:-1, 2:], plane[..., 1:-1, :-2], out=slope), slope)
+        inner.addcmul_(torch.sub(plane[..., 2:, 1:-1], plane[..., :-2, 1:-1], out=slope), slope)
+    saturation = torch.add(squares.sqrt_(), _HALF_OUTLINE, out=spare)
+    return squares.mul_(255).div_(saturation)
 
 
 def with_outlines(images: UInt8[Tensor, "images 3 height width"]) -> Float[Tensor, "images 4 height width"]:
@@ -237,8 +240,3 @@ def with_outlines(images: UInt8[Tensor, "images 3 height width"]) -> Float[Tenso
     planes[:, :3] = images
     planes[:, 3:] = outlines(planes[:, :3])
     return planes
-
-
-def _slope_squared(plane: Tensor) -> Tensor:
-    across, down = plane[..., 1:-1, 2:] - plane[..., 1:-1, :-2], plane[..., 2:, 1:-1] - plane[..., :-2, 1:-1]
-    return across.square_().addcmul_(down, down)

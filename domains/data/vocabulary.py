@@ -48,7 +48,10 @@ class Vocabulary:
         """The content words that the parser cannot read, or all the words if each is skipped."""
         if not any(map(self._resolve, question)):
             return list(dict.fromkeys(question))
-        return [word for word in dict.fromkeys(question) if any(map(self._unread, self._resolve(word)))]
+        doubtful = [
+            word for word in dict.fromkeys(question) if word not in self._ids or word in self.unlearned
+        ]
+        return [word for word in doubtful if any(map(self._unread, self._resolve(word)))]
 
     def unlikeness(self, question: Words) -> float:
         """Of its words to their stand-ins, in sum."""

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import groupby
 from typing import Self
 
@@ -28,6 +28,9 @@ from cbns.models.bayesian import Model
 SHARD = 1200  # questions
 BATCH_PIXELS, _WHOLE_BATCH_PIXELS = 2_500_000, 40_000_000
 _BATCH_ROWS = 1024  # with those that cannot be answered
+_DECODED_AT_ONCE, _MOST_DECODERS = 16, 4  # images, and threads, each of which holds one at its full size
+
+Sight = Picture | SceneLabels | str  # or why nothing can be seen
 
 
 @dataclass
@@ -41,29 +44,27 @@ class QuestionBatch:
 
     @classmethod
     def of(cls, split: Split, gold_scenes: bool) -> Self:
-        asked = cls()
+        asked, see = cls(), _seeing(split, gold_scenes)
         for question in split:
-            asked.add(split, question, gold_scenes)
+            asked.add(question, see)
         return asked
 
     @property
     def usable(self) -> list[Question]:
         return [question for question in self.questions if question.image not in self.faults]
 
-    def add(self, split: Split, question: Question, gold_scenes: bool) -> None:
+    def add(self, question: Question, see: Callable[[str], Sight]) -> None:
         self.questions.append(question)
         name = question.image
         if name in self.pictures or name in self.scenes or name in self.faults:
             return
-        try:
-            if gold_scenes:
-                self.scenes[name] = _gold_scene(split, name)
-            else:
-                pixels, size = split.picture(name)
-                # Laid out once, for both the batch and the fingerprint. NumPy is the quicker at it.
-                self.pictures[name] = Picture(torch.from_numpy(np.ascontiguousarray(pixels.numpy())), size)
-        except InputError as error:
-            self.faults[name] = str(error)
+        match see(name):
+            case Picture() as picture:
+                self.pictures[name] = picture
+            case SceneLabels() as scene:
+                self.scenes[name] = scene
+            case fault:
+                self.faults[name] = fault
 
     def batch(self, domain: Domain, vocabulary: Vocabulary) -> Batch:
         """Of the usable questions, with nothing observed."""
@@ -80,7 +81,7 @@ class QuestionBatch:
     @cached_property
     def fingerprints(self) -> list[bytes]:
         seen = [one.pixels for one in self.pictures.values()] or [s.attributes for s in self.scenes.values()]
-        return [hashlib.sha256(one.numpy().tobytes()).digest() for one in seen]
+        return [hashlib.sha256(np.ascontiguousarray(one.numpy())).digest() for one in seen]
 
 
 def most_images(domain: Domain) -> int:
@@ -105,7 +106,7 @@ def in_batches(
 ) -> Iterator[QuestionBatch]:
     """Each has at most `size` usable questions. Neighbours about one image stay together, if they fit."""
     width, height = split.domain.layout.image_size
-    asked, usable = QuestionBatch(), 0
+    asked, usable, see = QuestionBatch(), 0, _seeing(split, gold_scenes)
     for image, group in groupby(split, lambda question: question.image):
         questions = list(group)
         no_room = image not in asked.pictures and len(asked.pictures) * width * height > pixels
@@ -116,23 +117,50 @@ def in_batches(
             if usable == size or len(asked.questions) == _BATCH_ROWS:
                 yield asked
                 asked, usable = QuestionBatch(), 0
-            asked.add(split, question, gold_scenes)
+            asked.add(question, see)
             usable += image not in asked.faults
     if asked.questions:
         yield asked
 
 
-def read_ahead(batches: Iterator[QuestionBatch]) -> Iterator[QuestionBatch]:
-    """Where torch may use more than one thread, one decodes the next batch's images during this batch."""
-    if torch.get_num_threads() == 1:
-        yield from batches
-        return
-    with ThreadPoolExecutor(1) as reader:
-        asked = next(batches, None)
-        while asked:
-            coming = reader.submit(next, batches, None)
-            yield asked
-            asked = coming.result()
+def _seeing(split: Split, gold_scenes: bool) -> Callable[[str], Sight]:
+    """For the split's images in their order. As many threads as torch may use decode a few at a time.
+
+    They do not work beside the networks, whose threads would then wait for each other.
+    """
+    see = partial(_sight, split, gold_scenes)
+    threads = min(torch.get_num_threads(), _MOST_DECODERS)
+    if gold_scenes or threads == 1:
+        return see
+    names, met = list(dict.fromkeys(question.image for question in split)), set[str]()
+
+    def in_order() -> Iterator[Sight]:
+        yield see(names[0])  # alone, as a folder is listed when it is first read
+        for start in range(1, len(names), _DECODED_AT_ONCE):
+            with ThreadPoolExecutor(threads) as pool:
+                decoded = list(pool.map(see, names[start : start + _DECODED_AT_ONCE]))
+            yield from decoded
+
+    firsts = in_order()
+
+    def seen(name: str) -> Sight:
+        if name in met:
+            return see(name)
+        met.add(name)
+        return next(firsts)
+
+    return seen
+
+
+def _sight(split: Split, gold_scenes: bool, name: str) -> Sight:
+    try:
+        if gold_scenes:
+            return _gold_scene(split, name)
+        pixels, size = split.picture(name)
+    except InputError as error:
+        return str(error)
+    # Laid out once, for both the batch and the fingerprint. NumPy is the quicker at it.
+    return Picture(torch.from_numpy(np.ascontiguousarray(pixels.numpy())), size)
 
 
 def usable_rows(split: Split, gold_scenes: bool) -> list[int]:

@@ -65,6 +65,6 @@ def under_each_draw(
     dtype: torch.dtype = torch.float64,
 ) -> Float[Tensor, "draws rows"]:
     """By default in float64, as a float32 softmax is exactly 1 long before the draws agree."""
-    each = token_log_probs(network, written, weights, dtype).double()
+    each = token_log_probs(network, written, weights, dtype).double().T
     by_step = each.new_zeros(rows, network.grammar.max_steps, len(weights))
     return by_step.index_put_((written.row, written.step), each).sum(1).T

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cache, cached_property, partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -66,6 +66,8 @@ _NO_KNOWN_OBJECT = (
 )
 _DIGITS = 5  # any more would show the rounding errors that depend on a question's batch
 
+SlotScores = Callable[[int], dict[str, float]]  # by attribute
+
 
 class Vote(NamedTuple):
     counts: Float[np.ndarray, "questions answers"]  # of the valid draws
@@ -80,7 +82,7 @@ class Vote(NamedTuple):
 
 class Shown(NamedTuple):
     reasons: list[Reasons]
-    scores: list[tuple[float, list[list[float]]]]  # Eq. 10 of the program, and Eq. 12 of each slot
+    scores: list[tuple[float, SlotScores]]  # Eq. 10 of the program, and Eq. 12
     first_scenes: ScoredScenes
 
 
@@ -276,10 +278,16 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
                     reasons[row], shown_in[row] = why, 0
         in_order = [reasons[row] for row in range(len(shown_in))]
         shown = domain.encode(why.program for why in in_order).to(self.device)
-        programs = program_scores(parsers, batch.words, shown, parses, _DIGITS)
+        programs = program_scores(parsers, batch.words, shown, parses)
         slots = {number: scene.scores.tolist() for number, scene in scenes.items()}
+
+        @cache
+        def of_slot(number: int, image: int, slot: int) -> dict[str, float]:
+            scores = zip(domain.attributes, slots[number][image][slot], strict=True)
+            return {name: round(score, _DIGITS) for name, score in scores}
+
         rows = zip(programs, shown_in, batch.image_of.tolist(), strict=True)
-        return vote, Shown(in_order, [(one, slots[n][image]) for one, n, image in rows], scenes[0])
+        return vote, Shown(in_order, [(one, partial(of_slot, *seen)) for one, *seen in rows], scenes[0])
 
     def _finished(
         self, prediction: Prediction, vote: Vote, row: int, asked: QuestionBatch, trace: PosteriorTrace
@@ -296,17 +304,11 @@ class CBNSPredictive(ProgramPredictive[CBNSModel]):
         return [_NO_KNOWN_OBJECT if chance < _CLEAR_OBJECT else None for chance in clearest]
 
     def _with_paper_scores(
-        self, prediction: Prediction, reasons: Reasons, program: float, slots: list[list[float]]
+        self, prediction: Prediction, reasons: Reasons, program: float, slots: SlotScores
     ) -> Prediction:
         """A program that does not run scores 0."""
         domain, program = self.model.domain, round(program, _DIGITS)
-        objects = {
-            thing.slot: {
-                a: round(score, _DIGITS)
-                for a, score in zip(domain.attributes, slots[thing.slot], strict=True)
-            }
-            for thing in reasons.objects
-        }
+        objects = {thing.slot: slots(thing.slot) for thing in reasons.objects}
         steps = paper_scores.step_scores(domain, reasons.program, reasons.steps, objects)
         perception = paper_scores.perception_score(steps)
         attributes = paper_scores.image_scores(domain, objects)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Sequence
+from itertools import pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -145,13 +146,15 @@ def _columns(
 def _stated(
     weights: Float[np.ndarray, "weights"], columns: Float[np.ndarray, "columns answers"]
 ) -> Float[np.ndarray, "answers"]:
-    [trust], first, (vote_trust, vote_seldom_valid, half, steepness), more, [luck] = np.split(
-        weights, _GROUPS
-    )
+    groups = (weights[start:end] for start, end in pairwise((0, *_GROUPS, None)))
+    [trust], first, (vote_trust, vote_seldom_valid, half, steepness), more, [luck] = groups
     (probability, guessed, spread, unexpressed, chance), doubts = columns[:5], columns[5:]
     believed, followed = (
         np.exp(-np.logaddexp(0, -odds))
-        for odds in (trust - np.r_[first, more] @ doubts, vote_trust - vote_seldom_valid * doubts[0])
+        for odds in (
+            trust - np.concatenate([first, more]) @ doubts,
+            vote_trust - vote_seldom_valid * doubts[0],
+        )
     )
     blamed = spread**steepness / (spread**steepness + half**steepness + _LEAST_LIKELIHOOD)
     reasoned = believed * (followed * probability + (1 - followed) * blamed * guessed)

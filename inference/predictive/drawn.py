@@ -94,7 +94,9 @@ def steps_of(
 ) -> Bool[Tensor, "... steps"]:
     """Where the programs run one of these operations."""
     marks = [False, *(token.operation in operations for token in domain.tokens)]
-    return torch.tensor(marks, device=programs.device)[programs]
+    if not any(marks):
+        return torch.zeros_like(programs, dtype=torch.bool)
+    return torch.tensor(marks, device=programs.device).take(programs)
 
 
 def unknown_slots(trace: PosteriorTrace) -> Bool[Tensor, "images slots"] | None:

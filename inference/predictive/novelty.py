@@ -11,6 +11,7 @@ from torch.nn.functional import avg_pool2d
 
 MOST_IMAGES = 600  # that the limits are taken from
 _CELL = 4  # pixels; dithering and mild noise average out
+_IN_CACHE = 4  # images
 _OFF_GROUND, _EDGE = 30, 10  # levels of brightness
 _MARGIN = 40  # a border of less than one part in so many does no harm
 _ANOTHER_GROUND = 0.9  # of the cells
@@ -47,7 +48,7 @@ class NoveltyDetector(NamedTuple):
     def doubts(
         self, images: UInt8[Tensor, "images 3 height width"], exists: Bool[Tensor, "images slots"]
     ) -> list[str | None]:
-        cells, ground = _cells(images), self.ground.to(images.device)
+        cells, ground = torch.cat([*map(_cells, images.split(_IN_CACHE))]), self.ground.to(images.device)
         seen, limits = _measures(cells, ground).tolist(), self.limits.tolist()
         doubts = []
         for measures, found, framed in zip(

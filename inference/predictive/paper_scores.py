@@ -6,6 +6,7 @@ in float64 from log probabilities, with the draws on the first axis, and all are
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple, cast
 
 import numpy as np
@@ -27,7 +28,6 @@ from cbns.inference.predictive.prediction import Step
 from cbns.inference.predictive.programs import Member
 from cbns.inference.predictive.reasons import Reasons, typical_draws
 from cbns.models.cbns import CBNSModel
-from cbns.models.parsers.guessing import chance_of_others
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.perception.scenes import SceneNetwork, given_scene
 
@@ -67,9 +67,7 @@ def concept_scores(log_probs: Float[Tensor, "draws *objects values"]) -> Float[T
 
 def image_scores(domain: Domain, objects: Mapping[int, Mapping[str, float]]) -> dict[str, float]:
     """Each attribute's least score among the objects, or 1 if there are none."""
-    return {
-        name: min((scores[name] for scores in objects.values()), default=1.0) for name in domain.attributes
-    }
+    return {name: min(map(itemgetter(name), objects.values()), default=1.0) for name in domain.attributes}
 
 
 def step_scores(
@@ -83,7 +81,8 @@ def step_scores(
         if token.operation in ("find", "same"):
             given = tuple(objects)
         slots = (given,) if isinstance(given, int) else () if isinstance(given, str) else given
-        scores.append(min((objects[slot][attribute] for slot in slots if slot in objects), default=None))
+        read = [objects[slot][attribute] for slot in slots if slot in objects]
+        scores.append(min(read) if read else None)
     return scores
 
 
@@ -162,28 +161,14 @@ def program_scores(
     words: Int[Tensor, "rows words"],
     programs: Int[Tensor, "rows steps"],
     drawn_from: Sequence[object],
-    digits: int,
 ) -> list[float]:
-    """Eq. 10 alone, to so many digits. A distribution that they were `drawn_from` has read most programs.
-
-    A probability varies by less than the mean square of what it lacks of 1. A bound on that is quick to
-    find, and shows of most programs that their score rounds to 1.
-    """
-    known = {one.network: one for one in drawn_from if isinstance(one, SequenceDistribution)}
-    exponent, read, lacking = parsers[0].model.parts.program_confidence, [], []
+    """Eq. 10 alone, in float32. A distribution that they were `drawn_from` has read most programs."""
+    known, each = {one.network: one for one in drawn_from if isinstance(one, SequenceDistribution)}, []
     for model, weights in parsers:
         parses = known.get(model.parser) or SequenceDistribution(model.parser, words, weights[0])
-        read.append(written := parses.of(words).written(programs))
-        bound = chance_of_others(model.parser, written, weights)
-        lacking.append(bound.new_zeros(len(words), len(weights)).index_add_(0, written.row, bound))
-    unsure = ~(max(exponent, 1) * torch.cat(lacking, 1).square().mean(1) < 0.4 * 10**-digits)
-    if not unsure.any():
-        return [1.0] * len(words)
-    each = []
-    for (model, weights), written in zip(parsers, read, strict=True):
-        needed = written.at(unsure[written.row].nonzero()[:, 0])
-        each.append(under_each_draw(model.parser, weights, needed, len(words), torch.float32))
-    return steadiness(torch.cat(each), exponent).tolist()
+        written = parses.of(words).written(programs)
+        each.append(under_each_draw(model.parser, weights, written, len(words), torch.float32))
+    return steadiness(torch.cat(each), parsers[0].model.parts.program_confidence).tolist()
 
 
 def _beams(parsers: Sequence[Member], questions: Sequence[Words]) -> Iterator[list[Candidate]]:

@@ -35,7 +35,6 @@ from cbns.inference.predictive.batches import (
     in_batches,
     most_images,
     progress_bar,
-    read_ahead,
     shards,
 )
 from cbns.inference.predictive.chunks import DRAWS_AT_ONCE, Chunk, in_rounds
@@ -126,7 +125,7 @@ class PosteriorPredictive(Generic[AnyModel]):
         turn = 0
         waiting = iter(order)
         size, pixels = self.batch_limits
-        for asked in read_ahead(in_batches(shard[order], gold_scenes, size, pixels)):
+        for asked in in_batches(shard[order], gold_scenes, size, pixels):
             ready |= {next(waiting): prediction for prediction in self._predictions(asked)}
             advance(len(asked.questions))
             while turn in ready:
@@ -365,14 +364,14 @@ class PosteriorPredictive(Generic[AnyModel]):
         answers, doubts = self.model.domain.answers, [*self._doubts(), *filter(None, [strange])]
         probabilities = answer_probabilities(counts, self.imaginary_draws).tolist()
         p_valid = round(counts.sum()) / self.draws
-        unresolved = self.model.vocabulary.unresolved(question.words)
+        unresolved = self.model.vocabulary.unresolved(words := question.words)
         signals = Signals(
             p_valid,
-            len(unresolved) / max(len(question.words), 1),
+            len(unresolved) / max(len(words), 1),
             unexpressed,
             bool(doubts),
             single_fit=not self.guides[1:],
-            unlike_words=self.model.vocabulary.unlikeness(question.words),
+            unlike_words=self.model.vocabulary.unlikeness(words),
             chance=1 / _alternatives(self.model.domain, answers[best]),
             **spreads,
         )
@@ -383,6 +382,7 @@ class PosteriorPredictive(Generic[AnyModel]):
         elif p_valid < self.least_p_valid:
             doubts.append(f"{self._misfit} ({reasons.failure()})")
         doubts += more
+        listed = {*(counts > _TRACE).nonzero()[0].tolist(), *[int(best)] * bool(counts.any())}
         return Prediction(
             question_index=question.index,
             question=question.text,
@@ -394,9 +394,7 @@ class PosteriorPredictive(Generic[AnyModel]):
             reason="; ".join(doubts) or None,
             program=str(reasons.program),
             probabilities={
-                answers[i]: probabilities[i]
-                for i in np.argsort(-counts, kind="stable")
-                if counts[i] > _TRACE or (i == best and counts.any())
+                answers[i]: probabilities[i] for i in sorted(listed, key=lambda i: (-counts[i], i))
             },
             steps=reasons.steps,
             objects=reasons.objects,

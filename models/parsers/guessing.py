@@ -13,7 +13,7 @@ from cbns.executors.grammar import DONE, START
 from cbns.models.parsers.transducer import SequenceNetwork
 
 _ALIKE = 100  # questions in a group: fewer have less padding, and more have less overhead
-_RUNS_AT_ONCE = 10_000  # of the head, whose results then stay in the CPU's cache
+_RUNS_AT_ONCE = 40_000  # of the head, whose results then stay in the CPU's cache
 # What rounding may do to the gap between two logits: in nats, and as a share of the largest logit.
 _LEAST_ERROR, _ERROR_SHARE = 0.25, 2**-7
 _ROUNDING, _UNDERFLOW = 1e-5, 1e-30  # of a sum of probabilities, and of one of exponentials
@@ -91,37 +91,50 @@ def token_log_probs(
     written: Written,
     weights: Float[Tensor, "draws hidden inputs"],
     dtype: torch.dtype,
-) -> Float[Tensor, "places draws"]:
+) -> Float[Tensor, "draws places"]:
     """Of each token, given those before it."""
-    barred, token = torch.where(written.allowed, 0, -torch.inf)[:, None], written.token[:, None, None]
+    barred = _barring(written.allowed, weights.dtype)
     found = [
-        logits.add_(barred).log_softmax(-1, dtype).gather(-1, token.expand(-1, logits.shape[1], 1))
-        for logits in _logits(network, written, weights)
+        _at(logits.add_(barred).log_softmax(1, dtype), written.token)
+        for logits in _logits(network, written.features, weights)
     ]
-    return torch.cat(found, 1)[..., 0]
+    return torch.cat(found)
 
 
 def chance_of_others(
     network: SequenceNetwork, written: Written, weights: Float[Tensor, "draws hidden inputs"]
-) -> Float[Tensor, "places draws"]:
+) -> Float[Tensor, "draws places"]:
     """An upper bound on the probability of any token but the one that was written.
 
     As it has room for rounding errors, it can be found in bfloat16 where that is quicker.
     """
-    token, found = written.token[:, None], []
-    barred = torch.where(written.allowed.scatter(1, token, False), 0, -torch.inf).bfloat16()[:, None]
+    dtype, found = torch.bfloat16 if _QUICK_BFLOAT16 else weights.dtype, []
+    barred = _barring(written.allowed.scatter(1, written.token[:, None], False), dtype)
     with torch.autocast("cpu", torch.bfloat16, enabled=_QUICK_BFLOAT16):
-        for logits in _logits(network, written, weights):
+        for logits in _logits(network, written.features, weights):
             error = _LEAST_ERROR + _ERROR_SHARE * torch.stack(logits.aminmax()).abs().max().float()
-            own = logits.gather(-1, token[:, None].expand(-1, logits.shape[1], 1))[..., 0].float()
-            others = logits.add_(barred).exp_().sum(-1).float().clamp_(min=_UNDERFLOW)
+            own = _at(logits, written.token).float()
+            others = logits.add_(barred).exp_().sum(1).float().clamp_(min=_UNDERFLOW)
             found.append(others.log_() - own + error)
-    return torch.cat(found, 1).exp_() + _ROUNDING
+    return torch.cat(found).exp_() + _ROUNDING
+
+
+def _barring(allowed: Bool[Tensor, "places tokens"], dtype: torch.dtype) -> Float[Tensor, "tokens places"]:
+    barred = allowed.T.contiguous().logical_not()
+    return torch.zeros_like(barred, dtype=dtype).masked_fill_(barred, -torch.inf)
+
+
+def _at(
+    values: Float[Tensor, "draws tokens places"], token: Int[Tensor, "places"]
+) -> Float[Tensor, "draws places"]:
+    return values.gather(1, token.expand(len(values), 1, -1))[:, 0]
 
 
 def _logits(
-    network: SequenceNetwork, written: Written, weights: Float[Tensor, "draws hidden inputs"]
-) -> Iterator[Tensor]:
-    """(places, draws, tokens), for a few of the draws at a time."""
-    for some in weights[:, None].split(max(_RUNS_AT_ONCE // max(len(written.token), 1), 1)):
-        yield network.head(written.features, some).transpose(0, 1)
+    network: SequenceNetwork,
+    features: Float[Tensor, "places features"],
+    weights: Float[Tensor, "draws hidden inputs"],
+) -> Iterator[Float[Tensor, "_ tokens places"]]:
+    """For a few of the draws at a time."""
+    for some in weights[:, None].split(max(_RUNS_AT_ONCE // max(len(features), 1), 1)):
+        yield network.head(features, some).mT

@@ -211,7 +211,7 @@ class SequenceDistribution(OverSequences):
             return torch.zeros(value.shape[:2], dtype=torch.long).index_add_(1, guess.row, marked.long())
 
         noise = value[:, guess.row, guess.step]
-        doubted = ~(noise.minimum(1 - noise) > chance_of_others(self.network, guess, weights).T)
+        doubted = ~(noise.minimum(1 - noise) > chance_of_others(self.network, guess, weights))
         departing = count(doubted) > _MOST_DOUBTS
         doubted &= ~departing[:, guess.row]
         if len(draw := doubted.any(1).nonzero()[:, 0]):

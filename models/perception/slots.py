@@ -1,6 +1,7 @@
 """Turns images into slots, each of which may hold an object: a grid's cells, or a detector's proposals."""
 
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import pyro
@@ -126,8 +127,10 @@ def foveated(
         offsets = offsets * (1 + _ZOOM * (2 * torch.rand(len(centres), 1, 1, device=images.device) - 1))
     points = (centres[:, None] + offsets) / centres.new_tensor(images.shape[:1:-1]) * 2 - 1
     by_image = points.split(torch.bincount(image_of, minlength=len(images)).tolist())
+    # Threads share out the first axis, so each glimpse is given its image, as a view.
+    sample = partial(grid_sample, padding_mode="border", align_corners=False)
     views = [
-        grid_sample(image[None], places[None], padding_mode="border", align_corners=False)[0].transpose(0, 1)
+        sample(image.expand(len(places), -1, -1, -1), places[:, None])
         for image, places in zip(images, by_image, strict=True)
     ]
     return torch.cat(views).view(-1, 4, pixels, pixels)

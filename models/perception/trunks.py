@@ -90,4 +90,4 @@ class _Residual(nn.Module):
         self.branch = nn.Sequential(convolution(channels, channels), *convolution(channels, channels)[:2])
 
     def forward(self, features: Tensor) -> Tensor:
-        return (features + self.branch(features)).relu_()
+        return self.branch(features).add_(features).relu_()

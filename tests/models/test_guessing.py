@@ -94,11 +94,10 @@ def test_a_kept_guess_scores_as_a_new_reading_does(shipped):
     torch.testing.assert_close(kept.float(), parses.log_prob(programs), atol=1e-3, rtol=1e-4)
 
 
-@pytest.mark.usefixtures("_precision")
 def test_the_paper_score_of_a_program_is_right_to_its_digits(shipped):
     parser, words, weight = shipped
     parsers = cbns.CBNS.pretrained(device="cpu")._predictive().paper_draws("parser")
     programs = SequenceDistribution(parser, words, weight[0]).sample()
     exact = [one.confidence for one in rescored(parsers, words, programs)]
-    assert program_scores(parsers, words, programs, (), 5) == pytest.approx(exact, abs=5e-6)
+    assert program_scores(parsers, words, programs, ()) == pytest.approx(exact, abs=5e-6)
     assert min(exact) < 0.999 and max(exact) > 0.999999

@@ -1,11 +1,15 @@
+from dataclasses import replace
+
+import numpy as np
 import pytest
 import torch
 from torch.nn.functional import avg_pool2d, interpolate
 
 import cbns
 from cbns.domains.data.batch import Batch
+from cbns.domains.data.images import GivenImages
 from cbns.inference.predictive import novelty
-from cbns.inference.predictive.batches import in_batches, read_ahead
+from cbns.inference.predictive.batches import in_batches
 from cbns.models.perception import slots
 
 
@@ -29,14 +33,20 @@ def test_images_shrink_as_torch_shrinks_them(size):
     assert torch.equal(novelty._cells(images[:, :3]), avg_pool2d(images[:, :3].float(), 4, ceil_mode=True))
 
 
-def test_reading_ahead_gives_the_same_batches_and_errors(shapes, monkeypatch):
-    def batches():
-        yield from in_batches(shapes["val"][:20], False, 6)
-        raise OSError("unplugged")
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_several_threads_decode_the_same_batches_and_faults(shapes, monkeypatch, shuffled):
+    val, rng = shapes["val"], np.random.default_rng(0)
+    sources = {str(number): val.picture(question.image).pixels for number, question in enumerate(val[:40])}
+    sources["7"] = np.full((30, 30, 3), -1)
+    names = rng.integers(42, size=120) if shuffled else np.arange(120) * 42 // 120
+    questions = [replace(val[0], image=str(name)) for name in names]
+    split = replace(val, questions=questions, images=GivenImages(sources))
 
-    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
-    found = []
-    with pytest.raises(OSError, match="unplugged"):
-        for asked in read_ahead(batches()):
-            found += asked.questions
-    assert found == list(shapes["val"][:20])
+    def seen(threads):
+        monkeypatch.setattr(torch, "get_num_threads", lambda: threads)
+        return [
+            (b.questions, list(b.pictures), b.fingerprints, b.faults) for b in in_batches(split, False, 5)
+        ]
+
+    assert seen(1) == seen(3)
+    assert {name for *_, faults in seen(3) for name in faults} == {"7", "40", "41"}
