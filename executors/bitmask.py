@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
 from cbns.executors.domain import Domain
-from cbns.executors.interpreter import Execution, distinct_rows, interpret
+from cbns.executors.interpreter import Execution, distinct_draws, interpret
 from cbns.executors.operations import CHOOSING, FIELD_AXES, FIRST_COUNT, Call, Partial, Rule
 from cbns.executors.programs import SET
 from cbns.executors.scenes import Scene, values_by_attribute
@@ -56,9 +56,7 @@ class PackedScenes:
 
 
 def pack(members: Bool[Tensor, "... slots"]) -> Int[Tensor, "... words"]:
-    slots = members.shape[-1]
-    whole = members.new_zeros(*members.shape[:-1], slots + -slots % BITS)
-    whole[..., :slots] = members
+    whole = pad(members, (0, -members.shape[-1] % BITS)).contiguous()
     eights = (whole.view(torch.int64) * _GATHER_BYTES).bitwise_right_shift_(56).int().bitwise_and_(0xFF)
     return eights[..., 0::3] | eights[..., 1::3] << 8 | eights[..., 2::3] << 16
 
@@ -254,20 +252,20 @@ class DrawnRuns:
         """`scene` has as many draws as the programs, or one that they share."""
         draws, questions = drawn.shape[:2]
         scenes = scene if isinstance(scene, PackedScenes) else PackedScenes.of(domain, scene)
-        images, rows = image_of.repeat(draws), drawn.flatten(0, 1)
-        first, program_of = distinct_rows(torch.cat([images[:, None], rows], -1))
-        draw = torch.arange(draws, device=drawn.device).repeat_interleave(questions)
-        if scenes.draws == 1 or len(first) <= _MOST_SPARE_RUNS * questions:
-            runs = execute_exactly(domain, rows[first], scenes, images[first])
+        images, programs, program_of = distinct_draws(drawn, image_of)
+        draw = torch.arange(draws, device=drawn.device)[:, None]
+        if scenes.draws == 1 or len(programs) <= _MOST_SPARE_RUNS * questions:
+            runs = execute_exactly(domain, programs, scenes, images)
             columns = [column[program_of, draw % scenes.draws] for column in runs[:3]]
         else:
             fields = (
                 None if column is None else column.flatten(0, 1) for column in vars(scenes.scene).values()
             )
             apart = PackedScenes.of(domain, Scene(*fields))  # type: ignore[arg-type]
-            columns = [*execute_exactly(domain, rows, apart, draw * len(scenes.exists) + images)[:3]]
-        by_draw = (column.view(draws, -1) for column in columns)
-        return cls(rows[first], program_of.view(draws, -1), image_of, scenes, *by_draw)
+            own = (draw * len(scenes.exists) + image_of).flatten()
+            runs = execute_exactly(domain, drawn.flatten(0, 1), apart, own)
+            columns = [column.view(draws, -1) for column in runs[:3]]
+        return cls(programs, program_of, image_of, scenes, *columns)
 
     def execution(self, domain: Domain) -> Execution:
         """As the table gives it. After a failure, the result is only a guess."""

@@ -192,3 +192,15 @@ def distinct_rows(rows: Int[Tensor, "rows ids"]) -> tuple[Int[Tensor, "distinct"
         shifts = bits * torch.arange(some.shape[-1] - 1, -1, -1, device=rows.device)
         kinds, kind = ((kind << bits * len(shifts)) + (some << shifts).sum(-1)).unique(return_inverse=True)
     return each.new_zeros(len(kinds)).scatter_reduce(0, kind, each, "amin", include_self=False), kind
+
+
+def distinct_draws(
+    drawn: Int[Tensor, "draws questions ids"], key: Int[Tensor, "questions"]
+) -> tuple[Int[Tensor, "distinct"], Int[Tensor, "distinct ids"], Int[Tensor, "draws questions"]]:
+    """The distinct pairs of key and row, and each draw's. Only those unlike the first draw need sorting."""
+    sorts = (drawn != drawn[0]).any(-1)
+    sorts[0] = True
+    draw, question = sorts.nonzero(as_tuple=True)
+    keys, rows = key[question], drawn[draw, question]
+    first, kind = distinct_rows(torch.cat([keys[:, None], rows], -1))
+    return keys[first], rows[first], kind[: len(key)].repeat(len(drawn), 1).index_put_((draw, question), kind)

@@ -50,7 +50,7 @@ def grid_relations(domain: Domain, device: torch.device) -> Bool[Tensor, "relati
 def free_relations(
     domain: Domain, position: Float[Tensor, "*scenes slots 2"]
 ) -> Bool[Tensor, "*scenes relations slots slots"]:
-    along = (position @ _directions(domain, position.device).T).mT
+    along = (position @ _directions(domain, position.device).T).mT.contiguous()
     return along[..., None, :] > along[..., None]
 
 

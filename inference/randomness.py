@@ -54,11 +54,11 @@ class KeyedNoise(Messenger):
             return
         row_of = {key: row for row, key in enumerate(keys)}
         place_of = {key: place for place, key in enumerate(row_of)}
-        noise = [
-            stratified(seed_of(msg["name"], key), (self.draws, *distribution.event_shape)) for key in row_of
-        ]
-        uniform = torch.from_numpy(np.stack(noise, 1)).float().to(self.device).clamp(1e-7, 1 - 1e-7)
-        same = [place_of[key] for key in keys]
+        noise = np.empty((self.draws, len(row_of), *distribution.event_shape), np.float32)
+        for key, place in place_of.items():
+            noise[:, place] = stratified(seed_of(msg["name"], key), (self.draws, *distribution.event_shape))
+        uniform = torch.from_numpy(noise).to(self.device).clamp_(1e-7, 1 - 1e-7)
+        same = [place_of[key] for key in keys] if len(row_of) < len(keys) else slice(None)
         if isinstance(distribution, SequenceDistribution) and distribution.words.shape[:-1] == (len(keys),):
             # Equal questions have equal noise, so each is parsed once.
             msg["value"] = distribution.of(distribution.words[list(row_of.values())]).icdf(uniform)[:, same]

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from cbns.domains.data.vocabulary import UNKNOWN
 from cbns.executors.domain import END
-from cbns.executors.interpreter import distinct_rows
+from cbns.executors.interpreter import distinct_draws
 from cbns.models.parsers.guessing import by_length
 from cbns.models.parsers.reconstructors import Reconstructor, as_target
 
@@ -55,18 +55,13 @@ def checked(
     words: Int[Tensor, "questions words"],
     programs: Int[Tensor, "draws questions steps"],
 ) -> Checked:
-    each = torch.arange(len(words), device=words.device)
-    rows = torch.cat([each.expand(len(programs), -1)[..., None], programs], -1).flatten(0, 1)
-    first, reading_of = distinct_rows(rows)
-    question = rows[first, 0]
-    both = _by_word(
-        checker, torch.cat([words[question], words]), pad(rows[first, 1:], (0, 0, 0, len(words)), value=END)
-    )
-    given, alone = both[: len(first)], both[len(first) :][question]
+    question, read, reading_of = distinct_draws(programs, torch.arange(len(words), device=words.device))
+    both = _by_word(checker, torch.cat([words[question], words]), pad(read, (0, 0, 0, len(words)), value=END))
+    given, alone = both[: len(read)], both[len(read) :][question]
     return Checked(
         (alone - given - _BY_CHANCE).clamp(min=0).cpu().numpy(),
         -given.amin(-1).cpu().numpy(),
-        reading_of.view(len(programs), -1).cpu().numpy(),
+        reading_of.cpu().numpy(),
     )
 
 

@@ -40,7 +40,7 @@ class Drawn(NamedTuple):
             trace["result"].argmax(-1),
             trace["invalid_at"] > 0,
             runs.ambiguous,
-            runs.programs.short()[runs.program_of],
+            runs.programs.short().index_select(0, runs.program_of.flatten()).view(*runs.result.shape, -1),
             (scene.attributes * exists[..., None]).sum(-2),
             unknown.bool().any(-1),
         )
@@ -48,9 +48,8 @@ class Drawn(NamedTuple):
     @classmethod
     def joined(cls, chunks: Sequence[Self]) -> Self:
         whole = cls(*map(torch.cat, zip(*chunks, strict=True)))
-        return whole._replace(
-            programs=whole.programs[..., : int((whole.programs > 0).sum(-1).max()) + 1].long()
-        )
+        longest = int(whole.programs.flatten(0, 1).amax(0).count_nonzero())
+        return whole._replace(programs=whole.programs[..., : longest + 1].long())
 
     def unexpressed(self, domain: Domain) -> Bool[Tensor, "draws questions"]:
         return steps_of(domain, self.programs, ["unexpressed"]).any(-1)

@@ -13,7 +13,7 @@ from random_cases import SMALL, random_program, random_scene
 import cbns
 from cbns import CLEVR, CLEVR_PLUS, CLEVR_WIDE, SHAPES, Free
 from cbns.executors.bitmask import DrawnRuns, PackedScenes, execute_exactly, first_member, pack, size, unpack
-from cbns.executors.interpreter import distinct_rows, execute
+from cbns.executors.interpreter import distinct_draws, distinct_rows, execute
 from cbns.executors.programs import EVERYDAY, OBJECT, SET
 from cbns.executors.scenes import Scene
 
@@ -41,6 +41,16 @@ def test_distinct_rows_are_those_that_torch_finds(rows, scale):
     rows = scale * torch.tensor(rows + rows[::2])
     (first, kind), (kinds, expected) = distinct_rows(rows), rows.unique(dim=0, return_inverse=True)
     assert torch.equal(rows[first], kinds) and torch.equal(kind, expected)
+
+
+@given(st.integers(1, 6), st.integers(1, 5), st.integers(0, 1000))
+def test_distinct_draws_are_the_distinct_rows_with_their_keys(draws, questions, seed):
+    rng = torch.Generator().manual_seed(seed)
+    drawn, key = (torch.randint(2, shape, generator=rng) for shape in ((draws, questions, 2), (questions,)))
+    keys, rows, kind = distinct_draws(drawn, key)
+    pairs = torch.cat([key.expand(draws, -1)[..., None], drawn], -1).flatten(0, 1)
+    kinds, expected = pairs.unique(dim=0, return_inverse=True)
+    assert torch.equal(torch.cat([keys[:, None], rows], -1), kinds) and torch.equal(kind.flatten(), expected)
 
 
 @pytest.mark.parametrize(
