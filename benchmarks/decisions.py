@@ -3,27 +3,18 @@
 import argparse
 import logging
 import tempfile
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
-from measure import machine
+from measure import machine, print_table
 
 import cbns
 from cbns.inference.predictive.calibration import Calibration
 from cbns.inference.scoring import metrics
 
 MAX_ERROR = 0.01
-
-
-def print_row(*cells: object) -> None:
-    print("|", " | ".join(map(str, cells)), "|", flush=True)
-
-
-def print_header(*cells: str) -> None:
-    print()
-    print_row(*cells)
-    print_row(*["---"] * len(cells))
 
 
 def _weak(domain) -> cbns.CBNS:
@@ -34,12 +25,12 @@ def covered(split, sets) -> np.ndarray:
     return np.array([question.answer in answers for question, answers in zip(split, sets, strict=True)])
 
 
-def clevr(data_folder: Path, runs: Path, seeds: int) -> None:
+def clevr(data_folder: Path, runs: Path, seeds: int) -> Iterator[tuple]:
     """Calibrated on reserved `train` images, and scored on the questions of `val` that have an image."""
     data = cbns.load(data_folder)
     val = data["val"][[question.image in data["val"].images for question in data["val"]]]
     images = metrics.clusters_of(data.domain, val)
-    print_header("seed", "answers right", "promised", "covered", "mean over images", "answers in a set")
+    yield "seed", "answers right", "promised", "covered", "mean over images", "answers in a set"
     for seed in range(seeds):
         options = {"programs": 90, "perception_steps": 500, "calibration_images": 60, "seed": seed}
         model = _weak(data.domain).fit(data["train"], **options, out=runs / f"clevr-{seed}", resume=True)
@@ -48,7 +39,7 @@ def clevr(data_folder: Path, runs: Path, seeds: int) -> None:
             sets = result.answer_sets(coverage)
             holds = covered(val, sets)
             share = metrics.proportion(holds, images)
-            print_row(
+            yield (
                 seed,
                 f"{result.to_frame().correct.mean():.1%}",
                 f"{coverage:.0%}",
@@ -58,10 +49,10 @@ def clevr(data_folder: Path, runs: Path, seeds: int) -> None:
             )
 
 
-def shapes(runs: Path, seeds: int, splits: int) -> None:
+def shapes(runs: Path, seeds: int, splits: int) -> Iterator[tuple]:
     """7,000 held-out `train` images are split anew each time: 3,000 to calibrate, and the rest to test."""
     data = cbns.generate("shapes", images=12_288)
-    print_header(
+    yield (
         *("seed", "tested on", "answers right", "99% sets cover", "answers in a set"),
         *("answered", "wrong among them", "splits above 1%"),
     )
@@ -80,7 +71,7 @@ def shapes(runs: Path, seeds: int, splits: int) -> None:
                 scores[name].append(decisions(result, calibration))
         for name, rows in scores.items():
             right, cover, size, answered, wrong = np.array(rows).T
-            print_row(
+            yield (
                 *(seed, name, f"{right.mean():.1%}", spread(cover, ".2%"), spread(size, ".2f")),
                 *(spread(answered, ".0%"), spread(wrong, ".2%"), f"{(wrong > MAX_ERROR).sum()} of {splits}"),
             )
@@ -111,6 +102,7 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         folder = arguments.keep or Path(scratch)
         if arguments.clevr:
-            clevr(arguments.clevr, folder, arguments.seeds)
+            lines = clevr(arguments.clevr, folder, arguments.seeds)
         else:
-            shapes(folder, arguments.seeds, arguments.splits)
+            lines = shapes(folder, arguments.seeds, arguments.splits)
+        print_table(next(lines), lines)

@@ -4,11 +4,14 @@ import json
 import os
 import sys
 import tempfile
+from collections import defaultdict
 from itertools import cycle, islice
 from pathlib import Path
 
 import click
 import measure
+
+from cbns.models.perception.proposals import CACHE
 
 _CLEVR = click.argument("clevr", type=click.Path(exists=True, path_type=Path))
 _FILE = "questions/CLEVR_val_questions.json"
@@ -65,12 +68,63 @@ def tenfold(clevr: Path) -> None:
                 "train": (*steps, "--perception-steps", images["train"] // 8, "--out", Path(scratch, "run")),
             }
             for name, options in commands.items():
-                found = measure.cbns(
-                    name, *["cbns"] * (name == "train"), scratch, *options, "--device", "cpu"
+                _report(
+                    f"{name}, {copies} times the data", name, *["cbns"] * (name == "train"), scratch, *options
                 )
-                click.echo(
-                    f"{name}, {copies} times the data: {found.seconds:.1f} s, {found.gigabytes:.2f} GB"
-                )
+
+
+@main.command()
+@click.argument("photos", type=click.Path(exists=True, path_type=Path))
+@click.option("--images", default=30, help="The usual size. Past those of `train`, images come again.")
+@click.option("--cached", is_flag=True, help="Use the detector's kept features, and not an empty cache.")
+def photographs(photos: Path, images: int, cached: bool) -> None:
+    """As `tenfold`, on COCO's layout with VQA's questions. Only `predict` runs the detector."""
+    for count in (images, 10 * images):
+        with tempfile.TemporaryDirectory() as scratch:
+            data = _photographs(photos, Path(scratch, "data"), count)
+            os.environ |= {} if cached else {CACHE: f"{scratch}/cache"}
+            steps = ("--parser-steps", 20, "--perception-steps", count // 8, "--joint-steps", count // 30)
+            commands = {
+                "predict": (data, "--split", "train", "--model", "photos", "--out", os.devnull),
+                "train": ("cbns", data, *steps, "--out", Path(scratch, "run")),
+            }
+            for name, options in commands.items():
+                _report(f"{name}, {count:,} photographs", name, *options)
+
+
+def _report(title: str, *arguments: object) -> None:
+    found = measure.cbns(*arguments, "--device", "cpu")
+    click.echo(f"{title}: {found.seconds:.1f} s, {found.core_seconds:.1f} core s, {found.gigabytes:.2f} GB")
+
+
+def _photographs(photos: Path, root: Path, count: int) -> Path:
+    files = (
+        "annotations/instances_train",
+        "questions/vqa_train_questions",
+        "questions/vqa_train_annotations",
+    )
+    boxes, asked, answered = (json.loads((photos / f"{file}.json").read_bytes()) for file in files)
+    (folder := root / "images" / "train").mkdir(parents=True)
+    images, numbers = [], defaultdict(list)
+    for number, image in enumerate(islice(cycle(boxes["images"]), count)):
+        images.append(image | {"id": number, "file_name": (name := f"{number:012}.jpg")})
+        numbers[image["id"]].append(number)
+        (folder / name).symlink_to((photos / "images" / "train" / image["file_name"]).resolve())
+
+    def copied(rows: list[dict], key: str) -> list[dict]:
+        return [
+            row | {"image_id": number, key: row[key] * count + number}
+            for row in rows
+            for number in numbers[row["image_id"]]
+        ]
+
+    boxes |= {"images": images, "annotations": copied(boxes["annotations"], "id")}
+    asked["questions"] = copied(asked["questions"], "question_id")
+    answered["annotations"] = copied(answered["annotations"], "question_id")
+    for file, content in zip(files, (boxes, asked, answered), strict=True):
+        (root / file).parent.mkdir(exist_ok=True)
+        (root / f"{file}.json").write_text(json.dumps(content))
+    return root
 
 
 def _copy(clevr: Path, root: Path, split: str, copies: int) -> int:

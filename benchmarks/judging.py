@@ -3,7 +3,6 @@
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-import click
 import numpy as np
 from signals import limit_of_chance
 
@@ -54,11 +53,7 @@ class Judged(NamedTuple):
         return answered[errors <= risk * answered].max(initial=0) / len(errors)
 
 
-def cell(estimate: metrics.Estimate, form: str, times: float = 1) -> str:
+def cell(estimate: metrics.Estimate | None, form: str, times: float = 1) -> str:
+    if estimate is None:
+        return "undefined"
     return f"{times * estimate.value:{form}} [{times * estimate.low:{form}}, {times * estimate.high:{form}}]"
-
-
-def table(columns: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    click.echo(f"\n| {' | '.join(columns)} |\n{'| --- ' * len(columns)}|")
-    for row in rows:
-        click.echo(f"| {' | '.join(map(str, row))} |")

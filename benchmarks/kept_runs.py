@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import click
 import torch
+from measure import print_table
 
 import cbns
 from cbns.cli.options import METHODS
@@ -125,12 +126,6 @@ def cell(runs: Sequence[Scores], form: str, read: Callable[[Scores], float | Non
     return f"{statistics.mean(values):{form}}{spread}" + (
         f" ({len(values)})" if len(values) < len(runs) else ""
     )
-
-
-def print_table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
-    for line in (header, ["---"] * len(header), *lines):
-        click.echo(f"| {' | '.join(map(str, line))} |".replace("|  |", "| |"))
-    click.echo()
 
 
 def print_columns(scored: Sequence[tuple[Row, list[Scores]]], columns: Mapping[str, Column]) -> None:

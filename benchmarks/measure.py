@@ -1,4 +1,4 @@
-"""Runs `cbns` as a user would, in a process of its own, and says on what machine."""
+"""Runs `cbns` as a user would, in a process of its own, and prints what was found and on what machine."""
 
 import os
 import platform
@@ -6,8 +6,9 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from importlib.metadata import version
+from itertools import chain
 from pathlib import Path
 from typing import NamedTuple
 
@@ -52,6 +53,13 @@ def side_by_side(title: str, works: dict[str, Callable[[], object]], repeats: in
     first, second = zip(*([seconds(work) for work in works.values()] for _ in range(repeats)), strict=True)
     times = ", ".join(f"{name} {spread(taken)} s" for name, taken in zip(works, (first, second), strict=True))
     print(f"{title}: {times}; ratio {statistics.median(first) / statistics.median(second):.3g}", flush=True)
+
+
+def print_table(header: Sequence[str], lines: Iterable[Sequence[object]]) -> None:
+    """Each line is shown as soon as it is made."""
+    for line in chain([header, ["---"] * len(header)], lines):
+        print(f"| {' | '.join(map(str, line))} |".replace("|  |", "| |"), flush=True)
+    print()
 
 
 def machine() -> str:

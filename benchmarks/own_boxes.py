@@ -9,7 +9,8 @@ from pathlib import Path
 import click
 import measure
 import numpy as np
-from judging import COLUMNS, Judged, cell, table
+from judging import COLUMNS, Judged, cell
+from measure import print_table
 
 import cbns
 from cbns.domains.data.splits import Split
@@ -84,7 +85,7 @@ def main(folder: Path, run: Path | None, cached: bool) -> None:
                 cell(gain, "+.2f"),
             ]
         )
-    table(
+    print_table(
         [
             "class",
             "exact, %",
@@ -97,7 +98,7 @@ def main(folder: Path, run: Path | None, cached: bool) -> None:
         rows,
     )
     judged = Judged.of(every, result.answer, result.confidence)
-    table(
+    print_table(
         [*COLUMNS, "covered, %"],
         [[*judged.cells(), cell(metrics.proportion(np.array(covered), judged.images), ".1f", 100)]],
     )

@@ -1,6 +1,5 @@
 """Which labels perception needs, on 200 images of a world that comes from a DataFrame."""
 
-import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -8,7 +7,8 @@ from typing import Any, NamedTuple
 
 import buttons
 import click
-from measure import machine
+from kept_runs import cell, value_at
+from measure import machine, print_table
 
 import cbns
 
@@ -48,12 +48,14 @@ def main(seeds: int, keep: Path | None) -> None:
         for name, labels in {"labelled": objects, "unlabelled": None}.items():
             cbns.from_frame(questions, buttons.BUTTONS, objects=labels, held_out=_HELD_OUT).save(root / name)
         scores = {label: [_scores(root, label, seed) for seed in range(seeds)] for label in _ROWS}
-    click.echo(f"{machine()}\n\n| method | {' | '.join(_FORMS)} |\n{'| --- ' * (1 + len(_FORMS))}|")
-    for label, runs in scores.items():
-        cells = (_spread([run[column] for run in runs], form) for column, form in _FORMS.items())
-        click.echo(f"| {label} | {' | '.join(cells)} |")
-    for name, accuracy in runs[0]["baselines"].items():
-        click.echo(f"| {name.replace('_', '-')} | {accuracy:.1%} {'| ' * (len(_FORMS) - 1)}|")
+    click.echo(f"{machine()}\n")
+    lines = [
+        [label, *(cell(runs, form, value_at(column)) for column, form in _FORMS.items())]
+        for label, runs in scores.items()
+    ]
+    for name, accuracy in scores[next(iter(_ROWS))][0]["baselines"].items():
+        lines.append([name.replace("_", "-"), f"{accuracy:.1%}", *[""] * (len(_FORMS) - 1)])
+    print_table(["method", *_FORMS], lines)
 
 
 def _scores(root: Path, label: str, seed: int) -> dict[str, Any]:
@@ -78,13 +80,6 @@ def _scores(root: Path, label: str, seed: int) -> dict[str, Any]:
         "CPU-seconds": seconds,
         "baselines": {name: estimate.value for name, estimate in scored.baselines.items()},
     }
-
-
-def _spread(values: list[float | None], form: str) -> str:
-    if None in values:
-        return ""
-    mean = f"{statistics.mean(values):{form}}"
-    return f"{mean} ± {statistics.stdev(values):{form}}" if len(values) > 1 else mean
 
 
 if __name__ == "__main__":

@@ -14,7 +14,8 @@ import measure
 import numpy as np
 import torch
 from inflection import pluralize
-from judging import COLUMNS, Judged, cell, table
+from judging import COLUMNS, Judged, cell
+from measure import print_table
 from PIL import Image
 from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
@@ -73,7 +74,7 @@ def report(split: Split, predictions: Sequence) -> None:
         [name, *judged(split, predictions, some).cells(), f"{100 * abstains[some].mean():.1f}"]
         for name, some in groups.items()
     )
-    table(["", *COLUMNS, "abstains, %"], rows)
+    print_table(["", *COLUMNS, "abstains, %"], rows)
     every = judged(split, predictions, groups[VQA])
     click.echo(
         f"\nVQA answered at 5% and 10% risk: {every.answered_at(0.05):.1%}, {every.answered_at(0.1):.1%}"
@@ -120,7 +121,7 @@ def points(photos: Path) -> None:
     found = [
         model.predict(val) for model in (cbns.CBNS.pretrained("photos"), _fitted(train, cbns.guides.Point()))
     ]
-    table(
+    print_table(
         ["", "the posterior, right, %", "point weights, right, %", "the posterior's gain in log score"],
         _gains(val, *found),
     )
@@ -169,7 +170,7 @@ def rivals(photos: Path, kept: Path) -> None:
             errors = [(one.confidence - one.correct) ** 2 for one in (found, sides["ours"])]
             gap = "" if side == "ours" else cell(metrics.mean(errors[0] - errors[1], found.images), "+.3f")
             rows.append([name, side, *found.cells()[1:3], gap, found.cells()[4]])
-    table(["", "", "right, %", "Brier score", "less ours", "calibration error"], rows)
+    print_table(["", "", "right, %", "Brier score", "less ours", "calibration error"], rows)
     click.echo(
         f"\nSmolVLM, core-seconds for a question: {measure.spread([one['core_seconds'] for one in smol])}"
     )

@@ -11,8 +11,8 @@ import click
 import numpy as np
 import trials
 from joblib import Parallel, delayed, parallel_config
-from kept_runs import load, print_table
-from measure import machine
+from kept_runs import load
+from measure import machine, print_table
 from signals import fitted_rule, limit_of_chance, noted_signals
 from small_clevr import KINDS, as_heavy_jpeg, fitted, of_components, parts, with_images
 

@@ -10,8 +10,8 @@ from typing import Any
 import click
 import torch
 from joblib import Parallel, delayed, parallel_config
-from kept_runs import cell, load, print_table
-from measure import machine
+from kept_runs import cell, load
+from measure import machine, print_table
 
 import cbns
 from cbns.analysis import arviz_export

@@ -12,6 +12,7 @@ import click
 import measure
 import numpy as np
 import trials
+from judging import cell
 from signals import limit_of_chance
 from small_clevr import with_images
 
@@ -122,7 +123,7 @@ def abstention(data: Path) -> None:
         split = replace(val, questions=[Question(number, *row) for number, row in enumerate(rows)])
         result = model.predict(split)
         share = metrics.proportion(result.abstain, metrics.clusters_of(split.domain, split))
-        click.echo(f"| {kind} | {len(split)} | {_cell(share, '.1%')} | {result.confidence.mean():.3f} |")
+        click.echo(f"| {kind} | {len(split)} | {cell(share, '.1%')} | {result.confidence.mean():.3f} |")
 
 
 @main.command()
@@ -159,24 +160,16 @@ def _table(rows: dict[str, Callable[[], cbns.Result]]) -> None:
         limit = limit_of_chance(result.confidence)
         cells = (
             f"{len(result):,}",
-            _cell(metrics.proportion(right, clusters), ".1%"),
+            cell(metrics.proportion(right, clusters), ".1%"),
             f"{result.confidence.mean():.3f}",
             f"{result.abstain.mean():.1%}",
             f"{sure.mean():.1%}",
-            _cell(metrics.proportion(right[sure], clusters[sure]) if sure.any() else None, ".1%"),
+            cell(metrics.proportion(right[sure], clusters[sure]) if sure.any() else None, ".1%"),
             f"{(sure & ~right).mean():.1%}",
             f"{calibration_error(right, result.confidence).value:.3f} ({limit:.3f}){mark}",
-            _cell(metrics.auroc(*judged), ".3f") + mark,
+            cell(metrics.auroc(*judged), ".3f") + mark,
         )
         click.echo(f"| {name} | {' | '.join(cells)} |")
-
-
-def _cell(estimate: metrics.Estimate | None, form: str) -> str:
-    return (
-        f"{estimate.value:{form}} [{estimate.low:{form}}, {estimate.high:{form}}]"
-        if estimate
-        else "undefined"
-    )
 
 
 if __name__ == "__main__":

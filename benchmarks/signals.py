@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 import numpy as np
-from kept_runs import print_table
+from measure import print_table
 
 from cbns.domains.data.splits import Split
 from cbns.inference.predictive.correctness import Correctness, Signals

@@ -11,9 +11,9 @@ from typing import Any
 
 import click
 import numpy as np
-from kept_runs import Row, Scores, cell, load, print_table, scores_of, table_options
+from kept_runs import Row, Scores, cell, load, scores_of, table_options
 from matplotlib.ticker import MaxNLocator, PercentFormatter
-from measure import machine
+from measure import machine, print_table
 from small_clevr import with_images
 
 import cbns
