@@ -37,8 +37,8 @@ class UsableImages:
             except InputError as error:
                 self.faults[name] = str(error)
                 continue
-            self.checksums[name] = zlib.crc32(pixels.numpy().tobytes())
-            self.digests[name] = hashlib.sha256(pixels.numpy().tobytes()).digest()
+            content = pixels.numpy().tobytes()
+            self.checksums[name], self.digests[name] = zlib.crc32(content), hashlib.sha256(content).digest()
             if keep and len(self._kept) * pixels.numel() < _CACHE_BYTES:
                 self._kept[name] = pixels
 

@@ -13,6 +13,7 @@ from tqdm.auto import tqdm
 from cbns.domains.boxes.wordings import FOREIGN, written_pairs
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.naming import NamingVocabulary
+from cbns.domains.data.shelf import Shelf
 from cbns.domains.data.splits import Split, rows_by_image
 from cbns.domains.data.vocabulary import Vocabulary
 from cbns.executors.domain import Domain
@@ -23,7 +24,7 @@ from cbns.inference.elbo import elbo_for
 from cbns.inference.predictive.boxes import BoxPredictive
 from cbns.inference.predictive.speaker import Heard, Speaker
 from cbns.inference.randomness import seed_of
-from cbns.inference.stages.cbns import no_guide
+from cbns.inference.stages.cbns import CORPUS_RATE, no_guide
 from cbns.inference.stages.cbns_data import CBNSData
 from cbns.inference.stages.minibatches import random_rows
 from cbns.inference.svi import Stage
@@ -36,7 +37,7 @@ SCREEN = "screen"
 _SCREEN_STEPS, _PERCEPTION_STEPS = 400, 500
 _WRITTEN_FOR_A_STEP, _FEWEST_WRITTEN, _MOST_WRITTEN = 30, 6000, 200_000
 _SCREENED, IMAGES = 8, 32  # in a batch
-_FULL_RATE, _FULL_STEPS = 1e-2, 2000  # of the parser
+_FULL_STEPS = 2000  # of the parser
 _MOST_HEARD = 6000  # questions, for the speaker
 
 _log = logging.getLogger("cbns")
@@ -46,6 +47,7 @@ class BoxData(CBNSData):
     """The parser's questions are written here, so the split need have no program."""
 
     parser_steps: int = 200  # as it starts from the shipped photo model's
+    rereads_pixels = False
 
     def __init__(self, split: Split, domain: Domain, options: FitOptions, parts: Parts) -> None:
         super().__init__(split, domain, options, parts, reads_labels=True)
@@ -63,30 +65,27 @@ class BoxData(CBNSData):
             domain, Vocabulary(words.intersection(everything.words) - {FOREIGN})
         )
         # A short stage only adapts the parser, and would lose at the full rate what it cannot win back.
-        self.parser_rate = _FULL_RATE * min((options.parser_steps or self.parser_steps) / _FULL_STEPS, 1)
+        self.parser_rate = CORPUS_RATE * min((options.parser_steps or self.parser_steps) / _FULL_STEPS, 1)
         self._update(written_programs=count)
         self._keys: dict[str, str] = {}
-        self._slots: dict[str, BoxSlots] = {}
+        self._slots = Shelf()
         self._asked: dict[str, list[tuple[Tensor, int]]] | None = None
 
     def proposals(self, screen: Screen, name: str) -> Proposals:
         """The first call runs the detector on every image."""
-        proposer, images = screen.proposer, self.images
         for one in () if self._keys else tqdm(self.scenes, "detecting", unit="image", delay=2):
-            pixels, size = images.pixels(one).to(screen.swatches.device), images.sizes[one]
-            proposer(pixels, size)
-            self._keys[one] = proposer.key(pixels, size)
-        return proposer.kept(self._keys[name]) or proposer(images.pixels(name), images.sizes[name])
+            self._detect(screen, one)
+        return screen.proposer.kept(self._keys[name]) or self._detect(screen, name)
 
     def slots(self, screen: Screen, name: str) -> BoxSlots:
-        """With their labels, once the screen is fitted."""
+        """With their labels and on the CPU, once the screen is fitted."""
         if name not in self._slots:
             scene = self.scenes[name]
             assert scene.boxes is not None
             with screen.cross_validated():
                 slots = screen.of_image(self.proposals(screen, name))
-            self._slots[name] = screen.labelled(slots, scene.attributes, scene.boxes, scene.crowds)
-        return self._slots[name]
+            self._slots[name] = screen.labelled(slots, scene.attributes, scene.boxes, scene.crowds)._asdict()
+        return BoxSlots(**self._slots[name])
 
     def asked(self, predictive: BoxPredictive) -> dict[str, list[tuple[Int[Tensor, "steps"], int]]]:
         """By image, the programs and answers of the questions about attributes that no box labels."""
@@ -106,7 +105,7 @@ class BoxData(CBNSData):
         """These images' labelled slots, with the `asked` questions for this component, or for any."""
         assert predictive.model.screen is not None
         slots = BoxSlots.joined([self.slots(predictive.model.screen, name) for name in names])
-        batch = Batch(images=_unread(len(names)), features=slots)
+        batch = Batch(images=_unread(len(names)), features=slots.to(predictive.device))
         asked = [
             (row, *pair)
             for row, name in enumerate(names)
@@ -138,6 +137,11 @@ class BoxData(CBNSData):
                 heard += (predictive if component is None else predictive.only(component)).hear(some)
                 answers += [str(question.answer) for question in some]
         return Speaker.fit(self.domain, heard, answers)
+
+    def _detect(self, screen: Screen, name: str) -> Proposals:
+        proposer, pixels, size = screen.proposer, self.images.pixels(name), self.images.sizes[name]
+        key = self._keys[name] = proposer.key(pixels, size)
+        return proposer.kept(key) or proposer.detected(key, pixels.to(screen.swatches.device), size)
 
     def _spared(self, predictive: BoxPredictive, name: str) -> int | None:
         """The component that does not learn this image's answers. They are few enough to recall."""

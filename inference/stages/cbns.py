@@ -48,7 +48,7 @@ _REINFORCE: dict[Preset, tuple[Baseline, int]] = {
     "paper": ("moving-average", 1),
 }
 _REWARD_DECAY = 0.9  # of the moving average, as in Yi et al. (2018)
-_PARSER_RATE, _CORPUS_RATE = 5e-3, 1e-2
+_PARSER_RATE, CORPUS_RATE = 5e-3, 1e-2
 _TAUGHT_SHARE = 0.02  # of the checker's examples
 _PROBED, _SURE = 512, 0.95
 _STEPS_BEFORE_ANSWERS = 1000  # the answers finish what more steps would
@@ -69,7 +69,7 @@ def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData, preset: 
         loss=elbo_for(guide, PARSER),
         batches=pair_batches(data.domain, data.vocabulary, data.pairs, parts),
         examples=len(data.pairs),
-        learning_rate=data.parser_rate or (_CORPUS_RATE if parts.corpus else _PARSER_RATE),
+        learning_rate=data.parser_rate or (CORPUS_RATE if parts.corpus else _PARSER_RATE),
         network=nn.ModuleList(network for network in (model.parser, model.reconstructor) if network),
         posterior=guide.layer(PARSER),
         layers={PARSER: len(data.pairs)},
@@ -90,7 +90,7 @@ def checker_stage(model: CBNSModel, data: CBNSData, taught: Sequence[Pair], pars
         guide=no_guide,
         batches=pair_batches(data.domain, data.vocabulary, pairs, model.parts),
         examples=len(pairs),
-        learning_rate=_CORPUS_RATE,
+        learning_rate=CORPUS_RATE,
         network=model.checker,
         posterior=nn.Module(),
     )

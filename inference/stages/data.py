@@ -57,13 +57,14 @@ class TrainingData:
 
     augmented = False  # whether the labelled questions are reworded
     pasting = True  # as the part of that name
+    rereads_pixels = True  # at each step, so that they are worth keeping in memory
 
     def __init__(self, split: Split, domain: Domain, options: FitOptions) -> None:
         self.split, self.domain, self.options = split, domain, options
         rows = self._program_rows(options.programs, options.seed)
         self.pairs = [Pair(split[row].words, program) for row in rows if (program := split[row].program)]
         self.vocabulary = Vocabulary(word for pair in self.pairs for word in pair.words)
-        self.images = UsableImages(split)
+        self.images = UsableImages(split, keep=self.rereads_pixels)
         self.scenes = self._scene_labels()
         self.answered = [q for q in split if q.image in self.images and q.answer in self.domain.answers]
         self.positions = self._positions() if self.answered else {}

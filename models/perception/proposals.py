@@ -1,14 +1,16 @@
 """What a frozen detector makes of each image. It is kept on disk, so that no image takes a second pass."""
 
+import ctypes
 import hashlib
 import logging
 import math
 import os
-import tempfile
+import sys
 from collections.abc import Callable
 from functools import cached_property
 from pathlib import Path
 from typing import NamedTuple
+from uuid import uuid4
 
 import torch
 from jaxtyping import Float, Int, UInt8
@@ -19,6 +21,8 @@ from torch import Tensor, nn
 from torch.nn.functional import interpolate
 
 from cbns.domains.data.images import Size
+from cbns.domains.data.shelf import Shelf
+from cbns.domains.data.writing import write_whole
 
 CACHE = "CBNS_CACHE"  # the variable that names another folder
 _VERSION = 1  # of what is kept
@@ -46,23 +50,20 @@ class Proposer:
     def __init__(self, make: Callable[[], nn.Module], identity: object) -> None:
         """The detector is made when an image first needs it.
 
-        Its `identity` keys what it finds. Without one, as for a user's code, nothing is kept on disk.
+        Its `identity` keys what it finds. Without one, as for a user's code, that lasts only as long as this.
         """
         self._make, self._identity, self._on_disk = make, repr((_VERSION, identity)).encode(), bool(identity)
         self.folder = Path(os.environ.get(CACHE) or user_cache_path("cbns")).expanduser() / "proposals"
-        self._unwritten: dict[str, Proposals] = {}
+        self._unwritten = Shelf()
 
     @cached_property
     def detector(self) -> nn.Module:
         with torch.random.fork_rng([]):
             return self._make().eval().requires_grad_(False)
 
-    def __deepcopy__(self, memo: dict) -> "Proposer":
-        return self
-
     def __call__(self, pixels: UInt8[Tensor, "3 height width"], size: Size) -> Proposals:
         """`size` is that in which the image came."""
-        return self.kept(self.key(pixels, size)) or self.detected(pixels, size)
+        return self.kept(key := self.key(pixels, size)) or self.detected(key, pixels, size)
 
     def key(self, pixels: UInt8[Tensor, "3 height width"], size: Size) -> str:
         digest = hashlib.sha256(self._identity + repr(tuple(map(int, size))).encode())
@@ -73,11 +74,11 @@ class Proposer:
         try:
             return Proposals(**load((self.folder / key).read_bytes()))
         except (OSError, SafetensorError):
-            return self._unwritten.get(key)
+            return Proposals(**self._unwritten[key]) if key in self._unwritten else None
 
     @torch.no_grad()
-    def detected(self, pixels: UInt8[Tensor, "3 height width"], size: Size) -> Proposals:
-        key, image = self.key(pixels, size), pixels[None] / 255
+    def detected(self, key: str, pixels: UInt8[Tensor, "3 height width"], size: Size) -> Proposals:
+        image = pixels[None] / 255
         stretch = math.sqrt(min(max(size[0] / size[1], 1 / _MOST_OBLONG), _MOST_OBLONG))
         side = math.sqrt(math.prod(pixels.shape[1:]))
         own = interpolate(
@@ -88,18 +89,22 @@ class Proposer:
         shares = boxes / boxes.new_tensor(own.shape[:1:-1] * 2)
         fields = (features[0].half(), shares[0], log_odds[0], thumbnail[0], torch.tensor(int(key[:8], 16)))
         self._keep(key, found := Proposals(*(field.cpu().contiguous() for field in fields)))
+        _release_free_memory()
         return found
 
     def _keep(self, key: str, found: Proposals) -> None:
-        if not self._on_disk:
-            self._unwritten[key] = found
-            return
-        try:
-            self.folder.mkdir(parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=self.folder, delete=False) as file:
-                file.write(save(found._asdict()))
-            Path(file.name).replace(self.folder / key)
-        except OSError as error:
-            if not self._unwritten:
-                _log.warning(f"{self.folder}: {error.strerror}, so features stay in memory. Set {CACHE}.")
-            self._unwritten[key] = found
+        if self._on_disk:
+            try:
+                self.folder.mkdir(parents=True, exist_ok=True)
+                # Other processes share the folder.
+                return write_whole(self.folder / key, save(found._asdict()), by_way_of=f".{uuid4().hex}")
+            except OSError as error:
+                if not self._unwritten:
+                    _log.warning(f"{self.folder}: {error.strerror}, so features are not kept. Set {CACHE}.")
+        self._unwritten[key] = found._asdict()
+
+
+def _release_free_memory() -> None:
+    """oneDNN caches a little for each new shape of image, and glibc would keep the megabytes in between."""
+    if sys.platform == "linux" and (trim := getattr(ctypes.CDLL(None), "malloc_trim", None)):
+        trim(0)

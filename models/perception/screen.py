@@ -52,6 +52,9 @@ class BoxSlots(NamedTuple):
         columns = zip(*slots, strict=True)
         return cls(*(None if column[0] is None else torch.cat(column) for column in columns))  # type: ignore[arg-type]
 
+    def to(self, device: torch.device) -> "BoxSlots":
+        return BoxSlots(*(None if field is None else field.to(device) for field in self))  # type: ignore[arg-type]
+
 
 def proposal_slots(domain: Domain) -> int:
     return domain.layout.slots - max(domain.layout.slots // _MISSED_SHARE, 1)

@@ -1,6 +1,8 @@
 import pyro
 import pytest
 import torch
+from full_disk import disk_with_room_for
+from toy_boxes import CellDetector
 
 import cbns
 from cbns.domains.boxes.photos import domain_of
@@ -14,7 +16,7 @@ from cbns.models.parsers.pointing import PointingParser
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.parsers.transducer import Sizes
 from cbns.models.perception.boxes import BoxNetwork
-from cbns.models.perception.proposals import Proposals, Proposer
+from cbns.models.perception.proposals import CACHE, Proposals, Proposer
 from cbns.models.perception.screen import FOLDS, Screen
 
 DOMAIN = domain_of(["tame cat", "tame dog", "fox"], {})
@@ -71,6 +73,16 @@ def test_an_image_teaches_every_fold_but_the_one_that_scores_it_in_training():
         network.weight.data += network.weight.grad
         assert torch.equal(network.of_image(found).log_odds, before)
     assert not torch.equal(network.of_image(found).log_odds, before)
+
+
+def test_a_full_cache_is_left_clean_and_costs_no_second_pass(monkeypatch, tmp_path, caplog):
+    monkeypatch.setenv(CACHE, str(tmp_path))
+    monkeypatch.setattr(CellDetector, "calls", [])
+    proposer, pixels = Proposer(CellDetector, "cells"), torch.zeros(3, 40, 40, dtype=torch.uint8)
+    with disk_with_room_for(20_000):
+        first, second = proposer(pixels, (40, 40)), proposer(pixels, (40, 40))
+    assert all(map(torch.equal, first, second)) and CellDetector.calls == [1]
+    assert CACHE in caplog.text and not any(proposer.folder.iterdir())
 
 
 def test_the_pointing_parser_treats_all_classes_alike_and_names_none_unasked():
