@@ -74,9 +74,10 @@ def load_for(
     domain = None if domain is None else as_domain(domain)
     given = None if questions is None else Path(questions).expanduser()
     table = table_file(root, QUESTIONS)
-    if domain is None or isinstance(domain.layout, Boxes):
+    among_boxes = known if (known := domain or usual) and isinstance(known.layout, Boxes) else None
+    # Boxes beside CLEVR's or SHAPES' own files were made for some other program.
+    if among_boxes or not (domain or layout.has_clevrs_names(root) or shapes.split_stems(root)):
         boxes, files = find_boxes(root), {"": table} if table else vqa_files(root)
-        among_boxes = domain or (usual if usual and isinstance(usual.layout, Boxes) else None)
         unlabelled = not table and (files or (given and (among_boxes or is_vqa(given))))
         if boxes or (unlabelled and not layout.is_published(root) and not layout.loose_scenes(root)):
             return read_photographs(root, boxes, files, among_boxes, given)

@@ -26,6 +26,11 @@ def is_published(root: Path) -> bool:
     return any(split and path.suffix.lower() == ".json" for split, path in files.items())
 
 
+def has_clevrs_names(root: Path) -> bool:
+    """Whether a file of questions is named as only CLEVR's are, published or from its generator."""
+    return any(any(folder.glob("CLEVR_*questions.json")) for folder in (root, root / "questions"))
+
+
 def named_splits(root: Path, given_questions: bool) -> dict[str, SplitFiles]:
     """The splits with a question file, and with `given_questions` also those with only images or scenes."""
     questions = _files("questions", [root / "questions"]) or _files("questions", [root])

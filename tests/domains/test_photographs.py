@@ -1,7 +1,7 @@
 import json
 
 import pytest
-from box_folders import WRITERS, write_coco
+from box_folders import WRITERS, coco_file, put, write_coco
 from PIL import Image
 from toy_boxes import picture
 
@@ -167,3 +167,21 @@ def test_the_real_photographs_have_their_published_questions(real_data):
         450,
         189,
     )
+
+
+@pytest.mark.parametrize(
+    "files",
+    [
+        {"notes.xml": "<annotation><object></annotation>"},
+        {"config.yaml": "names: [a", "labels/notes.txt": "none"},
+        {"masks.json": json.dumps(coco_file([("a.png", (48, 32), [("cube", (0, 0, 9, 9))])], ["cube"]))},
+    ],
+    ids=["voc", "yolo", "coco"],
+)
+def test_another_programs_boxes_do_not_hide_clevr_or_shapes(files, clevr_folder, tmp_path):
+    cbns.generate("shapes", images=16, out=tmp_path / "shapes")
+    for folder, domain in ((clevr_folder, cbns.CLEVR), (tmp_path / "shapes", cbns.SHAPES)):
+        (folder / "domain.json").unlink(missing_ok=True)
+        for name, content in files.items():
+            put(folder / name, content)
+        assert cbns.load(folder).domain == domain
