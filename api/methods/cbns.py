@@ -361,13 +361,9 @@ class CBNS(Estimator):
         )
 
     def _aids(self) -> dict[str, str | None]:
-        located = self.supervision and self.supervision.perception in (
-            "scene labels",
-            "positions and answers",
-        )
-        augmented = ["questions"] * self.parts.augmentation + ["images"] * bool(
-            located and not self.config.detector
-        )
+        located = self.supervision and self.supervision.perception not in (None, "answers")
+        images = bool(located) and not isinstance(self.domain.layout, Boxes)
+        augmented = ["questions"] * self.parts.augmentation + ["images"] * images
         return {
             "augmentation": " and ".join(augmented) or None,
             "decoding constraints": "typed grammar" if self.parts.grammar else None,

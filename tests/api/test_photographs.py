@@ -136,6 +136,12 @@ def test_a_detector_of_ones_own_keeps_to_the_protocol(berries):
         cbns.CBNS(domain, perception=torch.nn.Identity())
 
 
+def test_a_comparison_claims_no_augmentation_for_a_detector_of_ones_own(berries):
+    val = cbns.load(berries / "data")["val"]
+    model = cbns.MLE(val.domain, perception=CellDetector).fit(val, parser_steps=1, perception_steps=1)
+    assert model.predict(val[:1], draws=2)._origin.aids["augmentation"] is None
+
+
 @pytest.mark.parametrize(
     ("make", "cause"),
     [
