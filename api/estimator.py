@@ -18,10 +18,11 @@ from pyro.poutine.runtime import am_i_wrapped
 from torch import Tensor
 
 from cbns.domains.data.batch import Batch
+from cbns.domains.data.files import Folder
 from cbns.domains.data.images import GivenImages, ImageSource, read_image
 from cbns.domains.data.splits import Question, Split
 from cbns.domains.data.text import question_words, split_words
-from cbns.domains.data.vocabulary import Vocabulary
+from cbns.domains.data.vocabulary import FEW_WORDS, Vocabulary
 from cbns.domains.data.writing import sole_writer
 from cbns.executors.declarations import Operation
 from cbns.executors.domain import Domain
@@ -71,7 +72,6 @@ from cbns.requirements import (
     with_functions,
 )
 from cbns.results import Result
-from cbns.runs.files import Folder
 from cbns.runs.migrate import FORMAT, migrate_user_guides
 from cbns.runs.origin import Origin
 from cbns.runs.record import (
@@ -97,7 +97,6 @@ if TYPE_CHECKING:
     from cbns.ranking import Ranking
 
 _WIDEST_BEAM = 1000
-_FEW_WORDS = Vocabulary(("how", "many", "things"))
 _BY_METHOD = {"stage", "parser_steps", "joint_steps"}  # the arguments of `fit` that not every method has
 
 _log = logging.getLogger("cbns")
@@ -663,7 +662,7 @@ class Estimator:
         """
         from cbns.analysis.layer_table import layer_table
 
-        model = self if self._networks else copy.copy(self)._build(_FEW_WORDS, seed=0)
+        model = self if self._networks else copy.copy(self)._build(FEW_WORDS, seed=0)
         return layer_table(model._record(), model._networks)
 
     def posterior_check(
@@ -857,7 +856,7 @@ class Estimator:
         @cache
         def others() -> list[str]:
             with seeded(torch.device("cpu"), "layers"):
-                return list(self._built(_FEW_WORDS).inner_layers())
+                return list(self._built(FEW_WORDS).inner_layers())
 
         return Layers(self.layer_names, others)
 

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, overload
 import numpy as np
 from jaxtyping import Bool, Float
 
+from cbns.domains.data.files import Folder
 from cbns.domains.data.splits import Split, row_numbers
 from cbns.domains.data.text import split_words
 from cbns.executors.domain import Domain
@@ -16,7 +17,6 @@ from cbns.inference.predictive.calibration import Calibration, required
 from cbns.inference.predictive.outside import Answer, outside_predictions
 from cbns.inference.predictive.prediction import Prediction, Step, answer_table
 from cbns.inference.predictive.programs import with_programs
-from cbns.runs.files import Folder
 from cbns.runs.origin import Origin
 from cbns.runs.saved_result import Contents, read_result, write_result
 

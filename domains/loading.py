@@ -12,7 +12,7 @@ from cbns.domains.boxes.reader import read_photographs
 from cbns.domains.boxes.vqa import is_vqa, vqa_files
 from cbns.domains.clevr import layout
 from cbns.domains.clevr import reader as clevr
-from cbns.domains.data.files import DOMAIN_FILE, as_domain
+from cbns.domains.data.files import DOMAIN_FILE, Folder, as_domain
 from cbns.domains.data.splits import TRAIN, Dataset
 from cbns.domains.shapes import reader as shapes
 from cbns.domains.tables.reader import OBJECTS, QUESTIONS, read_folder, table_file
@@ -25,8 +25,6 @@ _LABELS = re.compile(
     r"(?![.~]).*(object|scene)s?\b.*\.(csv|tsv|txt|xls.?|ods|numbers|(nd)?jsonl?|xml|h5|parquet|pkl|gz|zip)",
     re.IGNORECASE,
 )
-
-Folder = str | os.PathLike[str]
 
 _log = logging.getLogger("cbns")
 

@@ -44,7 +44,8 @@ _CLEVR_OPERATIONS = tuple(
     name for name in SIGNATURES if name not in ("find", "shift", "is", *EVERYDAY, *WIDE, *FOR_GROUPS)
 )
 _MOST_NAMED = 12  # of the numbers in a program, except among boxes
-_SELDOM_SET = ("declared", "max_depth", "groups", "synonyms", "narrower", "swatches")
+_TABLES = ("groups", "synonyms", "narrower", "swatches")
+_SELDOM_SET = ("declared", "max_depth", *_TABLES)
 
 
 class Grid(msgspec.Struct, frozen=True, forbid_unknown_fields=True, tag="grid"):
@@ -178,7 +179,7 @@ class Domain(msgspec.Struct, frozen=True, forbid_unknown_fields=True, dict=True)
         msgspec.structs.force_setattr(self, "attributes", {k: tuple(v) for k, v in self.attributes.items()})
         relations = {name: (float(x), float(y)) for name, (x, y) in self.relations.items()}
         msgspec.structs.force_setattr(self, "relations", relations)
-        for table in _SELDOM_SET[2:]:
+        for table in _TABLES:
             lists = ((k, (v,) if isinstance(v, str) else tuple(v)) for k, v in getattr(self, table).items())
             msgspec.structs.force_setattr(self, table, dict(sorted(lists)))
         given: list[Any] = list(self.operations)

@@ -43,11 +43,11 @@ def usual_held_out(split: Split) -> int | None:
 
 def detector_for(domain: Domain, parts: Parts, detector: object, perception: object) -> str | None:
     """Its name, if the model has one. Refuses the options that do not go with it."""
-    if not isinstance(domain.layout, Boxes) or perception is not None:
-        if detector is not None:
-            raise InputError("detector is for a domain whose layout is Boxes, with the built-in perception")
-        if not isinstance(domain.layout, Boxes):
-            return None
+    on_boxes = isinstance(domain.layout, Boxes)
+    if detector is not None and not (on_boxes and perception is None):
+        raise InputError("detector is for a domain whose layout is Boxes, with the built-in perception")
+    if not on_boxes:
+        return None
     for name, value in asdict(parts).items():
         if name not in _FREE_PARTS and value != getattr(_PARTS, name):
             raise InputError(f"the part {name} cannot be changed among boxes")

@@ -8,15 +8,13 @@ from typing import Any, Self
 import torch
 from torch import nn
 
-from cbns.domains.data.vocabulary import Vocabulary
+from cbns.domains.data.vocabulary import FEW_WORDS
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.inference.config import by_name
 from cbns.inference.randomness import seeded
 from cbns.models.parsers.user_parser import ParserFactory, tried_parser
 from cbns.models.perception.user_networks import PerceptionChoice
-
-_TRIAL_WORDS = ("how", "many", "things")
 
 
 @dataclass(frozen=True)
@@ -29,7 +27,7 @@ class UserNetworks:
         """Each is refused here if it breaks its protocol, which for perception is the `adapter`'s."""
         with seeded(torch.device("cpu"), "trial"):
             if parser is not None:
-                tried_parser(parser, domain, Vocabulary(_TRIAL_WORDS))
+                tried_parser(parser, domain, FEW_WORDS)
             if perception is not None:
                 adapter(perception, domain)
         if backbone and perception is not None:

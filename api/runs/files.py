@@ -5,7 +5,6 @@ step. So the folder holds a whole pair, whenever its writer is stopped.
 """
 
 import hashlib
-import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
@@ -20,7 +19,6 @@ from cbns.domains.data.writing import write_whole
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 
-Folder = str | os.PathLike[str]
 TENSORS = r"(weights|draws)-[0-9a-f]{16}\.safetensors"
 TensorFile = Annotated[str, msgspec.Meta(pattern=f"^{TENSORS}$")]
 

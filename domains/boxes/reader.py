@@ -1,33 +1,29 @@
 """A folder of photographs as a data set, with its own questions or with some written from its boxes."""
 
 import logging
-import random
 import re
-from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from pathlib import Path
 
 import torch
-from inflection import pluralize, singularize
 
+from cbns.domains.boxes.geometry import middles, upwards
 from cbns.domains.boxes.labels import BoxedImage, BoxLabels
 from cbns.domains.boxes.photos import PHOTOS, class_named, domain_of
+from cbns.domains.boxes.questions import LabelQuestions
 from cbns.domains.boxes.vqa import is_vqa, read_vqa
 from cbns.domains.data.answers import some_of
 from cbns.domains.data.images import GivenImages, file_names
 from cbns.domains.data.names import is_image, name_finder
-from cbns.domains.data.naming import mentions, names_of
+from cbns.domains.data.naming import mentions
 from cbns.domains.data.splits import TRAIN, UNLABELLED, Dataset, Question, SceneLabels, Split
-from cbns.domains.data.text import split_words
 from cbns.domains.tables.questions import read_questions, rows_by_split
 from cbns.domains.tables.rows import QuestionRows
 from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError
 from cbns.executors.scenes import free_relations
-
-_MOST_CLASSES = 16  # that are asked about in one image, unless it shows more
 
 _log = logging.getLogger("cbns")
 
@@ -54,11 +50,10 @@ def read_photographs(
 class _Folder:
     def __init__(self, root: Path, labels: BoxLabels | None, domain: Domain) -> None:
         self.root, self.labels, self.domain = root, labels, domain
-        self._mentions, self._sayings = mentions(domain), dict[tuple[str, bool], str]()
         self.files = cache(lambda: sorted(filter(is_image, file_names(root))))
-        self.value_of = [
-            class_named(domain, self._mentions, name) for name in (labels.classes if labels else ())
-        ]
+        known = mentions(domain)
+        self.value_of = [class_named(domain, known, name) for name in (labels.classes if labels else ())]
+        self.questions = LabelQuestions(domain, self.value_of)
         if labels and not any(self.value_of):
             raise InputError(f"{root}: none of its classes is among the domain's: {some_of(labels.classes)}")
         if labels and None in self.value_of:
@@ -75,7 +70,7 @@ class _Folder:
         if not path or name == TRAIN:  # so that no labelled image is left out of training
             asked = set(file_of.values()) if not replaced else boxed
             unasked = [image for image in boxed.values() if image.name not in asked]
-            written = [one for image in unasked for one in self._written(image)]
+            written = [one for image in unasked for one in self.questions.about(image)]
             questions += [replace(one, index=row) for row, one in enumerate(written, len(questions))]
             file_of |= {image.name: image.name for image in unasked}
         if crowded := [one.name for one in boxed.values() if len(one.classes) > self.domain.layout.slots]:
@@ -103,7 +98,7 @@ class _Folder:
             ids = {str(one.image_id): name for name, one in boxed.items() if one.image_id is not None}
             return {str(int(number[1])): name for number, name in numbered if number} | ids
 
-        file = read_vqa(path) if is_vqa(path) else QuestionRows.read(path)
+        file = read_vqa(path) if (of_vqa := is_vqa(path)) else QuestionRows.read(path)
         rows = rows_by_split(file)
         numbers = rows.get(split, range(len(file.rows)))
         questions = read_questions(self.domain, file, numbers, lambda id: by_number().get(str(id), str(id)))
@@ -111,50 +106,9 @@ class _Folder:
         found = {
             name: finders[0](name) or finders[1]()(name) for name in dict.fromkeys(q.image for q in questions)
         }
-        if boxed and not (replaced or split in rows or is_vqa(path)):  # one table for all the splits
+        if boxed and not (replaced or split in rows or of_vqa):  # one table for all the splits
             questions = [question for question in questions if found[question.image] in boxed]
         return questions, {q.image: name for q in questions if (name := found[q.image])}
-
-    def _written(self, image: BoxedImage) -> Iterator[Question]:
-        """The same ones each time. The count of a crowd is unknown, so that is not asked."""
-        rng, crowds = random.Random(Path(image.name).stem), {self.value_of[one] for one in image.crowds}
-        objects = [(self.value_of[one], box) for one, box in zip(image.classes, image.boxes, strict=True)]
-        counts = Counter(value for value, _ in objects if value)
-        known = [value for value in self.domain.classes if value in self.value_of]
-        absent = [value for value in known if value not in counts and value not in crowds]
-        left_out = set(rng.sample(absent, min(max(len(known) - _MOST_CLASSES, 0), len(absent) * 4 // 5)))
-        asked = [value for value in known if value not in left_out]
-        countable = [value for value in asked if value not in crowds]
-        pairs: list[tuple[str, int | bool]] = [
-            (f"How many {self._said(v, True)} are there?", counts[v]) for v in countable
-        ]
-        pairs += [(f"Is there {self._said(v, False)}?", v in counts or v in crowds) for v in asked]
-        if not crowds and set(known) == set(self.domain.classes):
-            pairs.append(("How many objects are there?", counts.total()))
-        if len(countable) > 1:
-            one, other = rng.sample(countable, 2)
-            more = f"Are there more {self._said(one, True)} than {self._said(other, True)}?"
-            pairs.append((more, counts[one] > counts[other]))
-        alone = [(value, box) for value, box in objects if value in countable and counts[value] == 1]
-        if alone and (others := sorted(set(counts) & set(countable) - {(anchor := rng.choice(alone))[0]})):
-            value, side = rng.choice(others), rng.choice(["left", "right"])
-            offsets = [box[0] + box[2] - anchor[1][0] - anchor[1][2] for one, box in objects if one == value]
-            the = self._said(str(anchor[0]), False).partition(" ")[2]
-            count = sum(offset < 0 if side == "left" else offset > 0 for offset in offsets)
-            pairs.append((f"How many {self._said(value, True)} are {side} of the {the}?", count))
-        for text, answer in pairs:
-            yield Question(
-                0, text, image.name, ("no", "yes")[answer] if isinstance(answer, bool) else str(answer)
-            )
-
-    def _said(self, value: str, plural: bool) -> str:
-        if (value, plural) not in self._sayings:
-            name = names_of(self.domain, value)[0]
-            said = (pluralize if plural else singularize)(name)
-            if self._mentions.get(split_words(said)) != self._mentions.get(split_words(name)):
-                said = name
-            self._sayings[value, plural] = said if plural else f"{'an' if said[0] in 'aeiou' else 'a'} {said}"
-        return self._sayings[value, plural]
 
 
 def _scenes(
@@ -167,11 +121,11 @@ def _scenes(
         boxes = torch.tensor(image.boxes).view(-1, 4)[classes != UNLABELLED]
         attributes = torch.full((len(boxes), len(domain.attributes)), UNLABELLED)
         attributes[:, 0] = classes[classes != UNLABELLED]
-        centres = (boxes[:, :2] + boxes[:, 2:]) / 2 * size
+        centres = middles(boxes) * size
         scenes[name] = SceneLabels(
             attributes,
             centres,
-            free_relations(domain, centres * torch.tensor([1, -1])),
+            free_relations(domain, upwards(centres)),
             boxes=boxes,
             crowds=frozenset(number_of[list(image.crowds)].tolist()),
         )

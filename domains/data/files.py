@@ -12,6 +12,7 @@ from cbns.executors.domain import Domain
 from cbns.executors.errors import InputError, located, naming_the_file
 
 Schema = TypeVar("Schema")
+Folder = str | os.PathLike[str]
 
 DOMAIN_FILE = "domain.json"
 ZIP, OFFICE = b"PK\x03\x04", b"\xd0\xcf\x11\xe0"

@@ -93,3 +93,6 @@ class Vocabulary:
         other_numbers = (word.removesuffix("s"), word.removesuffix("es"), word + "s")
         known = [self._ids[form] for form in other_numbers if form in self._ids and len(form) > 3]
         return known[:1] or [UNKNOWN]
+
+
+FEW_WORDS = Vocabulary(("how", "many", "things"))  # to build a network with, before there is any data

@@ -11,6 +11,7 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn.functional import one_hot, pad
 
+from cbns.domains.boxes.geometry import middles
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.naming import NamingVocabulary
 from cbns.domains.data.splits import Question, Split
@@ -22,7 +23,7 @@ from cbns.inference.predictive.drawn import Drawn, steps_of
 from cbns.inference.predictive.prediction import Prediction
 from cbns.inference.predictive.speaker import Heard, Reading, Speaker
 from cbns.inference.predictive.traces import PosteriorTrace
-from cbns.models.perception.screen import middles, proposal_slots
+from cbns.models.perception.screen import proposal_slots
 
 INTERVAL = 0.9
 _LISTED = 1e-4  # the least probability

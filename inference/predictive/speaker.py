@@ -48,9 +48,7 @@ _BY_CLASS = 0.5  # that of a class's own moves, whose tails are heavy: most clas
 
 class Heard(NamedTuple):
     tally: Float[Tensor, "questions readings answers"]  # the draws' shares, by their reading and their result
-    subject: Int[
-        Tensor, "questions"
-    ]  # 1 more than the class that a question names, or 0 unless it is just one
+    subject: Int[Tensor, "questions"]  # 1 more than the one class that a question names, or else 0
 
 
 class Speaker(NamedTuple):
@@ -58,9 +56,7 @@ class Speaker(NamedTuple):
 
     moves: Float[Tensor, "readings kinds moves"]
     by_class: Float[Tensor, "subjects kinds moves"]  # what is added to those of a plain reading
-    blind: Float[
-        Tensor, "2 types outcomes"
-    ]  # if not foreign and if so; the last outcome is outside the domain
+    blind: Float[Tensor, "2 types outcomes"]  # if not foreign and if so; the last is outside the domain
 
     @classmethod
     def fit(cls, domain: Domain, batches: Sequence[Heard], answers: Sequence[str]) -> "Speaker":

@@ -36,7 +36,6 @@ class SceneAccuracy(msgspec.Struct, frozen=True):
     found: Estimate
     attributes: dict[str, Estimate]
     false_objects: int
-    # By attribute, of Eq. 12's score among the objects that were found.
     paper_aurocs: dict[str, Discrimination] = {}
 
 

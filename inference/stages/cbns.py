@@ -35,10 +35,8 @@ from cbns.models.cbns import CBNSModel
 from cbns.models.parser_losses import answer_likelihood, answer_reward, composed, question_terms, wording
 from cbns.models.program_model import PARSER, PERCEPTION
 
-CURRICULUM, ANSWERS = (
-    "curriculum",
-    "answer-loss",
-)  # the parser's and perception's are named after their layers
+# The parser's and perception's stages are named after their layers.
+CURRICULUM, ANSWERS = "curriculum", "answer-loss"
 CHECKER, FRAMING = "checker", "framing"
 _FRAMING_SHARE, _CHECKER_SHARE = 0.4, 0.5  # of perception's steps, and of the parser's
 _REINFORCE_QUESTIONS, _BEAM_QUESTIONS = 64, 48
@@ -55,6 +53,7 @@ _STEPS_BEFORE_ANSWERS = 1000  # the answers finish what more steps would
 _LONGEST_HOT_PARSER = 2000  # steps
 _LONGEST_ALONE, _LONGEST_IN_A_MIXTURE = 2200, 1500  # steps on scenes; components mend each other's slips
 _STEPS_FOR_DOUBT = 4000  # if the parser were unsure of every question
+_IMAGES, _QUESTIONS, _DRAWS = 128, 1500, 8  # on which Eq. 14's share is tuned
 
 
 def parser_stage(model: CBNSModel, guide: RandomLayers, data: CBNSData, preset: Preset) -> Stage:
@@ -225,14 +224,9 @@ def _easy(
     return np.flatnonzero(few & (lengths <= np.median(lengths[few]))).tolist()
 
 
-_IMAGES, _QUESTIONS, _DRAWS = 128, 1500, 8
-
-
 def tune_share(predictive: CBNSPredictive, split: Split) -> float:
-    if not predictive.guides[1:] and predictive.guide.points >= set(
-        predictive.model.priors
-    ):  # every score is 1
-        return EVEN_SHARE
+    if len(predictive.guides) == 1 and predictive.guide.points >= set(predictive.model.priors):
+        return EVEN_SHARE  # as every score is 1
     split = split[[question.answer is not None and question.image in split.images for question in split]]
     groups = rows_by_image(split)
     chosen = np.random.default_rng(0).permutation(len(groups))[:_IMAGES]

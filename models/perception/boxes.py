@@ -9,12 +9,13 @@ from jaxtyping import Float
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from cbns.domains.boxes.geometry import middles, sides, upwards
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import UNLABELLED
 from cbns.executors.domain import Domain
 from cbns.executors.scenes import Scene, expected_free_relations, free_relations, one_hot_attributes
 from cbns.models.bayesian import RandomHead
-from cbns.models.perception.screen import BoxSlots, middles, proposal_slots, sides
+from cbns.models.perception.screen import BoxSlots, proposal_slots
 
 _HIDDEN = 48
 _FIRST_SPREAD = 0.1  # of a centre, as a share of its box's sides
@@ -93,21 +94,25 @@ class BoxNetwork(nn.Module):
                 for name, part in zip(self.domain.attributes, logits, strict=True)
             ]
             centres = pyro.sample("scene.centre", centre.to_event(2))
-            relations = pyro.deterministic("scene.relations", free_relations(self.domain, _up(centres)), 3)
+            relations = pyro.deterministic(
+                "scene.relations", free_relations(self.domain, upwards(centres)), 3
+            )
             return Scene(
                 exists, one_hot_attributes(self.domain, choices), relations, centres, None, prominence
             )
 
         exists, attributes = presence.sigmoid(), torch.cat([part.softmax(-1) for part in logits], -1)
         if slots.attributes is None:
-            relations = expected_free_relations(self.domain, _up(centre.mean), centre.stddev)
+            relations = expected_free_relations(self.domain, upwards(centre.mean), centre.stddev)
             return Scene(exists, attributes, relations, centre.mean, None, prominence)
         centres = self._observe(slots, presence, logits, centre)
-        return Scene(exists, attributes, free_relations(self.domain, _up(centres)), centres, None, prominence)
+        return Scene(
+            exists, attributes, free_relations(self.domain, upwards(centres)), centres, None, prominence
+        )
 
     def likeliest_places(self, slots: BoxSlots, place: Tensor, attributes: Tensor) -> tuple[Tensor, Tensor]:
         """The centres and the relations, from what `read` gives under several draws."""
-        return (centres := place[..., :2].mean(0)), free_relations(self.domain, _up(centres))
+        return (centres := place[..., :2].mean(0)), free_relations(self.domain, upwards(centres))
 
     def _observe(
         self, slots: BoxSlots, presence: Tensor, logits: list[Tensor], centre: dist.Laplace
@@ -125,8 +130,3 @@ class BoxNetwork(nn.Module):
         placed = pad(exists[:, : self.proposals], (0, self.missed))
         centres = pad(slots.centres, (0, 0, 0, self.missed), value=0.5) * self.size
         return pyro.sample("scene.centre", centre.mask(placed[..., None]).to_event(2), obs=centres)
-
-
-def _up(pixels: Float[Tensor, "... 2"]) -> Float[Tensor, "... 2"]:
-    """Rows count downwards, and a relation's direction upwards."""
-    return pixels * pixels.new_tensor([1, -1])

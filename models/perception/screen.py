@@ -17,6 +17,7 @@ from PIL import ImageColor
 from torch import Tensor, nn
 from torch.nn.functional import pad
 
+from cbns.domains.boxes.geometry import middles, overlaps, sides
 from cbns.domains.data.batch import Batch
 from cbns.domains.data.splits import UNLABELLED, SceneLabels
 from cbns.executors.domain import Domain
@@ -71,9 +72,8 @@ class Screen(nn.Module):
         # The first column is for any object, and each other for one class.
         self.weight = nn.Parameter(torch.zeros(features, FOLDS, 1 + classes)) if features else None
         self.bias = nn.Parameter(torch.zeros(FOLDS, 1 + classes)) if features else None
-        self.trust = (
-            nn.Parameter(torch.full((FOLDS, 1), 0.5)) if features else None
-        )  # in the detector's scores
+        # How far the detector's own scores count.
+        self.trust = nn.Parameter(torch.full((FOLDS, 1), 0.5)) if features else None
         pairs = [(value, swatch) for value in later for swatch in domain.swatches.get(value, ())]
         colours = torch.tensor([ImageColor.getrgb(swatch) for _, swatch in pairs]).view(-1, 3)
         value_of = torch.tensor([[value == one for one in later] for value, _ in pairs]).view(
@@ -175,7 +175,7 @@ class Screen(nn.Module):
             boxes.to(slots.boxes),
             slots.boxes.shape[1],
         )
-        overlap = _overlaps(boxes, slots.boxes[0])[1]
+        overlap = overlaps(boxes, slots.boxes[0])[1]
         chance = slots.log_odds[0, :room].sigmoid() * slots.classes[0].exp().T[attributes[:, 0]]
         merit = (chance + _SMALL) * overlap * (overlap >= _LOOSELY)
         label, slot = (
@@ -213,28 +213,10 @@ def proposal_labels(found: Proposals, scene: SceneLabels) -> Int[Tensor, "propos
     Beside a crowd, a proposal that fits no box is unlabelled.
     """
     assert scene.boxes is not None
-    overlap = pad(_overlaps(found.boxes, scene.boxes)[1], (1, 0))
+    overlap = pad(overlaps(found.boxes, scene.boxes)[1], (1, 0))
     enough = overlap.amax(0).clamp(_LOOSELY, _FOUND)
     labels = pad(scene.attributes[:, 0] + 1, (1, 0), value=UNLABELLED if scene.crowds else 0)
     return labels[(overlap * (overlap >= enough)).argmax(-1)]
-
-
-def middles(boxes: Float[Tensor, "... 4"]) -> Float[Tensor, "... 2"]:
-    return (boxes[..., :2] + boxes[..., 2:]) / 2
-
-
-def sides(boxes: Float[Tensor, "... 4"]) -> Float[Tensor, "... 2"]:
-    return (boxes[..., 2:] - boxes[..., :2]).clamp(min=_SMALL**0.5)
-
-
-def _overlaps(first: Float[Tensor, "some 4"], second: Float[Tensor, "others 4"]) -> tuple[Tensor, Tensor]:
-    """Of each pair: the area that they share, and that over the area of their union."""
-    corners = first[:, None, 2:].minimum(second[:, 2:]) - first[:, None, :2].maximum(second[:, :2])
-    shared, areas = (
-        corners.clamp(min=0).prod(-1),
-        [(one[:, 2:] - one[:, :2]).prod(-1) for one in (first, second)],
-    )
-    return shared, shared / (areas[0][:, None] + areas[1] - shared).clamp(min=_SMALL**2)
 
 
 def _context(
@@ -242,7 +224,7 @@ def _context(
 ) -> Float[Tensor, "boxes features"]:
     """What tells an object from a duplicate, a part or a speck. The boxes come with the best first."""
     chance, area, size = score.sigmoid(), sides(boxes).prod(-1), sides(boxes).prod(-1).log()
-    (shared, overlap), alike = _overlaps(boxes, boxes), classes @ classes.T * chance
+    (shared, overlap), alike = overlaps(boxes, boxes), classes @ classes.T * chance
     better: Bool[Tensor, "boxes boxes"] = torch.ones_like(shared, dtype=torch.bool).tril(-1)
     others = alike * (better | better.T)
     columns = [
