@@ -52,6 +52,7 @@ nav:
   - Tutorial: tutorial.md
   - How-to:
       - Use:
+          - how-to/install.md
           - how-to/train.md
           - how-to/photographs.md
           - how-to/own-data.md
