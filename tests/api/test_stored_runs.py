@@ -8,7 +8,8 @@ import numpy as np
 import pytest
 from new_method import BagOfWords
 from stored import interface, store_predictions
-from stored.store_runs import answers
+from stored.store_runs import answers, answers_about_boxes, stored
+from toy_boxes import CellDetector
 
 import cbns
 from cbns.cli.options import METHODS, open_run
@@ -54,14 +55,14 @@ def test_a_calibrated_refit_of_format_3_opens_whole(shapes):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_each_method_answers_as_the_release_that_stored_it_did(method):
-    folders = sorted(STORED.glob(f"format-?-{method}"))
+def test_each_method_answers_as_the_release_that_stored_it_did(method, tmp_path):
+    folders = stored(method, tmp_path)
     assert folders
     for folder in folders:
         then, now = json.loads((folder / "answers.json").read_text()), answers(open_run(folder, "cpu"))
         np.testing.assert_allclose(now["yes"], then["yes"], atol=0.03)
-        for (program, probability), stored in zip(now["parses"], then["parses"], strict=True):
-            assert [program, pytest.approx(probability, rel=1e-3)] == stored
+        for (program, probability), parse in zip(now["parses"], then["parses"], strict=True):
+            assert [program, pytest.approx(probability, rel=1e-3)] == parse
 
 
 def test_a_run_of_a_users_method_answers_as_when_it_was_stored():
@@ -69,6 +70,16 @@ def test_a_run_of_a_users_method_answers_as_when_it_was_stored():
     then = json.loads((folder / "answers.json").read_text())
     now = answers(BagOfWords.load(folder, device="cpu"))
     np.testing.assert_allclose(now["yes"], then["yes"], atol=0.01)
+
+
+def test_a_run_on_boxes_opens_whole_and_answers_as_when_it_was_stored(tmp_path):
+    folders = stored("boxes", tmp_path)
+    assert folders
+    for folder in folders:
+        model = cbns.CBNS.load(folder, perception=CellDetector, device="cpu")
+        then = json.loads((folder / "answers.json").read_text())
+        assert answers_about_boxes(model) == [[*row[:-1], pytest.approx(row[-1], abs=0.03)] for row in then]
+        assert (model.supervision.images, model.calibration.images) == (35, 5) and model._state.speaker
 
 
 def as_released(name):
