@@ -20,7 +20,6 @@ from cbns.executors.errors import InputError, unknown
 from cbns.models.parameters import RandomWeight, module, sharing_copy, with_draws
 from cbns.models.priors import LearnedPrior, Weight, WeightPrior, for_pyro
 
-Priors = WeightPrior | Mapping[str, WeightPrior]
 Choice = TypeVar("Choice")
 QUESTIONS, IMAGES = "questions", "images"  # the plates
 

@@ -49,7 +49,10 @@ for _command in (
 @shared.seed
 @shared.device
 def run_demo(out: Path | None, force: bool, seed: int, device: str | None) -> None:
-    """Ask the shipped model; then train CBNS and Prob-NMN on generated SHAPES, and write a report."""
+    """Show what it can do, with no files of your own.
+
+    It asks the shipped model, trains CBNS and Prob-NMN on generated SHAPES, and writes a report.
+    """
     from cbns.cli.demo import demo as paragraphs
 
     for paragraph in paragraphs(out, seed, force, device):
@@ -72,7 +75,10 @@ def run_demo(out: Path | None, force: bool, seed: int, device: str | None) -> No
 @click.option("--force", is_flag=True, help="Write into a folder that is not empty.")
 @shared.seed
 def generate(name: str, out: Path, **options: Any) -> None:
-    """Write images, questions, programs and answers. clevr-plus and clevr-wide ask as people do."""
+    """Write images, questions, programs and answers.
+
+    clevr-plus and clevr-wide ask as people do.
+    """
     data = cbns.generate(name, out=out, **options)
     click.echo(
         f"Wrote {out}: {', '.join(f'{len(split):,} in {split_name}' for split_name, split in data.items())}."
@@ -85,7 +91,10 @@ def generate(name: str, out: Path, **options: Any) -> None:
     "--out", type=shared.PATH, default=".", metavar="DIR", help="CLEVR_v1.0 is made in this folder."
 )
 def download(name: str, out: Path) -> None:
-    """Fetch and verify the published CLEVR v1.0 (Johnson et al. 2017, CC BY 4.0): about 19 GB."""
+    """Fetch and verify the published CLEVR v1.0, about 19 GB.
+
+    It is by Johnson et al. (2017), under CC BY 4.0.
+    """
     from cbns.domains.clevr.download import ARCHIVE_GB, NAME, UNPACKED_GB, download_clevr
 
     if (out / NAME).exists():
@@ -160,7 +169,9 @@ def predict(
 @click.argument("image", type=shared.PATH)
 @click.argument("question", nargs=-1, required=True, metavar="QUESTION")
 @shared.any_model
-@click.option("--plot", type=shared.PATH, metavar="FILE", help="Draw the steps here, as PNG, SVG or PDF.")
+@click.option(
+    "--plot", type=shared.PATH, metavar="FILE", help="Draw the steps here, as PNG, JPEG, SVG or PDF."
+)
 @shared.as_json
 @shared.draws
 @shared.seed
@@ -205,7 +216,10 @@ def ask(
 def coherence(
     image: Path, answers: tuple[str, ...], run: Path, as_json: bool, device: str | None, **options: Any
 ) -> None:
-    """Show what Prob-NMN would ask of an image to get each answer: by default, yes and no."""
+    """Show what Prob-NMN would ask of an image to get each answer.
+
+    By default, the answers are yes and no.
+    """
     found = cbns.ProbNMN.load(run, device=device).sensitivity(image, answers or ("yes", "no"), **options)
     click.echo(
         json.dumps({name: sampled.to_dict() for name, sampled in found.items()}) if as_json else repr(found)

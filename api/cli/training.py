@@ -278,7 +278,10 @@ def refit(
     device: str | None,
     **options: Any,
 ) -> None:
-    """Keep RUN's feature networks, and fit its random layers again, under another prior or on new data."""
+    """Fit RUN's random layers again, under another prior or on new data.
+
+    Its feature networks are kept.
+    """
     from cbns.domains.data.writing import sole_writer
     from cbns.runs.record import claim_run
 
@@ -311,7 +314,10 @@ def suggest(
     device: str | None,
     **options: Any,
 ) -> None:
-    """Say which questions should be given a program next, each with the parser's guess."""
+    """Say which questions should be given a program next.
+
+    Each comes with the parser's guess.
+    """
     model = shared.open_run(run, device)
     if not hasattr(model, "suggest"):
         raise InputError(f"{run}: suggest needs CBNS or one of its symbolic baselines, not {model.name}")

@@ -81,7 +81,7 @@ class QuestionBatch:
     @cached_property
     def fingerprints(self) -> list[bytes]:
         seen = [one.pixels for one in self.pictures.values()] or [s.attributes for s in self.scenes.values()]
-        return [hashlib.sha256(np.ascontiguousarray(one.numpy())).digest() for one in seen]
+        return [hashlib.sha256(one.contiguous().numpy().data).digest() for one in seen]
 
 
 def most_images(domain: Domain) -> int:

@@ -8,6 +8,7 @@ import os
 import sys
 from collections.abc import Callable
 from functools import cached_property
+from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 from uuid import uuid4
@@ -26,6 +27,7 @@ from cbns.domains.data.writing import write_whole
 
 CACHE = "CBNS_CACHE"  # the variable that names another folder
 _VERSION = 1  # of what is kept
+_RELEASE_EVERY = 8  # images, as to get the memory back slows the next one by a quarter
 _THUMBNAIL, _MOST_OBLONG = 160, 4.0
 
 _log = logging.getLogger("cbns")
@@ -54,12 +56,16 @@ class Proposer:
         """
         self._make, self._identity, self._on_disk = make, repr((_VERSION, identity)).encode(), bool(identity)
         self.folder = Path(os.environ.get(CACHE) or user_cache_path("cbns")).expanduser() / "proposals"
-        self._unwritten = Shelf()
+        self._unwritten, self._detections = Shelf(), count(1)
 
     @cached_property
     def detector(self) -> nn.Module:
         with torch.random.fork_rng([]):
             return self._make().eval().requires_grad_(False)
+
+    def __deepcopy__(self, memo: dict) -> "Proposer":
+        """Copies of a model share the frozen detector, and the file of what it found."""
+        return self
 
     def __call__(self, pixels: UInt8[Tensor, "3 height width"], size: Size) -> Proposals:
         """`size` is that in which the image came."""
@@ -89,7 +95,8 @@ class Proposer:
         shares = boxes / boxes.new_tensor(own.shape[:1:-1] * 2)
         fields = (features[0].half(), shares[0], log_odds[0], thumbnail[0], torch.tensor(int(key[:8], 16)))
         self._keep(key, found := Proposals(*(field.cpu().contiguous() for field in fields)))
-        _release_free_memory()
+        if next(self._detections) % _RELEASE_EVERY == 0:
+            _release_free_memory()
         return found
 
     def _keep(self, key: str, found: Proposals) -> None:

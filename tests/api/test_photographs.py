@@ -1,3 +1,4 @@
+import copy
 import json
 import sys
 from pathlib import Path
@@ -134,6 +135,10 @@ def test_a_detector_of_ones_own_keeps_to_the_protocol(berries):
     assert pyro.poutine.trace(model.model).get_trace(batch).nodes["scene.class"]["value"].shape == (1, 100)
     with pytest.raises(cbns.InputError, match=r"\(features, boxes, log_odds\)"):
         cbns.CBNS(domain, perception=torch.nn.Identity())
+
+
+def test_a_copy_of_the_pyro_model_shares_its_detector(model):
+    assert copy.deepcopy(model._guides()[0].model).screen.proposer is model._guides()[0].model.screen.proposer
 
 
 def test_a_comparison_claims_no_augmentation_for_a_detector_of_ones_own(berries):
