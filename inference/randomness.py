@@ -38,10 +38,17 @@ class KeyedNoise(Messenger):
     draw has the site's own distribution, and their mean varies less than that of independent draws.
     """
 
-    def __init__(self, keys: Mapping[str, Sequence[Hashable]], draws: int, device: torch.device) -> None:
-        """`keys` has a key for each row of each plate."""
+    def __init__(
+        self,
+        keys: Mapping[str, Sequence[Hashable]],
+        draws: int,
+        device: torch.device,
+        drafts: dict[str, list[Tensor]] | None = None,
+    ) -> None:
+        """`keys` has a key for each row of each plate. Passes over the same rows may share their `drafts`."""
         super().__init__()
         self.keys, self.draws, self.device = keys, draws, device
+        self.drafts = {} if drafts is None else drafts
 
     def _pyro_sample(self, msg: Any) -> None:
         plate = next((frame.name for frame in msg["cond_indep_stack"] if frame.name in self.keys), None)
@@ -61,7 +68,8 @@ class KeyedNoise(Messenger):
         same = [place_of[key] for key in keys] if len(row_of) < len(keys) else slice(None)
         if isinstance(distribution, SequenceDistribution) and distribution.words.shape[:-1] == (len(keys),):
             # Equal questions have equal noise, so each is parsed once.
-            msg["value"] = distribution.of(distribution.words[list(row_of.values())]).icdf(uniform)[:, same]
+            parses = distribution.of(distribution.words[list(row_of.values())])
+            msg["value"] = parses.icdf(uniform, self.drafts.setdefault(msg["name"], []))[:, same]
         else:
             with suppress(NotImplementedError):  # without a quantile function, it is drawn as usual
                 msg["value"] = _quantile(distribution, uniform[:, same])

@@ -11,6 +11,7 @@ from typing import Self
 
 import numpy as np
 import torch
+from torch import Tensor
 from torch.nn.functional import pad
 from tqdm.auto import tqdm
 
@@ -41,6 +42,7 @@ class QuestionBatch:
     pictures: dict[str, Picture] = field(default_factory=dict)
     scenes: dict[str, SceneLabels] = field(default_factory=dict)
     faults: dict[str, str] = field(default_factory=dict)
+    drafts: dict[str, list[Tensor]] = field(default_factory=dict)  # by site, what the last parser guessed
 
     @classmethod
     def of(cls, split: Split, gold_scenes: bool) -> Self:

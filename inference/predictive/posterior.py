@@ -158,7 +158,7 @@ class PosteriorPredictive(Generic[AnyModel]):
         weights = {
             weight_site(name): self.distinct(name, drawn) for name, drawn in self.weights(chunk).items()
         }
-        noise, guide = KeyedNoise(seeds, chunk.size, self.device), self.guides[chunk.component]
+        noise, guide = KeyedNoise(seeds, chunk.size, self.device, asked.drafts), self.guides[chunk.component]
         with seeded(self.device, self.seed, chunk.number, "unkeyed sites"):
             model = partial(guide.model, **options)
             return replayed(model, guide, batch, weights, noise, partial(self.seen, batch, chunk))

@@ -13,10 +13,11 @@ from cbns.executors.grammar import DONE, START
 from cbns.models.parsers.transducer import SequenceNetwork
 
 _ALIKE = 100  # questions in a group: fewer have less padding, and more have less overhead
-_RUNS_AT_ONCE = 40_000  # of the head, whose results then stay in the CPU's cache
+_RUNS_AT_ONCE = 25_000  # of the head, whose results then stay in the CPU's cache
 # What rounding may do to the gap between two logits: in nats, and as a share of the largest logit.
 _LEAST_ERROR, _ERROR_SHARE = 0.25, 2**-7
 _ROUNDING, _UNDERFLOW = 1e-5, 1e-30  # of a sum of probabilities, and of one of exponentials
+_WORTH_CONVERTING = 48  # places: for fewer, the weights take longer to convert than to use
 _CPU: dict = getattr(torch.cpu, "get_capabilities", dict)()
 _QUICK_BFLOAT16 = bool(_CPU.get("avx512_bf16") or _CPU.get("amx_bf16"))
 
@@ -73,7 +74,7 @@ def guessed(
         for step in range(grammar.max_steps):
             features, state = network.decode(memory, state, token[:, None], stack[:, None])
             features, allowed = features[:, 0], grammar.allowed(stack, step)
-            token = network.head.paired(features, weight).masked_fill_(~allowed, -torch.inf).argmax(-1)
+            token = _likeliest(network, weight, features, allowed)
             found.append((rows, torch.full_like(rows, step), token, features, allowed))
             stack = grammar.successor[stack, token]
             if not len(kept := (stack != DONE).nonzero()[:, 0]):
@@ -84,6 +85,29 @@ def guessed(
                     part.index_select(0, kept) for part in (rows, token, stack, state)
                 )
     return Written.joined(found)
+
+
+def corrected(
+    network: SequenceNetwork,
+    words: Int[Tensor, "rows words"],
+    weight: Float[Tensor, "hidden inputs"],
+    draft: Written,
+) -> Written:
+    """As `guessed`. A draft is read in one pass, and only its wrong rows are guessed token by token."""
+    wrong = draft.row[_likeliest(network, weight, draft.features, draft.allowed) != draft.token].unique()
+    if not len(wrong):
+        return draft
+    anew, right = guessed(network, words[wrong], weight), ~torch.isin(draft.row, wrong)
+    return Written.joined([draft.at(right.nonzero()[:, 0]), anew._replace(row=wrong[anew.row])])
+
+
+def _likeliest(
+    network: SequenceNetwork,
+    weight: Float[Tensor, "hidden inputs"],
+    features: Float[Tensor, "places features"],
+    allowed: Bool[Tensor, "places tokens"],
+) -> Int[Tensor, "places"]:
+    return network.head.paired(features, weight).masked_fill_(~allowed, -torch.inf).argmax(-1)
 
 
 def token_log_probs(
@@ -108,9 +132,10 @@ def chance_of_others(
 
     As it has room for rounding errors, it can be found in bfloat16 where that is quicker.
     """
-    dtype, found = torch.bfloat16 if _QUICK_BFLOAT16 else weights.dtype, []
+    halved = _QUICK_BFLOAT16 and len(written.token) >= _WORTH_CONVERTING
+    dtype, found = torch.bfloat16 if halved else weights.dtype, []
     barred = _barring(written.allowed.scatter(1, written.token[:, None], False), dtype)
-    with torch.autocast("cpu", torch.bfloat16, enabled=_QUICK_BFLOAT16):
+    with torch.autocast("cpu", torch.bfloat16, enabled=halved):
         for logits in _logits(network, written.features, weights):
             error = _LEAST_ERROR + _ERROR_SHARE * torch.stack(logits.aminmax()).abs().max().float()
             own = _at(logits, written.token).float()

@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 from cbns.executors.domain import END
 from cbns.executors.grammar import DONE, START
 from cbns.executors.interpreter import distinct_rows
-from cbns.models.parsers.guessing import Written, by_length, chance_of_others, guessed, trimmed
+from cbns.models.parsers.guessing import Written, by_length, chance_of_others, corrected, guessed, trimmed
 from cbns.models.parsers.transducer import SequenceNetwork
 
 _GUESSING_DRAWS = 16  # whose mean is near enough to that of all
@@ -174,17 +174,24 @@ class SequenceDistribution(OverSequences):
             return self.in_turn(torch.rand(self.shape(torch.Size(sample_shape)), device=self.words.device))
 
     @torch.no_grad()
-    def icdf(self, value: Float[Tensor, "... questions steps"]) -> Int[Tensor, "... questions steps"]:
+    def icdf(
+        self, value: Float[Tensor, "... questions steps"], drafts: list[Tensor] | None = None
+    ) -> Int[Tensor, "... questions steps"]:
         """What `in_turn` gives, but sooner where most draws agree.
 
         One sequence is guessed for each question. Only the draws that depart from it go token by token.
+        `drafts` holds any guess that another network made of these questions, and is given this one's.
         """
         by_draw = value.dim() == 3 and self.words.shape[:-1] == value.shape[1:2] and len(value) > 1
         if not by_draw or self.network.noisy or value.device.type != "cpu":
             return self.in_turn(value)
         weights = self.weight.reshape(-1, *self.weight.shape[-2:])
-        guess = guessed(self.network, self.words, weights[:_GUESSING_DRAWS].mean(0))
-        tokens = guess.sequences(*value.shape[1:])
+        mean, drafts = weights[:_GUESSING_DRAWS].mean(0), [] if drafts is None else drafts
+        if drafts:
+            guess = corrected(self.network, self.words, mean, self.written(drafts[0]))
+        else:
+            guess = guessed(self.network, self.words, mean)
+        drafts[:] = [tokens := guess.sequences(*value.shape[1:])]
         guess = guess.choices()
         self._guesses[:] = [(torch.cat([self.words, tokens], -1), guess)]
         programs, departing = tokens.repeat(len(value), 1, 1), self._departing(guess, weights, value)

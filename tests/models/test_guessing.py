@@ -84,6 +84,18 @@ def test_the_bound_holds_the_chance_of_the_other_tokens(shipped):
     assert (exact <= bound).all() and bound.median() < 0.05
 
 
+@pytest.mark.parametrize("spoiled", [0, 5])
+@torch.no_grad()
+def test_a_draft_changes_no_draw_and_is_replaced_by_the_guess(shipped, spoiled):
+    parser, words, weight = shipped
+    noise, guess = torch.rand(60, len(words), parser.grammar.max_steps), []
+    alone = SequenceDistribution(parser, words, weight).icdf(noise, guess)
+    drafts = [torch.cat([guess[0][:spoiled].roll(1, 0), guess[0][spoiled:]])]
+    assert torch.equal(drafts[0], guess[0]) == (spoiled == 0)
+    assert torch.equal(SequenceDistribution(parser, words, weight).icdf(noise, drafts), alone)
+    assert torch.equal(drafts[0], guess[0])
+
+
 @torch.no_grad()
 def test_a_kept_guess_scores_as_a_new_reading_does(shipped):
     parser, words, weight = shipped
