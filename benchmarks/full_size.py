@@ -83,7 +83,7 @@ def photographs(photos: Path, images: int, cached: bool) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             data = _photographs(photos, Path(scratch, "data"), count)
             os.environ |= {} if cached else {CACHE: f"{scratch}/cache"}
-            steps = ("--parser-steps", 20, "--perception-steps", count // 8, "--joint-steps", count // 30)
+            steps = ("--parser-steps", 20, "--perception-steps", count // 8)
             commands = {
                 "predict": (data, "--split", "train", "--model", "photos", "--out", os.devnull),
                 "train": ("cbns", data, *steps, "--out", Path(scratch, "run")),

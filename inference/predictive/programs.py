@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeVar
 
@@ -24,6 +24,7 @@ from cbns.inference.predictive.chunks import Chunk, in_rounds
 from cbns.inference.predictive.posterior import MAX_DRAWS, PosteriorPredictive
 from cbns.inference.randomness import seeded
 from cbns.models.bayesian import is_head
+from cbns.models.parsers.guessing import guessed
 from cbns.models.parsers.sequences import SequenceDistribution
 from cbns.models.program_model import PARSER, PERCEPTION, ProgramModel
 
@@ -56,16 +57,9 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
     @torch.no_grad()
     def parse(self, questions: Sequence[Words], width: int = BEAM_WIDTH) -> list[list[tuple[Program, float]]]:
         """Each question's likeliest programs, with their probabilities."""
-        distinct, found, parsers = (
-            list(dict.fromkeys(questions)),
-            {},
-            self.members(PARSER, _BEAM_DRAWS, "beam"),
-        )
-        for start in range(0, len(distinct), _BEAM_QUESTIONS):
-            some = distinct[start : start + _BEAM_QUESTIONS]
-            programs, log_probs = shared_beam(
-                parsers, self.model.vocabulary.encode(some).to(self.device), width
-            )
+        found, parsers = {}, self.members(PARSER, _BEAM_DRAWS, "beam")
+        for some, words in self._distinct(questions):
+            programs, log_probs = shared_beam(parsers, words, width)
             for question, beam, scores in zip(some, programs.cpu(), log_probs.tolist(), strict=True):
                 found[question] = [
                     (self.model.domain.decode(ids), math.exp(score))
@@ -154,8 +148,25 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
             trace = poutine.trace(model.with_weights({PERCEPTION: weights}).given_programs).get_trace(given)
         return {name: site for name, site in trace.nodes.items() if site["type"] == "sample"}
 
+    @torch.no_grad()
     def _programs_alone(self, questions: Sequence[Words]) -> list[Program]:
-        return [beam[0][0] for beam in self.parse(questions)]
+        """The first of each beam. A program with most of the probability is that, and needs no search."""
+        found, parsers = dict[Words, Program](), self.members(PARSER, _BEAM_DRAWS, "beam")
+        for some, words in self._distinct(questions):
+            programs, chances = greedy_programs(parsers, words)
+            rows = zip(some, programs.cpu(), (chances > 0.5).tolist(), strict=True)
+            found |= {question: self.model.domain.decode(ids) for question, ids, most in rows if most}
+        if doubtful := [question for question in questions if question not in found]:
+            found |= {one: beam[0][0] for one, beam in zip(doubtful, self.parse(doubtful), strict=True)}
+        return [found[question] for question in questions]
+
+    def _distinct(
+        self, questions: Sequence[Words]
+    ) -> Iterator[tuple[list[Words], Int[Tensor, "some words"]]]:
+        distinct = list(dict.fromkeys(questions))
+        for start in range(0, len(distinct), _BEAM_QUESTIONS):
+            some = distinct[start : start + _BEAM_QUESTIONS]
+            yield some, self.model.vocabulary.encode(some).to(self.device)
 
     def _centres(
         self, asked: QuestionBatch, seen: Float[Tensor, "... slots 2"]
@@ -167,6 +178,21 @@ class ProgramPredictive(PosteriorPredictive[AnyProgramModel], ABC):
 
 def _same(one: Tensor | None, other: Tensor | None) -> bool:
     return one is other or (one is not None and other is not None and torch.equal(one, other))
+
+
+def greedy_programs(
+    parsers: Sequence[Member], words: Int[Tensor, "questions words"]
+) -> tuple[Int[Tensor, "questions steps"], Float[Tensor, "questions"]]:
+    """The first parser's likeliest token at each step, and those programs' probabilities under them all."""
+    (first, weights), *others = parsers
+    read = [guessed(first.parser, words, weights.mean(0))]
+    programs = read[0].sequences(len(words), first.parser.grammar.max_steps)
+    read += [SequenceDistribution(model.parser, words, some[0]).written(programs) for model, some in others]
+    each = [
+        under_each_draw(model.parser, some, written.choices(), len(words), torch.float32)
+        for (model, some), written in zip(parsers, read, strict=True)
+    ]
+    return programs, torch.cat(each).exp().mean(0)
 
 
 def shared_beam(

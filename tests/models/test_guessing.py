@@ -106,6 +106,14 @@ def test_a_kept_guess_scores_as_a_new_reading_does(shipped):
     torch.testing.assert_close(kept.float(), parses.log_prob(programs), atol=1e-3, rtol=1e-4)
 
 
+def test_a_question_without_an_image_gets_the_first_program_of_its_beam(shipped):
+    predictive = cbns.CBNS.pretrained(device="cpu")._predictive()
+    questions = [predictive.model.vocabulary.decode(row) for row in shipped[1].tolist()]
+    beams = predictive.parse(questions)
+    assert predictive._programs_alone(questions) == [beam[0][0] for beam in beams]
+    assert {beam[0][1] > 0.5 for beam in beams} == {False, True}
+
+
 def test_the_paper_score_of_a_program_is_right_to_its_digits(shipped):
     parser, words, weight = shipped
     parsers = cbns.CBNS.pretrained(device="cpu")._predictive().paper_draws("parser")
