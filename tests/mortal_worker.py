@@ -27,8 +27,8 @@ def dask_setup(worker):
         checkpoint(self, out, stage, component, progress)
         note("runs", out.name, f"{stage.name} {progress.step}", progress.step < stage.steps)
 
-    def noted_shard(self, shard, *arguments):
-        for done, prediction in enumerate(predict_shard(self, shard, *arguments), 1):
+    def noted_shard(self, shard, *arguments, **options):
+        for done, prediction in enumerate(predict_shard(self, shard, *arguments, **options), 1):
             note("shards", shard[0].index, done, done < len(shard))
             yield prediction
 

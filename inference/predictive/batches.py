@@ -2,12 +2,12 @@
 
 import hashlib
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field, replace
 from functools import cached_property, partial
 from itertools import groupby
-from typing import Self
+from typing import Self, TypeVar
 
 import numpy as np
 import torch
@@ -31,6 +31,8 @@ BATCH_PIXELS, _WHOLE_BATCH_PIXELS = 2_500_000, 40_000_000
 _BATCH_ROWS = 1024  # with those that cannot be answered
 _DECODED_AT_ONCE, _MOST_DECODERS = 16, 4  # images, and threads, each of which holds one at its full size
 
+Item = TypeVar("Item")
+Part = tuple[int, int]  # of a shard's batches: the first, and the step to the next
 Sight = Picture | SceneLabels | str  # or why nothing can be seen
 
 
@@ -99,6 +101,16 @@ def shards(split: Split) -> Iterator[Split]:
         )
 
 
+def in_order(numbered: Iterable[tuple[int, Item]]) -> Iterator[Item]:
+    """Each as soon as its turn has come."""
+    ready, turn = dict[int, Item](), 0
+    for number, item in numbered:
+        ready[number] = item
+        while turn in ready:
+            yield ready.pop(turn)
+            turn += 1
+
+
 def progress_bar(title: str, split: Split) -> tqdm:
     return tqdm(total=len(split), desc=title, unit="question", delay=2, mininterval=1)
 
@@ -136,14 +148,14 @@ def _seeing(split: Split, gold_scenes: bool) -> Callable[[str], Sight]:
         return see
     names, met = list(dict.fromkeys(question.image for question in split)), set[str]()
 
-    def in_order() -> Iterator[Sight]:
+    def first_sights() -> Iterator[Sight]:
         yield see(names[0])  # alone, as a folder is listed when it is first read
         for start in range(1, len(names), _DECODED_AT_ONCE):
             with ThreadPoolExecutor(threads) as pool:
                 decoded = list(pool.map(see, names[start : start + _DECODED_AT_ONCE]))
             yield from decoded
 
-    firsts = in_order()
+    firsts = first_sights()
 
     def seen(name: str) -> Sight:
         if name in met:

@@ -30,9 +30,11 @@ from cbns.guides.model_guides import RandomLayers
 from cbns.guides.side_by_side import Layout, Sites, side_by_side
 from cbns.inference.predictive.batches import (
     BATCH_PIXELS,
+    Part,
     QuestionBatch,
     answer_batch,
     in_batches,
+    in_order,
     most_images,
     progress_bar,
     shards,
@@ -110,27 +112,24 @@ class PosteriorPredictive(Generic[AnyModel]):
         with progress_bar("predicting", split) as progress:
             try:
                 for shard in shards(split):
-                    yield from predictive.predict_shard(shard, gold_scenes, progress.update)
+                    yield from in_order(predictive.predict_shard(shard, gold_scenes, progress.update))
             except RuntimeError as error:
                 if predictive is not self:
                     error.add_note("Sites come once for each batch. A trace needs fewer questions or draws.")
                 raise
 
     def predict_shard(
-        self, shard: Split, gold_scenes: bool, advance: Callable[[int], object] = int
-    ) -> Iterator[Prediction]:
-        """Its questions are answered image by image, and given out as soon as their turn has come."""
-        order = [row for rows in rows_by_image(shard) for row in rows]
-        ready = dict[int, Prediction]()
-        turn = 0
+        self, shard: Split, gold_scenes: bool, advance: Callable[[int], object] = int, part: Part = (0, 1)
+    ) -> Iterator[tuple[int, Prediction]]:
+        """Its questions are answered image by image, and so come with their rows."""
+        order, (own, parts) = [row for rows in rows_by_image(shard) for row in rows], part
         waiting = iter(order)
-        size, pixels = self.batch_limits
-        for asked in in_batches(shard[order], gold_scenes, size, pixels):
-            ready |= {next(waiting): prediction for prediction in self._predictions(asked)}
-            advance(len(asked.questions))
-            while turn in ready:
-                yield ready.pop(turn)
-                turn += 1
+        for number, asked in enumerate(in_batches(shard[order], gold_scenes, *self.batch_limits)):
+            rows = [next(waiting) for _ in asked.questions]
+            if number % parts == own:
+                predictions = self._predictions(asked)
+                advance(len(rows))
+                yield from zip(rows, predictions, strict=True)
 
     def traces(self, asked: QuestionBatch, batch: Batch) -> Callable[[Chunk], PosteriorTrace]:
         """Makes a chunk's trace when it is asked for, with the others of its round."""

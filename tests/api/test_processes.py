@@ -3,6 +3,7 @@
 import subprocess
 import sys
 
+import joblib
 import pytest
 import torch
 
@@ -79,6 +80,17 @@ def test_shards_in_two_workers_give_the_lines_of_one(cli, monkeypatch, clevr_fol
     monkeypatch.chdir(clevr_folder)  # the workers may be older, and in another folder
     predict = ("predict", ".", "--split", "val", "--model", clevr_run, "--out", "-", *gold)
     assert cli(*predict, "--jobs", 2) == cli(*predict)
+
+
+def test_workers_share_the_batches_of_the_last_shard_and_no_call_meets_anothers_model(shapes, monkeypatch):
+    monkeypatch.setattr("cbns.inference.predictive.batches.SHARD", 12)
+    monkeypatch.setattr("cbns.inference.predictive.programs._RUNS_AT_ONCE", 200)  # 4 questions to a batch
+    asked, steps = shapes["val"][:680:20], {"parser_steps": 1, "perception_steps": 1}
+    for seed in range(2):
+        model = cbns.MLE(shapes.domain).fit(shapes["train"][::128], seed=seed, **steps)
+        with joblib.parallel_config("threading"):
+            shared = model.predict(asked, draws=5, jobs=2)
+        assert shared.to_frame().equals(model.predict(asked, draws=5).to_frame())
 
 
 @pytest.mark.slow
