@@ -14,7 +14,6 @@ import click
 import cbns
 from cbns.cli import judging, training
 from cbns.cli import options as shared
-from cbns.cli.workers import starting_workers
 from cbns.executors.errors import InputError, naming_the_file
 
 _PREDICTIONS_START = b'{"question_index"'
@@ -139,15 +138,13 @@ def predict(
 
     --coverage and --max-error need a run that was trained with --calibration-images.
     """
+    from cbns.cli.prediction_lines import lines_after, prediction_lines
     from cbns.domains.data.writing import sole_writer
 
     is_file = str(out) != "-" and (out.is_file() or not out.exists())
     with sole_writer(out, is_folder=False) if is_file else nullcontext():
-        with starting_workers(options["jobs"]):
-            from cbns.cli.prediction_lines import lines_after, prediction_lines
-
-            model = shared.open_run(run, device)
-            asked = shared.open_split(model, data, split, questions, domain)
+        model = shared.open_run(run, device)
+        asked = shared.open_split(model, data, split, questions, domain)
         lines_of: Callable = partial(prediction_lines, model, **options)
         resume = resume and out.is_file()
         lines, written, unanswered = lines_of(asked), 0, 0
