@@ -136,7 +136,8 @@ class SequenceDistribution(OverSequences):
         previous = pad(programs[first, :-1], (1, 0), value=END)
         features = self.network.decode(
             memory.rows(source[first]), state[source[first]], previous, stack[first]
-        )[0][same]
+        )[0]
+        features = features if self.network.noisy else features[same]
         return shape, programs, features, stack, memory.summary[source]
 
     @torch.no_grad()
@@ -164,7 +165,8 @@ class SequenceDistribution(OverSequences):
         """The log probability of each token, given those before it."""
         shape, programs, features, allowed, *_ = reading
         weight = self._weights(shape)
-        logits = self.network.head.paired(features.view(len(weight), -1, features.shape[-1]), weight)
+        by_draw = features.view(len(weight), -1, features.shape[-1])
+        logits = self.network.head.paired(by_draw, weight.squeeze(0))  # a batch of one matrix is slower
         # A finite mask, because no token at all is allowed after a wrong one.
         log_probs = logits.view(allowed.shape).masked_fill(~allowed, -1e9).log_softmax(-1)
         return log_probs.masked_fill(~allowed, -torch.inf).gather(-1, programs[..., None])[..., 0]
