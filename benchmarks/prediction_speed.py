@@ -5,12 +5,15 @@ import os
 import sys
 import tempfile
 from collections import defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from itertools import cycle, islice
 from pathlib import Path
 
 import click
 import measure
+import numpy as np
 import torch
 
 import cbns
@@ -37,7 +40,8 @@ def main() -> None:
 def executor(clevr: Path) -> None:
     """2,000 real programs, each on 200 scenes that perception drew. Each side has its own form of them."""
     asked, domain = _asked(clevr, images=200, each=10), cbns.CLEVR
-    predictive, parts = cbns.CBNS.pretrained(device="cpu")._predictive(_DRAWS), []
+    first = cbns.CBNS.pretrained(device="cpu")._predictive(_DRAWS).only(0)
+    predictive, parts = replace(first, draws_at_once=_DRAWS, views=1), []  # so that there is one chunk
     for some in in_batches(asked[::10], False, 16):
         batch = some.batch(predictive.model.domain, predictive.model.vocabulary)
         parts.append(predictive.traces(some, batch)(predictive.rounds[0][0]).runs.scenes.scene)
@@ -86,23 +90,36 @@ def network(clevr: Path) -> None:
 @main.command()
 @_CLEVR
 @click.option("--questions", default=20_000)
-def jobs(clevr: Path, questions: int) -> None:
-    """A whole `cbns predict` in one process of one thread, and in two. Each image comes with 10 questions."""
-    os.environ["OMP_NUM_THREADS"], found = "1", {}
+@click.option("--repeats", default=1)
+def jobs(clevr: Path, questions: int, repeats: int) -> None:
+    """A whole `cbns predict` in one process of one thread, and in two. Each image comes with 10 questions.
+
+    Two commands side by side, each with half of the questions, show what the machine's second core can give.
+    """
+    os.environ["OMP_NUM_THREADS"] = "1"
     asked = islice(cycle(_asked(clevr, images=250, each=10)), questions)
-    with tempfile.TemporaryDirectory() as scratch:
-        rows = [{"question": question.text, "image_filename": question.image} for question in asked]
-        (file := Path(scratch, "questions.json")).write_text(json.dumps(rows))
-        predict = ("predict", clevr, "--split", "train", "--questions", file, "--device", "cpu", "--out", "-")
+    rows = [{"question": question.text, "image_filename": question.image} for question in asked]
+    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(2) as pool:
+        whole, half = Path(scratch, "whole.json"), Path(scratch, "half.json")
+        whole.write_text(json.dumps(rows))
+        half.write_text(json.dumps(rows[: questions // 2]))
+        options = ("--split", "train", "--device", "cpu", "--out", "-")
 
-        def run(jobs: int) -> None:
-            found[jobs] = measure.cbns(*predict, "--jobs", jobs).output
+        def predict(file: Path, jobs: int = 1) -> measure.Measured:
+            return measure.cbns("predict", clevr, *options, "--questions", file, "--jobs", jobs)
 
-        measure.side_by_side(
-            f"{questions:,} questions", {"1 job": partial(run, 1), "2 jobs": partial(run, 2)}, 1
-        )
-    assert found[1] == found[2], "the results differ"
-    click.echo("The two outputs are equal.")
+        def times() -> tuple[float, ...]:
+            one, two, halves = predict(whole), predict(whole, 2), list(pool.map(predict, [half, half]))
+            assert one.output == two.output, "the results differ"
+            return one.seconds, two.seconds, max(run.seconds for run in halves)
+
+        taken = np.array([times() for _ in range(repeats)])
+    lines = zip(("1 job", "2 jobs", "two commands"), taken.T, (taken[:, :1] / taken).T, strict=True)
+    measure.print_table(
+        [f"{questions:,} questions", "seconds", "times as fast"],
+        ([name, *map(measure.spread, figures)] for name, *figures in lines),
+    )
+    click.echo("One job and two give the same output.")
 
 
 def _asked(clevr: Path, images: int, each: int) -> Split:

@@ -86,7 +86,7 @@ def step(clevr: Path) -> None:
         "plain torch": lambda: list(map(plain_step, batches)),
     }
     with pyro.validation_enabled(False):  # as in `fit`
-        measure.side_by_side("equal losses", works, 7)
+        measure.side_by_side("equal losses", works, 21)
 
 
 def _parser_stage(model: cbns.CBNS, split: Split, steps: int, seed: int) -> Stage:
