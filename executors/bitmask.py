@@ -56,7 +56,9 @@ class PackedScenes:
 
 
 def pack(members: Bool[Tensor, "... slots"]) -> Int[Tensor, "... words"]:
-    whole = pad(members, (0, -members.shape[-1] % BITS)).contiguous()
+    *lead, slots = members.shape
+    whole = members.new_zeros(*lead, slots + -slots % BITS)  # `contiguous` leaves an empty tensor's strides
+    whole[..., :slots] = members
     eights = (whole.view(torch.int64) * _GATHER_BYTES).bitwise_right_shift_(56).int().bitwise_and_(0xFF)
     return eights[..., 0::3] | eights[..., 1::3] << 8 | eights[..., 2::3] << 16
 

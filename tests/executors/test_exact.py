@@ -34,6 +34,10 @@ def test_a_mask_holds_a_set(members, spare):
     assert min(first_member(masks[None, :, None]), slots) == min(members, default=slots)
 
 
+def test_a_domain_without_relations_has_an_empty_table_of_them():
+    assert pack(torch.zeros(0, 1, 1, dtype=torch.bool).expand(2, 1, 0, 24, 24)).shape == (2, 1, 0, 24, 1)
+
+
 @given(
     st.lists(st.lists(st.integers(0, 2), min_size=40, max_size=40), min_size=1), st.sampled_from([1, 5000])
 )
