@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 import signal
@@ -8,7 +9,7 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
-from shape_checks import check_package
+from shape_checks import CALLS, check_package
 
 import cbns
 from cbns.cli import main
@@ -38,7 +39,12 @@ def pytest_collection_modifyitems(items):
             item.add_marker(pytest.mark.slow)
 
 
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would walk all that torch and the rest have imported
+
+
 def pytest_runtest_setup(item):
+    CALLS.clear()
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
 

@@ -128,6 +128,7 @@ def test_reserved_images_survive_a_resume_and_not_a_new_fit(kind, more, shapes, 
 
 def test_the_command_line_reserves_images(cli, refusal, clevr_folder, tmp_path):
     train = ("train", "cbns", clevr_folder, "--out", tmp_path, "--parser-steps", 2, "--perception-steps", 2)
+    train += ("--guide", "variational-dropout")
     assert "would leave none" in refusal(*train, "--calibration-images", 24)
     assert "9 questions about 3 held-out images" in cli(*train, "--calibration-images", 3)
 

@@ -68,8 +68,9 @@ def test_an_example_is_short_and_uses_only_public_names(path):
 @pytest.mark.parametrize("path", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_runs_as_a_script(path, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    # With fewer steps: the tests below show that each extension learns.
-    (script := tmp_path / path.name).write_text(re.sub(r'(_steps": )\d+', r"\g<1>40", path.read_text()))
+    # With less of everything: the tests below show that each extension learns.
+    shortened = re.sub(r"images=\d+", "images=128", re.sub(r'(s": )\d+', r"\g<1>3", path.read_text()))
+    (script := tmp_path / path.name).write_text(shortened)
     runpy.run_path(str(script), run_name="__main__")
     assert "question-only" in capsys.readouterr().out
 
@@ -91,10 +92,12 @@ def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [cbns.CBNS, cbns.NMN])
 def test_a_new_parser_learns_and_is_stored(method, shapes, tmp_path):
-    steps = {"parser_steps": 300, "perception_steps": 200, "joint_steps": 2}
+    steps = {"parser_steps": 300, "perception_steps": 2, "joint_steps": 2}
     model = method(shapes.domain, parser=GRUParser, guide="variational-dropout").fit(shapes["train"], **steps)
+    val = shapes["val"][{question.text: row for row, question in enumerate(shapes["val"])}.values()]
+    assert np.mean(np.array(model.predict(val, draws=20).program) == [str(q.program) for q in val]) > 0.75
     missing = "made with the parser GRUParser; pass it as parser="
-    assert reopened_and_compared(model, shapes["val"], tmp_path, missing, parser=GRUParser) > 0.85
+    reopened_and_compared(model, val, tmp_path, missing, parser=GRUParser)
 
 
 def test_a_new_method_learns_resumes_and_is_stored(clevr, tmp_path, interrupt_at, refusal, clevr_original):

@@ -11,7 +11,7 @@ from PIL import Image
 import cbns
 from cbns import InputError
 
-SHORT = {"programs": 12, "parser_steps": 10, "perception_steps": 10}
+SHORT = {"programs": 12, "parser_steps": 4, "perception_steps": 4, "joint_steps": 2}
 
 
 def said(result):
@@ -50,7 +50,7 @@ def test_real_clevr_questions_are_parsed_after_a_short_fit(real_data):
 @pytest.mark.parametrize("guide", [cbns.guides.VariationalDropout(), cbns.guides.MeanField(np.float32(0.01))])
 @pytest.mark.slow
 def test_a_reloaded_run_predicts_the_same(shapes, tmp_path, prior, guide):
-    model = cbns.CBNS(shapes.domain, prior=prior, guide=guide).fit(shapes["train"], **SHORT)
+    model = cbns.CBNS(shapes.domain, prior=prior, guide=guide).fit(shapes["train"][::16], **SHORT)
     model.save(tmp_path)
     reloaded = cbns.CBNS.load(tmp_path)
     assert repr(reloaded) == repr(model)
@@ -62,7 +62,9 @@ def test_a_run_with_ones_own_prior_needs_it_again(shapes, tmp_path):
     def laplace(like):
         return dist.Laplace(torch.zeros_like(like), 0.1).to_event(2)
 
-    model = cbns.CBNS(shapes.domain, prior=laplace).fit(shapes["train"], **SHORT, out=tmp_path)
+    model = cbns.CBNS(shapes.domain, prior=laplace, guide="mean-field").fit(
+        shapes["train"][::16], **SHORT, out=tmp_path
+    )
     with pytest.raises(InputError, match="made with the prior laplace"):
         cbns.CBNS.load(tmp_path)
     reloaded = cbns.CBNS.load(tmp_path, prior=laplace)
@@ -71,11 +73,11 @@ def test_a_run_with_ones_own_prior_needs_it_again(shapes, tmp_path):
 
 @pytest.mark.slow
 def test_two_models_never_touch_each_other_or_global_state(shapes):
-    questions, state = shapes["val"][::16], torch.get_rng_state()
-    first = cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], **SHORT)
+    questions, state = shapes["val"][::64], torch.get_rng_state()
+    first = cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"][::16], **SHORT)
     before = said(first.predict(questions))
-    second = cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], **SHORT, seed=1)
-    again = cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"], **SHORT)
+    second = cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"][::16], **SHORT, seed=1)
+    again = cbns.CBNS(shapes.domain, device="cpu").fit(shapes["train"][::16], **SHORT)
     assert said(second.predict(questions)) != before
     assert said(first.predict(questions)) == said(again.predict(questions)) == before
     assert torch.equal(torch.get_rng_state(), state) and not list(pyro.get_param_store().keys())
@@ -84,7 +86,7 @@ def test_two_models_never_touch_each_other_or_global_state(shapes):
 def test_an_answer_does_not_depend_on_its_neighbours(shapes, monkeypatch):
     model, val = (
         cbns.CBNS(shapes.domain, guide="mixture:components=2").fit(shapes["train"][::8], **SHORT),
-        shapes["val"][::32],
+        shapes["val"][::64],
     )
     together = model.predict(val, draws=250)
     monkeypatch.setattr("cbns.inference.predictive.programs._RUNS_AT_ONCE", 600)

@@ -135,7 +135,7 @@ def test_no_other_program_and_no_scene_is_learned_from(clevr, tmp_path):
     assert read_record(tmp_path / "true").weights == read_record(tmp_path / "wrong").weights
     assert (
         rows
-        == cbns.CBNS(clevr.domain)
+        == cbns.CBNS(clevr.domain, guide="variational-dropout")
         .fit(train, programs=6, parser_steps=1, perception_steps=1)
         .supervision.program_rows
     )
