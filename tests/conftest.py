@@ -25,9 +25,12 @@ SINGLE = "variational-dropout"  # a mixture would train several times as long
 # Workers inherit this. A thread that spins while it waits starves the other worker's core.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 SIDE_BY_SIDE = "PYTEST_XDIST_WORKER" in os.environ
-if SIDE_BY_SIDE:
-    torch.set_num_threads(1)
-    os.environ["OMP_NUM_THREADS"] = "1"  # for the processes that tests start
+
+
+def pytest_configure(config):
+    """Before the workers start, because NumPy and SciPy read this only when they are imported."""
+    if config.getoption("numprocesses", None):
+        os.environ["OMP_NUM_THREADS"] = "1"
 
 
 @pytest.hookimpl(tryfirst=True)
