@@ -98,9 +98,8 @@ nav:
       - The shipped model: results/shipped-model.md
       - Photographs: results/photographs.md
       - CBNS against Prob-NMN: results/study.md
-      - CLEVR: results/clevr.md
-      - SHAPES: results/shapes.md
       - The CBNS paper's tables: results/cbns-paper.md
+      - The Prob-NMN paper's tables: results/prob-nmn-paper.md
       - The posterior: results/posterior.md
       - Priors and guides: results/priors-and-guides.md
       - Calibration: results/calibration.md
