@@ -9,7 +9,7 @@ import pytest
 import torch
 from filelock import FileLock
 from hypothesis import HealthCheck, settings
-from shape_checks import CALLS, check_package
+from shape_checks import check_package
 
 import cbns
 from cbns.cli import main
@@ -47,7 +47,6 @@ def pytest_collection_finish():
 
 
 def pytest_runtest_setup(item):
-    CALLS.clear()
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("there is no CUDA device")
 

@@ -1,20 +1,13 @@
-"""Checks the package's shape annotations as the tests run. Other annotations are left to mypy."""
+"""Checks the package's shape annotations at each call. Other annotations are left to mypy."""
 
 import functools
 import importlib
 import inspect
 import pkgutil
 import typing
-from collections import Counter
 
 from beartype.door import is_bearable
 from jaxtyping import AbstractArray, jaxtyped
-
-CALLS = Counter()  # in the present test
-_FIRST, _THEN_EVERY = (
-    20,
-    17,
-)  # a loop repeats its shapes, and checking them all takes a tenth of the tests' time
 
 
 class ShapeError(BaseException):
@@ -46,9 +39,6 @@ def checked(function):
 
     @functools.wraps(function)
     def call(*arguments, **named):
-        CALLS[function] += 1
-        if CALLS[function] > _FIRST and CALLS[function] % _THEN_EVERY:
-            return function(*arguments, **named)
         with jaxtyped("context"):  # in which one axis name is one size
             for name, value in signature.bind(*arguments, **named).arguments.items():
                 require(name, value)

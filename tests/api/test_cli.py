@@ -50,7 +50,7 @@ def test_a_shortened_demo_learns_and_shows_answers(cli, tmp_path, monkeypatch):
     )
     for method, steps in {
         cbns.CBNS: {"parser_steps": 150, "perception_steps": 60},
-        cbns.ProbNMN: {"parser_steps": 5, "perception_steps": 5, "joint_steps": 2},  # `prob_nmn_run` learns
+        cbns.ProbNMN: {"parser_steps": 300, "perception_steps": 400, "joint_steps": 2},
     }.items():
         monkeypatch.setattr(method, "fit", partialmethod(method.fit, **steps))
     printed = cli("demo", "--out", tmp_path)
@@ -58,7 +58,7 @@ def test_a_shortened_demo_learns_and_shows_answers(cli, tmp_path, monkeypatch):
     assert truth == answer and (tmp_path / "first-answer.png").exists()
     header, scores = printed.partition(" questions  ")[2].splitlines()[:2]
     accuracy = dict(zip(header.split(), (float(cell[:-1]) for cell in scores.split()[1:]), strict=True))
-    assert accuracy["CBNS"] > 97 > accuracy["Prob-NMN"]
+    assert min(accuracy["CBNS"], accuracy["Prob-NMN"]) > 97
     assert max(accuracy["majority"], accuracy["question-only"]) < 65
     assert "program     is(find[" in printed and "does not know 'purple'" in printed
     assert printed.split()[-1] == (tmp_path / "report.html").as_uri()

@@ -53,7 +53,7 @@ def test_a_run_made_on_another_device_opens_on_the_cpu_and_agrees(request, elsew
 
 
 def test_the_shipped_model_answers_alike_on_another_device(elsewhere):
-    asked = cbns.generate("clevr-plus", images=2)["train"]
+    asked = cbns.generate("clevr-plus", images=3)["train"]
     here = cbns.CBNS.pretrained(device="cpu").predict(asked, draws=10)
     with elsewhere:
         model = cbns.CBNS.pretrained(device=DEVICE)

@@ -92,12 +92,10 @@ def test_a_new_operation_is_generated_learned_and_stored(tmp_path, refusal):
 @pytest.mark.slow
 @pytest.mark.parametrize("method", [cbns.CBNS, cbns.NMN])
 def test_a_new_parser_learns_and_is_stored(method, shapes, tmp_path):
-    steps = {"parser_steps": 300, "perception_steps": 2, "joint_steps": 2}
+    steps = {"parser_steps": 300, "perception_steps": 200, "joint_steps": 2}
     model = method(shapes.domain, parser=GRUParser, guide="variational-dropout").fit(shapes["train"], **steps)
-    val = shapes["val"][{question.text: row for row, question in enumerate(shapes["val"])}.values()]
-    assert np.mean(np.array(model.predict(val, draws=20).program) == [str(q.program) for q in val]) > 0.75
     missing = "made with the parser GRUParser; pass it as parser="
-    reopened_and_compared(model, val, tmp_path, missing, parser=GRUParser)
+    assert reopened_and_compared(model, shapes["val"], tmp_path, missing, parser=GRUParser) > 0.85
 
 
 def test_a_new_method_learns_resumes_and_is_stored(clevr, tmp_path, interrupt_at, refusal, clevr_original):

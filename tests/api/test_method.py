@@ -62,9 +62,7 @@ def test_a_run_with_ones_own_prior_needs_it_again(shapes, tmp_path):
     def laplace(like):
         return dist.Laplace(torch.zeros_like(like), 0.1).to_event(2)
 
-    model = cbns.CBNS(shapes.domain, prior=laplace, guide="mean-field").fit(
-        shapes["train"][::16], **SHORT, out=tmp_path
-    )
+    model = cbns.CBNS(shapes.domain, prior=laplace).fit(shapes["train"][::16], **SHORT, out=tmp_path)
     with pytest.raises(InputError, match="made with the prior laplace"):
         cbns.CBNS.load(tmp_path)
     reloaded = cbns.CBNS.load(tmp_path, prior=laplace)

@@ -60,7 +60,7 @@ def test_distinct_draws_are_the_distinct_rows_with_their_keys(draws, questions, 
 @pytest.mark.parametrize(
     ("domain", "slots"), [(CLEVR, 4), (CLEVR_PLUS, 7), (CLEVR_WIDE, 24), (ROOMY, 50), (SHAPES, 9)]
 )
-@settings(max_examples=15)
+@settings(max_examples=25)
 @given(seed=st.integers(0, 10**6))
 def test_every_step_of_every_draw_agrees_with_the_interpreter(domain, slots, seed):
     rng = np.random.default_rng(seed)
